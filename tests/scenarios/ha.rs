@@ -64,9 +64,7 @@ fn grows_survives_the_loss_of_the_address_holder_and_shrinks() {
     spec(&mut tree)["controlPlane"]["nodes"] = json!(1);
     spec(&mut tree)["workers"][0]["nodes"] = json!(1);
     let steps = cluster.change("one control plane and one worker", &tree);
-    // The API can fail just after etcd has lost a member. That step is then not listed, and the release follows alone.
-    let released: Vec<_> = targets(&steps, "release").into_iter().filter(|name| name.starts_with("lab-cp")).collect();
-    assert_eq!(released, ["lab-cp-3", "lab-cp-2"]);
+    assert_eq!(targets(&steps, "remove the etcd member"), ["lab-cp-3", "lab-cp-2"]);
     assert_eq!(cluster.ready_nodes(), ["lab-cp-1", "lab-w-1"]);
     assert_eq!(machines.names().len(), 2);
     assert_eq!(cluster.etcd_members("lab-cp-1").0.len(), 1);

@@ -1,6 +1,7 @@
 //! The steps of a member's life that have several parts: init, join, publish, repair, refresh and removal.
 
 use anyhow::Context;
+use backon::{ConstantBuilder, Retryable};
 use orbiter_artifacts::{Role, Version};
 use orbiter_engine::plan::{Action, Impact, Target};
 use orbiter_engine::secret::Content;
@@ -129,13 +130,17 @@ impl Steps<'_> {
             if let Some(own) = own.filter(|_| removal.reset) {
                 own.reset().await?;
             }
-            if let Some(node) = &removal.release_node {
-                drain::set_absence(client()?, node, Some(Absence::Released)).await?;
-            }
-            if let Some(node) = &removal.delete_node {
-                api::delete_node(client()?, node).await?;
-            }
-            Ok(())
+            let tell_the_api = || async {
+                if let Some(node) = &removal.release_node {
+                    drain::set_absence(client()?, node, Some(Absence::Released)).await?;
+                }
+                if let Some(node) = &removal.delete_node {
+                    api::delete_node(client()?, node).await?;
+                }
+                anyhow::Ok(())
+            };
+            // A request may still reach the leaver's API server, which has just lost its etcd.
+            tell_the_api.retry(ConstantBuilder::new().with_max_times(5)).sleep(tokio::time::sleep).await
         }))
     }
 
