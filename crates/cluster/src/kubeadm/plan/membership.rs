@@ -210,7 +210,8 @@ impl<'a> Planner<'a> {
         }
         let is_named = self.api().is_some_and(|api| api.nodes.iter().any(|node| node.name == seat.name().as_str()));
         if is_named || seat.node.is_some() || seat.etcd.is_some() {
-            return Err(Wait::Taken(seat.name().to_string()));
+            // While its join runs, they are no old member's but its own.
+            return Err(if seat.machine.busy { Wait::OwnWork } else { Wait::Taken(seat.name().to_string()) });
         }
         if role == Role::ControlPlane {
             self.may_add_member()?;

@@ -114,7 +114,13 @@ impl<'a> Planner<'a> {
     }
 
     fn wait(&mut self, target: impl Into<Target>, reason: Wait) {
-        let entry = (target.into(), reason);
+        let target: Target = target.into();
+        // The one that holds the control plane's turn may be this very machine.
+        let is_own = matches!(
+            &reason,
+            Wait::Busy(name) | Wait::Turn(name) | Wait::Rollout(name) if target == Target::from(name)
+        );
+        let entry = (target, if is_own { Wait::OwnWork } else { reason });
         if !self.out.waiting.contains(&entry) {
             self.out.waiting.push(entry);
         }

@@ -22,6 +22,8 @@ pub enum Wait {
     Unseen,
     #[error("waits for the work on {0} to end")]
     Busy(Name),
+    #[error("waits for the work on it to end")]
+    OwnWork,
     #[error("runs kubeadm init once the machine is ready and the CAs are stored")]
     Init,
     #[error("waits for the load balancer to be set up")]
@@ -100,7 +102,7 @@ impl Reason for Wait {
             Pod { .. } | Addon(_) | JustChanged => Outlook::Soon,
             Unlisted(_) | Machines { .. } | Busy(_) | Init | Endpoint | Withdrawal | Turn(_) => Outlook::AfterOthers,
             ControlPlane | Taken(_) | Replacement | Rollout(_) | Published(_) | Stop { .. } => Outlook::AfterOthers,
-            Deletion => Outlook::AfterOthers,
+            OwnWork | Deletion => Outlook::AfterOthers,
             NoSpare { .. } | Unfit(_) | Lost | NoRecord | Immutable { .. } | NoEndpoint => Outlook::Blocked,
             Downgrade { .. } | RemovedApi { .. } | WouldLoseQuorum { .. } | UnhealthyMember(_) => Outlook::Blocked,
             Moved { .. } | TooManyDead { .. } | Budget(_) | CannotReset | ControlPlaneLost => Outlook::Blocked,

@@ -8,7 +8,7 @@ use orbiter_engine::plan::Goal;
 use super::simulator::{Simulator, YEAR};
 use super::{name, pool};
 use crate::kubeadm::checks::Unfit;
-use crate::kubeadm::plan::{Task, decide};
+use crate::kubeadm::plan::{Task, Wait, decide};
 use crate::kubeadm::world::{RemovedApi, Sight, World};
 
 fn running() -> Simulator {
@@ -306,4 +306,24 @@ fn a_control_plane_that_an_earlier_run_is_joining_is_not_taken_for_a_leftover() 
     assert!(is_removed(&unseen), "a machine that died in its join is cleared");
     unseen.machines.iter_mut().for_each(|machine| machine.sight = Sight::Lost);
     assert!(!is_removed(&unseen), "nobody can say that it is no voter");
+}
+
+#[test]
+fn a_control_plane_that_is_joining_is_not_said_to_wait_for_itself() {
+    // Not seen yet, a learner, and a voter.
+    for parts in [0, 2, 3] {
+        let mut fleet = Simulator::new(0, 1, 0, false);
+        fleet.converge();
+        fleet.config.pools[0].nodes = 3;
+        let join = (0..150).find_map(|_| {
+            fleet.round(0.0);
+            fleet.running.iter().find(|(_, task)| matches!(task, Task::Join { .. })).cloned()
+        });
+        let (joiner, task) = join.unwrap();
+        fleet.carry_out(&joiner, task, parts);
+        let waiting = fleet.decide().waiting.into_iter().filter(|(target, _)| *target == joiner);
+        let reasons: Vec<_> = waiting.map(|(_, reason)| reason).collect();
+        assert!(reasons.contains(&Wait::OwnWork), "{reasons:?}");
+        assert!(!reasons.iter().any(|reason| reason.to_string().contains(&joiner.to_string())), "{reasons:?}");
+    }
 }
