@@ -23,6 +23,7 @@ use super::spec::{
 
 pub const API_PORT: u16 = 6443;
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
+pub const POOL_LABEL: &str = "orbiter/pool";
 
 pub struct Config {
     pub path: NodePath,

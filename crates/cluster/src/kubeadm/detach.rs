@@ -9,9 +9,10 @@ use orbiter_engine::model::{ApiAccess, Health};
 use orbiter_engine::plan::{Action, Outlook, Reason, StepContext, Target};
 use serde_json::json;
 
+use super::config::POOL_LABEL;
 use super::ensure::{Steps, api, record};
 use super::observe::Observer;
-use super::observe::api::{ABSENCE, MACHINE_LABEL, NOTES, POOL_LABEL, PUBLISHED, Reading, SYSTEM};
+use super::observe::api::{ABSENCE, MACHINE_LABEL, NOTES, PUBLISHED, Reading, SYSTEM};
 use super::world::{Install, Machine, Node, Notes, Phase, Sight, World};
 
 #[derive(Debug, PartialEq, Eq)]

@@ -9,7 +9,6 @@ use kube::ResourceExt;
 use orbiter_artifacts::{Role, Version};
 use serde_json::{Value, json};
 
-use super::inspect::ELSE;
 use super::manifests::hand_edits;
 use super::settings::Documents;
 use crate::kubeadm::birth::Fixed;
@@ -18,6 +17,9 @@ use crate::kubeadm::observe::api;
 use crate::kubeadm::ranges::{Ranges, bracketed};
 use crate::kubeadm::render::merge;
 use crate::kubeadm::spec::{Network, is_dns_name, is_host};
+
+/// The way out for a cluster that cannot be taken over.
+pub const ELSE: &str = "manage its workloads as an ExternalCluster, or move them to a new cluster";
 
 /// What a control plane and its API server said.
 pub struct Readings {

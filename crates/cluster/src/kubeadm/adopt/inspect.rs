@@ -18,7 +18,7 @@ use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Shell};
 use serde_json::Value;
 
-use super::found::{Found, Readings};
+use super::found::{ELSE, Found, Readings};
 use super::settings::Documents;
 use crate::kubeadm::ensure::machine::LIBRARY;
 use crate::kubeadm::observe::api::SYSTEM;
@@ -121,9 +121,6 @@ impl ControlPlane {
         Found::of(Readings { api, network, documents, defaults, nodes, pods, has_proxy, has_dns })
     }
 }
-
-/// The way out for a cluster that cannot be taken over.
-pub const ELSE: &str = "manage its workloads as an ExternalCluster, or move them to a new cluster";
 
 fn document(map: Option<ConfigMap>, name: &str, key: &str) -> anyhow::Result<Value> {
     let text = map.and_then(|map| map.data?.remove(key));

@@ -19,7 +19,6 @@ pub const SYSTEM: &str = "kube-system";
 /// The ConfigMap that says what was last published.
 pub const PUBLISHED: &str = "orbiter-cluster";
 pub const MACHINE_LABEL: &str = "orbiter/machine";
-pub const POOL_LABEL: &str = "orbiter/pool";
 pub const NOTES: &str = "orbiter/notes";
 pub const ABSENCE: &str = "orbiter/absence";
 
