@@ -80,10 +80,10 @@ impl View {
                 notices.into_iter().for_each(|text| planned.plan.notice(&config.path, &machine.name, text));
             }
         }
-        let is_taken_over = input.goal == Goal::Present
+        let is_in_takeover = input.goal == Goal::Present
             && !self.backups.is_errand()
             && self.takeover.amend(seen, answer, &world, &mut planned)?;
-        if input.goal == Goal::Present && !is_taken_over {
+        if input.goal == Goal::Present && !is_in_takeover {
             self.backups.amend(seen, &world, &mut planned)?;
         }
         Ok(planned)

@@ -29,9 +29,9 @@ pub fn hand_edits(pod: &Pod, cluster: &Value) -> Vec<String> {
         // In an IPv6 cluster, kubeadm has etcd on that family's loopback.
         let word = &word.replace("[::1]", "127.0.0.1");
         let (flag, value) = word.split_once('=').unwrap_or((word, ""));
-        let is_own = |own: &str| own.replace("DOMAIN", network("dnsDomain")).replace("PODS", network("podSubnet"));
+        let filled = |own: &str| own.replace("DOMAIN", network("dnsDomain")).replace("PODS", network("podSubnet"));
         extra("extraArgs").any(|it| it["name"].as_str() == flag.strip_prefix("--") && it["value"] == value)
-            || kubeadm_writes(component).any(|own| own == flag || is_own(own) == *word)
+            || kubeadm_writes(component).any(|own| own == flag || filled(own) == *word)
             // kubeadm takes the size of a node's range from the size of all.
             || (flag.starts_with("--node-cidr-mask-size") && ["24", "64"].contains(&value))
     };

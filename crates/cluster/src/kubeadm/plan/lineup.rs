@@ -179,11 +179,11 @@ impl<'a> Planner<'a> {
         let host = seat.machine.host()?;
         let first = || self.roster.seats.iter().find(|seat| seat.machine.pool == self.config.control_plane().reference);
         let is_apart = |peer: &&Seat<'_>| {
-            let is_routed =
+            let is_off_link =
                 |address| !host.networks.is_empty() && !host.networks.iter().any(|own| own.contains(&address));
             self.config.network == Network::Bridge
                 && peer.name() != seat.name()
-                && peer.address().is_some_and(is_routed)
+                && peer.address().is_some_and(is_off_link)
         };
         let apart = self.roster.control_planes().next().or_else(first).filter(is_apart);
         host.unfit.clone().or_else(|| apart.map(|peer| Unfit::OtherSubnet(peer.name().to_string())))
