@@ -6,6 +6,7 @@ pub mod cloudscale;
 pub mod ec2;
 mod firewall;
 pub mod gce;
+mod keys;
 pub mod local;
 mod pools;
 mod spec;

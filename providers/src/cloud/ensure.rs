@@ -17,11 +17,8 @@ use super::journal::{self, Journal, Verb};
 use super::observe::{LastListing, Listing};
 use super::spec::Cloud;
 use super::{Key, Label, Order, Part, Scope, Server, State};
-use crate::local::lab::KeyPair;
+use crate::keys::{KeyPair, store_login_key};
 use crate::pools;
-
-/// The name, among the provider's generated secrets, of the key that its machines accept.
-pub const LOGIN_KEY: &str = "ssh-key";
 
 #[derive(Clone)]
 pub struct Worker {
@@ -99,7 +96,7 @@ impl Worker {
     pub async fn set_up(&self, context: &StepContext) -> anyhow::Result<()> {
         let (node, place, key) = (self.cloud.node.clone(), self.cloud.region.place(), KeyPair::generate()?.private);
         let store = move |memory: &mut Memory| {
-            memory.secrets.entry(node.clone()).or_default().entry(LOGIN_KEY.to_owned()).or_insert_with(|| key.clone());
+            store_login_key(memory, &node, &key);
             Journal::edit(memory, &node, |journal| journal.place = Some(place.clone()));
         };
         context.remember(&format!("Store the SSH key of {}", self.cloud.node), store).await

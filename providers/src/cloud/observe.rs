@@ -12,10 +12,11 @@ use orbiter_engine::model::{Offer, Requests, Survey, Wishes};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::Secret;
 
-use super::ensure::{LOGIN_KEY, Worker};
+use super::ensure::Worker;
 use super::journal::{self, BOOT_TIME, Journal, Recent};
 use super::spec::Cloud;
 use super::{Parts, Scope, Server, State};
+use crate::keys::LOGIN_KEY;
 use crate::pools::Record;
 use crate::spec::HostKey;
 use crate::traffic::Traffic;

@@ -8,8 +8,8 @@ use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::Secret;
 
-use super::LOGIN_KEY;
-use super::lab::{self, KeyPair, Lab};
+use super::lab::{self, Lab};
+use crate::keys::{KeyPair, store_login_key};
 use crate::pools::{Driver, Instance};
 
 pub(super) struct LabDriver {
@@ -56,9 +56,7 @@ impl Driver for LabDriver {
 pub(super) async fn store_key(node: NodePath, context: &StepContext) -> anyhow::Result<()> {
     lab::check_bastion()?;
     let key = KeyPair::generate()?.private;
-    let store = move |memory: &mut Memory| {
-        memory.secrets.entry(node.clone()).or_default().entry(LOGIN_KEY.to_owned()).or_insert_with(|| key.clone());
-    };
+    let store = move |memory: &mut Memory| store_login_key(memory, &node, &key);
     context.remember("Store the local machines' SSH key", store).await
 }
 

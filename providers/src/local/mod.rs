@@ -17,9 +17,6 @@ pub use spec::{LocalSpec, adapt};
 use crate::pools::Pool;
 use crate::traffic::Traffic;
 
-/// The name, among the provider's generated secrets, of the key that root accepts on its machines.
-const LOGIN_KEY: &str = "ssh-key";
-
 /// The checked spec.
 struct Local {
     name: Name,

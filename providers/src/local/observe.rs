@@ -10,9 +10,10 @@ use orbiter_engine::model::{Offer, Requests, Survey, Wishes};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::Secret;
 
+use super::Local;
 use super::ensure::LabDriver;
 use super::lab::{self, Lab};
-use super::{LOGIN_KEY, Local};
+use crate::keys::LOGIN_KEY;
 use crate::pools::{Instance, Record};
 
 pub(super) struct LocalProvider(pub Arc<Local>);

@@ -5,30 +5,9 @@ use std::path::Path;
 
 use anyhow::Context;
 use orbiter_engine::names::MachineId;
-use orbiter_engine::secret::Secret;
-use ssh_key::private::Ed25519Keypair;
-use ssh_key::{LineEnding, PrivateKey};
 
 use super::LabMachine;
 use super::system::{hand_over, make_folder, remove_folder, write_file};
-
-/// An SSH key in OpenSSH's formats.
-pub struct KeyPair {
-    pub private: Secret,
-    pub public: String,
-}
-
-impl KeyPair {
-    pub fn generate() -> anyhow::Result<Self> {
-        let key = PrivateKey::from(Ed25519Keypair::from_seed(&rand::random()));
-        Self::from_private(Secret::new(key.to_openssh(LineEnding::LF)?.as_bytes()))
-    }
-
-    pub fn from_private(private: Secret) -> anyhow::Result<Self> {
-        let public = PrivateKey::from_openssh(private.expose())?.public_key().to_openssh()?;
-        Ok(Self { private, public })
-    }
-}
 
 /// Gives the machine in `folder` a blank disk, unless it has one.
 pub(super) async fn provide(folder: &Path, machine: &LabMachine, hosts: &str) -> anyhow::Result<()> {

@@ -16,10 +16,10 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use super::cgroup::Cgroups;
-use super::disk::{self, KeyPair};
 use super::switch::{GATEWAY_HOST, detach, host_in, inside};
 use super::system::{self, SYSTEM_PATH, optional};
-use super::{Lab, LabRecord, base};
+use super::{Lab, LabRecord, base, disk};
+use crate::keys::KeyPair;
 
 /// The last bytes of machines' addresses.
 pub const MACHINE_HOSTS: RangeInclusive<u8> = 100..=253;

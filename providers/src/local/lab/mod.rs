@@ -19,11 +19,12 @@ use serde::{Deserialize, Serialize};
 
 pub use base::{build_base, has_base};
 use cgroup::Cgroups;
-pub use disk::KeyPair;
 pub use machine::{LabMachine, MACHINE_HOSTS};
 pub use switch::{BENCHMARK_NETWORKS, SPARE_HOSTS, host_in};
 pub use system::check_bastion;
 use system::{folders_in, read_json, remove_folder};
+
+pub use crate::keys::KeyPair;
 
 /// Not in the cache or a home folder: the machines' ids must reach it, and losing it loses their disks.
 const ROOT: &str = "/var/lib/orbiter-local";
