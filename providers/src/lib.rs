@@ -1,4 +1,4 @@
-//! Providers: where machines come from. `spec`, `pools`, `traffic` and `cloud` are what they share; each kind has a folder.
+//! Providers: where machines come from. Each kind is a public module, and the other modules are what they share.
 
 mod balancer;
 mod cloud;
@@ -9,6 +9,7 @@ pub mod gce;
 mod keys;
 pub mod local;
 mod pools;
+mod site;
 mod spec;
 pub mod static_provider;
 mod traffic;

@@ -3,42 +3,19 @@
 use std::collections::BTreeMap;
 
 use orbiter_engine::kind::ProviderInput;
-use orbiter_engine::model::{Demand, Endpoint, Host, Offer, Survey, Wishes};
+use orbiter_engine::model::{Demand, Endpoint, Offer, Survey, Wishes};
 use orbiter_engine::names::{Name, NodePath};
-use orbiter_engine::plan::{Goal, Plan};
+use orbiter_engine::plan::Plan;
 use orbiter_engine::tree::Adapt;
 
 use crate::balancer::{self, Balancer};
 use crate::firewall::{self, Firewall, FirewallSpec};
+use crate::site::Site;
 
 pub struct Traffic {
     provider: Name,
     pub balancer: Option<Balancer>,
     firewall: Option<Firewall>,
-}
-
-/// One provider's share of a round.
-pub struct Site<'a> {
-    pub input: &'a ProviderInput<'a>,
-    /// In the provider's order.
-    pub hosts: Vec<&'a Host>,
-}
-
-impl Site<'_> {
-    pub fn demand(&self, pool: &Name) -> &Demand {
-        self.input.demands.get(pool).unwrap_or(&Demand::Free)
-    }
-
-    /// Whether all that is left to do is to delete the machine, or to take our files off it.
-    pub fn is_leaving(&self, host: &Host) -> bool {
-        let demand = self.demand(&host.machine.pool.pool);
-        let is_unwanted = host.goal == Goal::Absent || (host.machine.disposable && *demand != Demand::Free);
-        is_unwanted && demand.lets_go(host.name())
-    }
-
-    pub fn pool(&self, pool: &Name) -> impl Iterator<Item = &Host> {
-        self.hosts.iter().copied().filter(move |host| host.machine.pool.pool == *pool)
-    }
 }
 
 impl Traffic {

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::observe::{self, Addresses, Files, PACKAGES};
 use super::{Frontend, HAPROXY, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED, KEEPALIVED_CONFIG, KEEPALIVED_UNIT};
-use crate::traffic::Site;
+use crate::site::Site;
 
 /// What the machines of one hosting pool have in common.
 pub(super) struct PoolConfig {

@@ -8,7 +8,7 @@ use orbiter_engine::model::{BALANCER_MEMBERS, Facts, Host, ServiceFacts, Survey}
 
 use super::spec::is_interface;
 use super::{HAPROXY, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED, KEEPALIVED_CONFIG, KEEPALIVED_UNIT};
-use crate::traffic::Site;
+use crate::site::Site;
 
 pub(super) const PACKAGES: [&str; 3] = ["haproxy", "iproute2", "keepalived"];
 const FILES: [&str; 5] = [BALANCER_MEMBERS, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED_CONFIG, KEEPALIVED_UNIT];

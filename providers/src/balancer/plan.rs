@@ -14,7 +14,7 @@ use orbiter_engine::plan::{Goal, Outlook, Plan, Reason, Target};
 use super::config::{self, PoolConfig, is_withdrawn};
 use super::observe::{self, Files, service};
 use super::{Balancer, Frontend, HAPROXY, KEEPALIVED};
-use crate::traffic::Site;
+use crate::site::Site;
 
 #[derive(Default)]
 pub struct Decision {

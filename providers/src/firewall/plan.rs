@@ -13,7 +13,7 @@ use super::observe::{self, Seen};
 use super::rules::PoolRules;
 use super::{Firewall, PACKAGE};
 use crate::balancer::Balancer;
-use crate::traffic::Site;
+use crate::site::Site;
 
 /// More than one, since a try may also go unconfirmed because Orbiter was stopped.
 const MOST_TRIES: u32 = 2;

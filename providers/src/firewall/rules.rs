@@ -10,7 +10,7 @@ use orbiter_engine::names::Name;
 use super::Firewall;
 use super::spec::Protocol;
 use crate::balancer::{Addresses, Balancer};
-use crate::traffic::Site;
+use crate::site::Site;
 
 /// The rules that the machines of a pool have in common.
 pub(super) struct PoolRules(Vec<String>);
