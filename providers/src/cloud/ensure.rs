@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::http::{Failure, Fault, if_there};
 use super::journal::{self, Journal, Verb};
-use super::observe::{LastListing, Listing};
+use super::listing::{LastListing, Listing};
 use super::spec::Cloud;
 use super::{Key, Label, Order, Part, Scope, Server, State};
 use crate::keys::{KeyPair, store_login_key};

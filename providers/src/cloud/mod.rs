@@ -5,6 +5,7 @@
 mod ensure;
 pub mod http;
 mod journal;
+mod listing;
 mod needs;
 mod observe;
 mod parts;
@@ -15,15 +16,22 @@ mod spec;
 mod tests;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use orbiter_engine::kind::Provider;
 use orbiter_engine::names::Name;
+use orbiter_engine::tree::Adapt;
 use serde_json::Value;
 
 pub use needs::{Listener, Needs};
 pub use parts::{Key, Kind, Layout, Links, Part, Parts, Tier};
 pub use scope::{Scope, Tags, digest};
-pub use spec::{CloudBalancerSpec, CloudSpec, Credentials, Dialect, Region, Shape, adapt};
+pub use spec::{CloudBalancerSpec, CloudSpec, Credentials, Dialect, Region, Shape};
+
+pub fn adapt(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Arc<dyn Provider>> {
+    Some(Arc::new(observe::CloudProvider::new(spec::read(adapt, dialect)?)))
+}
 
 /// A cloud's API. It decides nothing.
 #[async_trait]

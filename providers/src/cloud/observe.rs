@@ -1,7 +1,7 @@
 //! Lists a provider's machines and parts, and fetches the host keys that are not stored yet.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
@@ -14,6 +14,7 @@ use orbiter_engine::secret::Secret;
 
 use super::ensure::Worker;
 use super::journal::{self, BOOT_TIME, Journal, Recent};
+use super::listing::{Kept, LastListing, Listing};
 use super::spec::Cloud;
 use super::{Parts, Scope, Server, State};
 use crate::keys::LOGIN_KEY;
@@ -27,36 +28,6 @@ const REUSE_FOR: Duration = Duration::from_secs(5);
 pub struct CloudProvider {
     cloud: Arc<Cloud>,
     last: Arc<LastListing>,
-}
-
-/// A listing in which nothing was under way, for as long as no step has begun or ended since it began.
-#[derive(Default)]
-pub struct LastListing(Mutex<(u64, Option<Kept>)>);
-
-#[derive(Clone)]
-struct Kept {
-    listing: Arc<Listing>,
-    journal: Journal,
-    at: Instant,
-}
-
-impl LastListing {
-    fn with<T>(&self, work: impl FnOnce(&mut (u64, Option<Kept>)) -> T) -> T {
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    pub fn forget(&self) {
-        self.with(|state| *state = (state.0 + 1, None));
-    }
-}
-
-#[derive(Default)]
-pub struct Listing {
-    /// Oldest first.
-    pub servers: Vec<Server>,
-    pub parts: Parts,
-    /// Published and not stored yet, by the id of the server.
-    pub new_host_keys: BTreeMap<String, String>,
 }
 
 pub struct CloudView {

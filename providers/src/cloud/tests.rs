@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::ensure::Worker;
 use super::journal::{Journal, Verb};
-use super::observe::{CloudView, Listing};
+use super::listing::Listing;
+use super::observe::CloudView;
 use super::parts::{Change, Pending};
 use super::*;
 use crate::tests::{assert_mistakes, env, name};

@@ -6,10 +6,6 @@ use serde_json::json;
 use super::plan::MAIN;
 use super::*;
 
-pub fn path_of(gce: &Gce, server: &Server) -> String {
-    gce.link(&format!("zones/{}/instances/{}", server.zone, server.handle))
-}
-
 pub async fn launch(gce: &Gce, scope: &Scope, order: &Order, parts: &Parts) -> anyhow::Result<()> {
     let Order { label, zone, shape, user, public_key } = order;
     let subnet = gce.existing_subnet(zone).or_else(|| Some(parts.get(&SUBNET.key(MAIN))?.id.clone()));
@@ -48,7 +44,7 @@ pub async fn launch(gce: &Gce, scope: &Scope, order: &Order, parts: &Parts) -> a
 }
 
 pub async fn start(gce: &Gce, server: &Server) -> anyhow::Result<()> {
-    let path = path_of(gce, server);
+    let path = gce.path_of(server);
     let is_suspended = gce.api.call(Method::GET, &path, &[], None).await?["status"] == "SUSPENDED";
     gce.api.change(Method::POST, &format!("{path}/{}", if is_suspended { "resume" } else { "start" }), None).await
 }

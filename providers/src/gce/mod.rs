@@ -61,6 +61,10 @@ impl Gce {
         format!("projects/{}/{}", self.region.project, path.replace("REGION", &self.region.name))
     }
 
+    fn path_of(&self, server: &Server) -> String {
+        self.link(&format!("zones/{}/instances/{}", server.zone, server.handle))
+    }
+
     fn existing_network(&self) -> Option<String> {
         self.region.existing.as_ref().map(|network| self.link(&format!("global/networks/{}", network.id)))
     }
@@ -99,7 +103,7 @@ impl Driver for Gce {
     }
 
     async fn terminate(&self, server: &Server) -> anyhow::Result<()> {
-        self.api.change(reqwest::Method::DELETE, &ensure::path_of(self, server), None).await
+        self.api.change(reqwest::Method::DELETE, &self.path_of(server), None).await
     }
 
     async fn parts(&self, scope: &Scope) -> anyhow::Result<Vec<Part>> {

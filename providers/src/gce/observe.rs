@@ -48,7 +48,7 @@ pub async fn servers(gce: &Gce, scope: &Scope) -> anyhow::Result<Vec<Server>> {
 
 /// The guest agent publishes them as guest attributes, by type.
 pub async fn host_keys(gce: &Gce, server: &Server) -> anyhow::Result<String> {
-    let path = format!("{}/getGuestAttributes", ensure::path_of(gce, server));
+    let path = format!("{}/getGuestAttributes", gce.path_of(server));
     let reply = if_there(gce.api.call(Method::GET, &path, &[("queryPath", "hostkeys/".to_owned())], None).await)?;
     let items = reply.iter().filter_map(|reply| reply["queryValue"]["items"].as_array()).flatten();
     Ok(items.filter_map(|item| Some(format!("{} {}\n", item["key"].as_str()?, item["value"].as_str()?))).collect())

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Net};
-use orbiter_engine::kind::Provider;
 use orbiter_engine::mistake::Place;
 use orbiter_engine::model::{Endpoint, Flags, Offer, Requests, SshAccess};
 use orbiter_engine::names::{Name, NodePath};
@@ -28,7 +27,6 @@ pub use pool::Shape;
 use super::Driver;
 use super::http::is_private_channel;
 use super::journal::LONGEST_LAG;
-use super::observe::CloudProvider;
 use crate::firewall::{Firewall, FirewallSpec};
 use crate::pools::Pool;
 use crate::spec::{Address, HostSpec, Moment, Network, SshLayer, SshSpec, add_requests};
@@ -164,10 +162,6 @@ pub struct Cloud {
     pub frontends: BTreeMap<Name, Frontend>,
     pub offer: Offer,
     pub driver: Arc<dyn Driver>,
-}
-
-pub fn adapt(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Arc<dyn Provider>> {
-    Some(Arc::new(CloudProvider::new(read(adapt, dialect)?)))
 }
 
 pub(super) fn read(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Cloud> {

@@ -1,0 +1,40 @@
+//! What a cloud lists for a provider, and the last listing, which queries reuse and steps discard.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use super::journal::Journal;
+use super::{Parts, Server};
+
+/// A listing in which nothing was under way, for as long as no step has begun or ended since it began.
+///
+/// The number counts calls of `forget`, so that a query can tell whether a step ran while it was listing.
+#[derive(Default)]
+pub struct LastListing(Mutex<(u64, Option<Kept>)>);
+
+#[derive(Clone)]
+pub struct Kept {
+    pub listing: Arc<Listing>,
+    pub journal: Journal,
+    pub at: Instant,
+}
+
+impl LastListing {
+    pub fn with<T>(&self, work: impl FnOnce(&mut (u64, Option<Kept>)) -> T) -> T {
+        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn forget(&self) {
+        self.with(|state| *state = (state.0 + 1, None));
+    }
+}
+
+#[derive(Default)]
+pub struct Listing {
+    /// Oldest first.
+    pub servers: Vec<Server>,
+    pub parts: Parts,
+    /// Published and not stored yet, by the id of the server.
+    pub new_host_keys: BTreeMap<String, String>,
+}
