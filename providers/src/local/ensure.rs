@@ -3,36 +3,17 @@
 use anyhow::Context;
 use async_trait::async_trait;
 use orbiter_engine::memory::Memory;
-use orbiter_engine::model::Power;
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::Secret;
 
 use super::lab::{self, Lab};
 use crate::keys::{KeyPair, store_login_key};
-use crate::pools::{Driver, Instance};
+use crate::pools::Driver;
 
 pub(super) struct LabDriver {
     pub lab: Lab,
     pub key: Option<Secret>,
-}
-
-impl LabDriver {
-    pub fn list(&self) -> anyhow::Result<Vec<Instance<lab::LabMachine>>> {
-        // A machine without its switch is out of reach, and ends when the switch starts again.
-        let is_up = self.lab.is_up()?;
-        let instance = |machine: lab::LabMachine| {
-            let power = if is_up { self.lab.power(&machine.name)? } else { Power::Off };
-            Ok(Instance {
-                name: machine.name.clone(),
-                pool: machine.pool.clone(),
-                power,
-                outdated: false,
-                detail: machine,
-            })
-        };
-        self.lab.machines()?.into_iter().map(instance).collect()
-    }
 }
 
 #[async_trait]

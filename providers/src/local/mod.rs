@@ -7,12 +7,15 @@ mod plan;
 mod spec;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ipnet::Ipv4Net;
+use orbiter_engine::kind::Provider;
 use orbiter_engine::model::{Flags, Offer};
 use orbiter_engine::names::{Name, NodePath};
+use orbiter_engine::tree::Adapt;
 
-pub use spec::{LocalSpec, adapt};
+pub use spec::LocalSpec;
 
 use crate::pools::Pool;
 use crate::traffic::Traffic;
@@ -26,4 +29,8 @@ struct Local {
     pools: BTreeMap<Name, Pool>,
     offer: Offer,
     traffic: Traffic,
+}
+
+pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
+    Some(Arc::new(observe::LocalProvider(Arc::new(spec::read(adapt)?))))
 }

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use orbiter_engine::kind::{Env, Provider, ProviderView};
-use orbiter_engine::model::{Offer, Requests, Survey, Wishes};
+use orbiter_engine::model::{Offer, Power, Requests, Survey, Wishes};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::Secret;
 
 use super::Local;
-use super::ensure::LabDriver;
 use super::lab::{self, Lab};
 use crate::keys::LOGIN_KEY;
 use crate::pools::{Instance, Record};
@@ -20,7 +19,7 @@ pub(super) struct LocalProvider(pub Arc<Local>);
 
 pub(super) struct LocalView {
     pub spec: Arc<Local>,
-    pub driver: Arc<LabDriver>,
+    pub lab: Lab,
     /// Oldest first.
     pub machines: Vec<Instance<lab::LabMachine>>,
     /// By machine.
@@ -52,8 +51,7 @@ impl Provider for LocalProvider {
         let lab = Lab::new(&env.owner, &self.0.name);
         let key = env.memory.secret(&self.0.node, LOGIN_KEY).cloned();
         let (exists, is_up, network) = (lab.exists(), lab.is_up()?, lab.record()?.map(|record| record.network));
-        let driver = Arc::new(LabDriver { lab, key: key.clone() });
-        let mut machines = driver.list()?;
+        let mut machines = instances(&lab, is_up)?;
         machines.sort_by_key(Instance::serial);
         let (record, mut requests) = (env.memory.record::<Record>(&self.0.node)?.unwrap_or_default(), BTreeMap::new());
         for machine in &mut machines {
@@ -63,17 +61,15 @@ impl Provider for LocalProvider {
         }
         let (spec, has_base) = (self.0.clone(), lab::has_base());
         let has_namesake = env.memory.is_blank() && Lab::any_has_machines_of(&env.owner.name)?;
-        Ok(Arc::new(LocalView {
-            spec,
-            driver,
-            machines,
-            requests,
-            key,
-            has_base,
-            exists,
-            network,
-            is_up,
-            has_namesake,
-        }))
+        Ok(Arc::new(LocalView { spec, lab, machines, requests, key, has_base, exists, network, is_up, has_namesake }))
     }
+}
+
+fn instances(lab: &Lab, is_up: bool) -> anyhow::Result<Vec<Instance<lab::LabMachine>>> {
+    let instance = |machine: lab::LabMachine| {
+        // A machine without its switch is out of reach, and ends when the switch starts again.
+        let power = if is_up { lab.power(&machine.name)? } else { Power::Off };
+        Ok(Instance { name: machine.name.clone(), pool: machine.pool.clone(), power, outdated: false, detail: machine })
+    };
+    lab.machines()?.into_iter().map(instance).collect()
 }

@@ -72,7 +72,8 @@ impl ProviderView for LocalView {
                 }
             }
         }
-        pools::add_steps(&mut plan, node, &(self.driver.clone() as Arc<dyn Driver>), decision);
+        let driver: Arc<dyn Driver> = Arc::new(ensure::LabDriver { lab: self.lab.clone(), key: self.key.clone() });
+        pools::add_steps(&mut plan, node, &driver, decision);
         plan.extend(self.spec.traffic.plan(input));
         plan
     }
@@ -122,7 +123,7 @@ impl LocalView {
             plan.step(node, Target::whole(), [action], async move |context| ensure::store_key(own, &context).await);
         }
         if !self.is_up || self.is_on_another_network() {
-            let (lab, orb, network) = (self.driver.lab.clone(), input.env.owner.name.clone(), self.spec.network);
+            let (lab, orb, network) = (self.lab.clone(), input.env.owner.name.clone(), self.spec.network);
             plan.step(node, Target::whole(), [Action::safe("start the machines' network")], async move |_| {
                 lab.reserve(&orb, network).await?;
                 lab.start_switch().await
@@ -137,7 +138,7 @@ impl LocalView {
 
     fn remove_lab(&self, plan: &mut Plan) {
         if self.machines.is_empty() && (self.exists || self.key.is_some()) {
-            let (lab, node) = (self.driver.lab.clone(), self.spec.node.clone());
+            let (lab, node) = (self.lab.clone(), self.spec.node.clone());
             let action = Action::new(Impact::Destructive, "remove the machines' network");
             plan.step(&self.spec.node, Target::whole(), [action], async move |context| {
                 ensure::remove_lab(&lab, node, &context).await

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net};
-use orbiter_engine::kind::Provider;
 use orbiter_engine::model::{Offer, Requests};
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
@@ -15,7 +13,6 @@ use serde::Deserialize;
 
 use super::Local;
 use super::lab::{BENCHMARK_NETWORKS, MACHINE_HOSTS, SPARE_HOSTS, host_in};
-use super::observe::LocalProvider;
 use crate::firewall::FirewallSpec;
 use crate::pools::{self, PoolSpec};
 use crate::spec::{HostSpec, Moment, Network, add_requests};
@@ -40,7 +37,7 @@ pub struct LocalSpec {
     pools: BTreeMap<At<Name>, PoolSpec>,
 }
 
-pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
+pub(super) fn read(adapt: &mut Adapt<'_>) -> Option<Local> {
     let spec: LocalSpec = adapt.spec()?;
     let network = spec.network.as_ref().and_then(|network| check_network(adapt, network));
     let requests = add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after);
@@ -62,8 +59,7 @@ pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
         }
     }
     let (name, node) = (adapt.name()?, adapt.path().clone());
-    let local = Local { name, node, flags: adapt.flags(), network, pools, offer, traffic };
-    Some(Arc::new(LocalProvider(Arc::new(local))))
+    Some(Local { name, node, flags: adapt.flags(), network, pools, offer, traffic })
 }
 
 fn check_endpoint(adapt: &mut Adapt<'_>, network: Option<Ipv4Net>, address: &At<Ipv4Addr>) {
