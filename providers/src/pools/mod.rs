@@ -5,26 +5,22 @@
 mod ensure;
 mod plan;
 mod requests;
+mod spec;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use orbiter_engine::memory::Memory;
-use orbiter_engine::model::{PoolOffer, Power, Requests, Window, Wishes};
+use orbiter_engine::model::Power;
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::StepContext;
-use orbiter_engine::tree::Adapt;
-use orbiter_engine::yaml::{At, OneOrMany};
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use ensure::add_steps;
 pub use plan::{Change, Decision, decide};
-pub use requests::{PerMachine, PoolRequests};
-
-use crate::spec::{HostLayer, HostReader, HostSpec, Moment, RolloutSpec, add_requests};
+pub use requests::PerMachine;
+pub use spec::{Pool, PoolSpec, read};
 
 /// Each call is safe to repeat and to interrupt.
 #[async_trait]
@@ -71,56 +67,6 @@ impl Record {
     pub fn of(memory: &Memory, node: &NodePath) -> Self {
         memory.records.get(node).and_then(|record| Self::deserialize(record).ok()).unwrap_or_default()
     }
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub struct PoolSpec {
-    /// How many machines the pool has, unless a cluster's `nodes` sizes it.
-    pub count: Option<u32>,
-    /// Merged over the provider's.
-    pub host: Option<HostSpec>,
-    /// How fast disruptive steps go through the pool.
-    pub rollout: RolloutSpec,
-    /// When disruptive steps may start. Default: at any time.
-    pub maintenance: OneOrMany<Window>,
-    /// Reboots each of its machines once, after this time.
-    pub reboot_after: Option<Moment>,
-    /// Upgrades the OS packages of each of its machines once, after this time.
-    pub upgrade_after: Option<Moment>,
-    /// Replaces each of its machines once, after this time.
-    pub replace_after: Option<Moment>,
-    /// Reboots, upgrades and replacements of single machines, by name.
-    pub per_machine: PerMachine,
-}
-
-#[derive(Clone, Default)]
-pub struct Pool {
-    pub offer: PoolOffer,
-    pub wishes: Arc<Wishes>,
-    pub requests: PoolRequests,
-}
-
-pub fn read(
-    adapt: &mut Adapt<'_>,
-    host: Option<HostSpec>,
-    requests: &Requests,
-    pools: BTreeMap<At<Name>, PoolSpec>,
-) -> BTreeMap<Name, Pool> {
-    let mut reader = HostReader::default();
-    let host = reader.narrow(adapt, &HostLayer::default(), host);
-    let read_pool = |(name, spec): (At<Name>, PoolSpec)| {
-        if adapt.name().is_some_and(|provider| machine_name(&provider, &name, 99_999).is_none()) {
-            let message = "machines are named PROVIDER-POOL-NUMBER, which would be over 63 characters";
-            adapt.mistake(&name.place, message, "shorten the name of the pool or of the provider");
-        }
-        let size = spec.count.map(|count| count as usize);
-        let offer = PoolOffer { size, rollout: spec.rollout.with(spec.maintenance) };
-        let requests = add_requests(requests, spec.reboot_after, spec.upgrade_after, spec.replace_after);
-        let requests = PoolRequests::read(adapt, &name, requests, spec.per_machine);
-        (name.value, Pool { offer, requests, wishes: reader.narrow(adapt, &host, spec.host).finish(adapt) })
-    };
-    pools.into_iter().map(read_pool).collect()
 }
 
 fn machine_name(provider: &Name, pool: &Name, serial: u32) -> Option<Name> {
