@@ -10,7 +10,7 @@ use orbiter_engine::names::Name;
 use super::spec::{Cloud, Frontend};
 use super::{Parts, Server, Tier, digest};
 use crate::balancer::HealthCheck;
-use crate::firewall::{Ports, Protocol};
+use crate::firewall::Ports;
 
 pub struct Needs {
     /// Those of the spec, and those in which machines are left.
@@ -117,10 +117,7 @@ fn rules(cloud: &Cloud, pool: &Name, demand: Option<&Demand>) -> Vec<Rule> {
     for rule in firewall.iter().flat_map(|firewall| &firewall.rules) {
         let Ports { protocol, first, last } = rule.ports;
         if rule.pools.as_ref().is_none_or(|pools| pools.contains(pool)) {
-            admit(
-                Some((if matches!(protocol, Protocol::Tcp) { "tcp" } else { "udp" }, first, last)),
-                rule.from.as_deref(),
-            );
+            admit(Some((protocol.name(), first, last)), rule.from.as_deref());
         }
     }
     if let Some(Demand::Cluster(need)) = demand {

@@ -12,7 +12,7 @@ use orbiter_engine::model::Wishes;
 
 pub use observe::survey;
 pub use plan::plan;
-pub use spec::{Firewall, FirewallSpec, Ports, Protocol};
+pub use spec::{Firewall, FirewallSpec, Ports};
 
 const PACKAGE: &str = "nftables";
 /// Starts each of the firewall's scripts.

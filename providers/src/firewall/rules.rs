@@ -8,7 +8,6 @@ use orbiter_engine::model::{Demand, Opening};
 use orbiter_engine::names::Name;
 
 use super::Firewall;
-use super::spec::Protocol;
 use crate::balancer::{Addresses, Balancer};
 use crate::site::Site;
 
@@ -19,11 +18,10 @@ impl PoolRules {
     pub fn new(firewall: &Firewall, balancer: Option<&Balancer>, site: &Site<'_>, pool: &Name) -> Self {
         let mut rules = Vec::new();
         for rule in firewall.rules.iter().filter(|rule| rule.pools.as_ref().is_none_or(|pools| pools.contains(pool))) {
-            let protocol = match rule.ports.protocol {
-                Protocol::Tcp => "tcp",
-                Protocol::Udp => "udp",
-            };
-            rules.extend(accept(rule.from.as_deref(), &ports(protocol, rule.ports.first, rule.ports.last)));
+            rules.extend(accept(
+                rule.from.as_deref(),
+                &ports(rule.ports.protocol.name(), rule.ports.first, rule.ports.last),
+            ));
         }
         if let Demand::Cluster(need) = site.demand(pool) {
             let mut trusted = Vec::new();

@@ -52,6 +52,15 @@ pub enum Protocol {
     Udp,
 }
 
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        }
+    }
+}
+
 impl TryFrom<String> for Ports {
     type Error = String;
 
