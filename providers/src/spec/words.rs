@@ -1,6 +1,5 @@
 //! Values that end up in a command or a config file. Each is checked as it is read, so it is one harmless word there.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use schemars::JsonSchema;
@@ -168,11 +167,5 @@ impl std::str::FromStr for Port {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.parse::<u32>().map_err(|_| format!("{text:?} is not a port; use 1 to 65535"))?.try_into()
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
