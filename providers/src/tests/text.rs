@@ -62,15 +62,12 @@ fn for_all_accepted(
     let (accepted, refused) = (Cell::new(0), Cell::new(0));
     for_all(96, prop_oneof![1 => Just(valid.to_owned()), 20 => near(valid)], |value| {
         let provider = filled(template, slots, slot, &json!(value));
-        let count = if load(&provider).is_ok_and(|_| {
+        if load(&provider).is_ok() {
             check(&provider, &value);
-            true
-        }) {
-            &accepted
+            accepted.set(accepted.get() + 1);
         } else {
-            &refused
-        };
-        count.set(count.get() + 1);
+            refused.set(refused.get() + 1);
+        }
     });
     assert!(accepted.get() > 0 && refused.get() > 0, "{slot} tests nothing");
 }
