@@ -1,9 +1,8 @@
 //! `orbiter import`. The trees that it writes are validated and never planned.
 
-use orbiter_engine::yaml;
 use orbiter_testkit::Machines;
 use orbiter_testkit::project::{Project, Run};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const BALANCERS: [&str; 3] =
     [include_str!("import/v0.yml"), include_str!("import/v1.yml"), include_str!("import/v2.yml")];
@@ -34,11 +33,6 @@ fn import(project: &Project, tree: &str, options: &[&str]) -> Run {
     project.run(&[&["import", "orbos", "../orbiter.yml"], options].concat())
 }
 
-fn written(project: &Project) -> Value {
-    let node = yaml::parse("orb.yml", project.read("orb.yml").as_bytes(), &mut Vec::new()).expect("YAML");
-    yaml::decode(&node, &mut Vec::new()).value.expect("plain data")
-}
-
 #[test]
 fn every_version_of_the_load_balancer_comes_to_the_same_endpoints() {
     let endpoints = json!({
@@ -57,7 +51,7 @@ fn every_version_of_the_load_balancer_comes_to_the_same_endpoints() {
     for balancer in BALANCERS {
         let project = checkout();
         import(&project, &static_tree(balancer, ""), &[]).exits(0).says(&format!("orbiter secret set {KEY}"));
-        assert_eq!(written(&project)["providers"]["rack-1"]["loadBalancer"]["spec"]["endpoints"], endpoints);
+        assert_eq!(project.read_tree()["providers"]["rack-1"]["loadBalancer"]["spec"]["endpoints"], endpoints);
         project.run(&["validate"]).exits(2).says(KEY);
         project.set_secret(KEY, "a key");
         project.run(&["validate"]).exits(0);
@@ -73,7 +67,7 @@ fn the_cluster_carries_over_paused_and_all_else_is_listed() {
         assert!(notes.contains(note), "no {note:?} in {notes}");
     }
     assert!(!notes.contains("rebootrequired") && !notes.contains("verbose"), "{notes}");
-    let tree = written(&project);
+    let tree = project.read_tree();
     assert_eq!((&tree["name"], &tree["paused"]), (&json!("demo"), &json!(true)));
     let taint = json!({"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"});
     let edge = json!({"key": "edge", "value": "true", "effect": "NoExecute"});
@@ -110,7 +104,7 @@ fn cloud_providers_carry_over_with_nodes_as_totals() {
     ["google-json-key", "swiss-api-token"].iter().for_each(|name| project.set_secret(name, "a value"));
     project.run(&["validate"]).exits(0);
 
-    let tree = written(&project);
+    let tree = project.read_tree();
     let (google, plane) = (&tree["providers"]["google"], &tree["clusters"]["prod"]["spec"]["controlPlane"]);
     let pool = &google["spec"]["pools"]["control"];
     assert_eq!(json!([pool["size"], pool["diskGb"], pool["spot"]]), json!(["custom-4-8192", 40, true]));

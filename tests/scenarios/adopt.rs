@@ -4,7 +4,6 @@ mod by_hand;
 
 use std::collections::BTreeMap;
 
-use orbiter_engine::yaml;
 use orbiter_testkit::Machines;
 use orbiter_testkit::cluster::{Cluster, spec, targets};
 use orbiter_testkit::project::{Project, Run};
@@ -29,11 +28,6 @@ fn lives(cluster: &Cluster) -> BTreeMap<String, String> {
 fn import(cluster: &Cluster) -> Run {
     let (login, key) = (format!("root@{}", cluster.machines.address("m1")), cluster.machines.key_file());
     cluster.project.run(&["import", "cluster", &login, "--key-file", key.to_str().unwrap()])
-}
-
-fn written(project: &Project) -> Value {
-    let node = yaml::parse("orb.yml", project.read("orb.yml").as_bytes(), &mut Vec::new()).unwrap();
-    yaml::decode(&node, &mut Vec::new()).value.unwrap()
 }
 
 #[track_caller]
@@ -84,7 +78,7 @@ fn a_cluster_made_by_hand_is_taken_over_without_a_restart_and_then_upgraded() {
     let (before, containerd_before) = (lives(&cluster), containerd());
 
     import(&cluster).exits(0).says("Kubernetes 1.33.4 on 2 machines");
-    let (text, mut tree) = (project.read("orb.yml"), written(project));
+    let (text, mut tree) = (project.read("orb.yml"), project.read_tree());
     cluster.note(&format!("imported\n{text}"));
     let found = spec(&mut tree).clone();
     assert_eq!(

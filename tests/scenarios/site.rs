@@ -3,7 +3,6 @@
 use std::process::Command;
 use std::time::Duration;
 
-use orbiter_engine::yaml;
 use orbiter_testkit::Machines;
 use orbiter_testkit::artifacts::{Registry, Upstream};
 use orbiter_testkit::cluster::{Cluster, spec, targets};
@@ -106,8 +105,7 @@ fn change_hands(cluster: Cluster, mut old: Value) {
     project.git(&["branch", "-D", "orbiter/state/prod"]);
     let (login, key) = (format!("root@{}", machines.address("m1")), machines.key_file());
     project.run(&["import", "cluster", &login, "--key-file", key.to_str().unwrap(), "--force"]).exits(0);
-    let node = yaml::parse("orb.yml", project.read("orb.yml").as_bytes(), &mut Vec::new()).unwrap();
-    let mut new: Value = yaml::decode(&node, &mut Vec::new()).value.unwrap();
+    let mut new = project.read_tree();
     (new["spec"], spec(&mut new)["artifacts"]) = (old["spec"].take(), spec(&mut old)["artifacts"].take());
     assert_eq!(targets(&cluster.change("adopted", &new), "take the node over").len(), 2);
     assert_eq!(containers(&cluster), before);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use orbiter_engine::yaml;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -164,6 +165,12 @@ impl Project {
 
     pub fn read(&self, path: &str) -> String {
         fs::read_to_string(self.dir().join(path)).expect("a file of the checkout")
+    }
+
+    /// The checkout's orb.yml as plain data.
+    pub fn read_tree(&self) -> Value {
+        let node = yaml::parse("orb.yml", self.read("orb.yml").as_bytes(), &mut Vec::new()).expect("YAML");
+        yaml::decode(&node, &mut Vec::new()).value.expect("plain data")
     }
 
     /// Commits the whole work tree and returns the commit's id.
