@@ -100,7 +100,7 @@ fn traffic_follows_health_and_outlives_the_holder_of_the_address() {
         "api: {port: 8443, backend: {pools: [app], port: 6443}}",
     ];
     let project = project(&machines, 1, &endpoints);
-    let (address, bastion) = (machines.unused_address(0), machines.network().hosts().next().unwrap());
+    let (address, bastion) = (machines.unused_address(0), machines.bastion_address());
     assert_served_by(&machines, 80, &BOTH);
     assert_eq!(get((address, 81)), Some(bastion.to_string()));
     assert_eq!(get((address, 82)), None);

@@ -39,8 +39,7 @@ fn the_demo_comes_up_stays_put_and_leaves_nothing() {
     let repairs = ["local-workers-1: route the pod network", "local-workers-1: start containerd and the kubelet"];
     assert_eq!(cluster.converge("a stopped kubelet and lost routes"), repairs);
 
-    let address = machines.address("local-masters-1").to_string();
-    let bastion = format!("{}.1", address.rsplit_once('.').unwrap().0);
+    let bastion = machines.bastion_address();
     let close = format!("iptables -I INPUT -p tcp -s {bastion} --dport 6443 -j REJECT --reject-with tcp-reset");
     machines.run("local-masters-1", &close);
     assert_ne!(cluster.try_kubectl("get --raw /version", "").code, Some(0));

@@ -8,11 +8,10 @@ use std::process::Command;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use orbiter_testkit::Machines;
-use orbiter_testkit::artifacts::Server;
+use orbiter_testkit::artifacts::{Server, sha256};
 use orbiter_testkit::project::{Project, Run, finish};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 const MEMORY: u64 = 2 << 30;
 const PROCESSOR_SECONDS: u64 = 60;
@@ -180,6 +179,6 @@ fn a_host_file_of_16_mib_arrives_from_every_source() {
     project.commit("Add the file");
     capped(&project, &["takeoff", "--timeout", "4m"]).exits(0);
     let sums = machines.run("m1", "sha256sum /copied /rendered /inline | cut -c-64");
-    assert_eq!(sums, format!("{}\n", hex::encode(Sha256::digest(&content))).repeat(3));
+    assert_eq!(sums, format!("{}\n", sha256(content.as_bytes())).repeat(3));
     capped(&project, &["plan", "--check"]).exits(0);
 }

@@ -1,7 +1,6 @@
 //! A real S3-compatible store: SeaweedFS, on loopback, with its telemetry off.
 
 use std::fs::File;
-use std::net::TcpListener;
 use std::process::{Child, Command};
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
+use crate::control_plane::free_ports;
 use crate::project::{finish, holds_within};
 
 pub struct S3 {
@@ -30,8 +30,7 @@ impl S3 {
         let users = json!({"identities": [{"name": "test", "credentials": credentials, "actions": ["Admin"]}]});
         std::fs::write(folder.path().join("s3.json"), users.to_string()).expect("a writable folder");
 
-        let listeners = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").expect("a free port"));
-        let ports = listeners.map(|listener| listener.local_addr().expect("it is bound").port());
+        let ports = free_ports::<8>();
         let flags =
             ["s3", "filer", "master", "volume"].map(|part| [format!("{part}.port"), format!("{part}.port.grpc")]);
         let log = File::create(folder.path().join("log")).expect("a writable folder");

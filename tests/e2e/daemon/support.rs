@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use orbiter_testkit::Machines;
 use orbiter_testkit::git::{Origin, git};
-use orbiter_testkit::project::{Background, Project, holds_within};
+use orbiter_testkit::project::{Background, Project};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
@@ -178,11 +178,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn wait_until_it_says(&self, words: &str) {
-        assert!(
-            holds_within(DEADLINE, || self.process.log().contains(words)),
-            "no {words:?} in:\n{}",
-            self.process.log()
-        );
+        self.process.wait_until_it_says(words, DEADLINE);
     }
 
     /// Returns its log.

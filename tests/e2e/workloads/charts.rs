@@ -1,13 +1,10 @@
 //! Charts from a chart repository and from an OCI registry, both on loopback and behind a login.
 
-use std::net::TcpStream;
 use std::path::PathBuf;
-use std::process::Command;
 
 use axum::http::{HeaderMap, StatusCode, Uri};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_testkit::artifacts::{Registry, Server};
-use orbiter_testkit::control_plane::free_ports;
 use orbiter_testkit::proxy::Proxy;
 
 use super::helm::write_chart;
@@ -65,28 +62,17 @@ fn installs_from_a_chart_repository() {
         }
         std::fs::read(folder.join(uri.path().rsplit('/').next().unwrap())).map_err(|_| StatusCode::NOT_FOUND)
     };
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let source = format!("repository: 'http://{}/'", listener.local_addr().unwrap());
-    runtime.spawn(axum::serve(listener, axum::Router::new().fallback(serve)).into_future());
-    install_from(&site, &source, || drop(runtime));
+    let server = Server::start(axum::Router::new().fallback(serve));
+    install_from(&site, &format!("repository: '{}/'", server.url), || drop(server));
 }
 
 #[test]
 fn installs_from_an_oci_registry() {
     let site = Site::new();
     let archive = packaged_chart(&site).join("shop-1.2.3.tgz");
-    let host = format!("127.0.0.1:{}", free_ports::<1>()[0]);
-    let config = serde_json::json!({
-        "version": "0.1",
-        "storage": {"inmemory": {}},
-        "http": {"addr": host},
-        "auth": {"htpasswd": {"realm": "charts", "path": site.scratch("htpasswd")}},
-    });
-    std::fs::write(site.scratch("htpasswd"), Registry::HTPASSWD).unwrap();
-    std::fs::write(site.scratch("registry.json"), config.to_string()).unwrap();
-    let registry = site.start(Command::new("docker-registry").arg("serve").arg(site.scratch("registry.json")));
-    assert!(holds_within(PATIENCE, || TcpStream::connect(&host).is_ok()), "{}", registry.log());
+    let storage = Registry::start();
+    let registry = storage.with_login();
+    let host = registry.url().trim_start_matches("http://").to_owned();
     let login = format!("--username reader --password {PASSWORD}");
     site.by_hand(&format!("helm push {} oci://{host}/charts --plain-http {login}", archive.display()));
     install_from(&site, &format!("repository: 'oci://{host}/charts', plainHttp: true"), || drop(registry));

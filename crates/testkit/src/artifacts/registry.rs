@@ -47,7 +47,7 @@ impl Registry {
     pub const USER: &str = "reader";
     pub const PASSWORD: &str = "chart-password";
     /// That user, with the bcrypt hash of that password.
-    pub const HTPASSWD: &str = "reader:$2b$04$abcdefghijklmnopqrstuubzmqp5EzLYg3GipgFEqG9XNQjgvcL7e";
+    const HTPASSWD: &str = "reader:$2b$04$abcdefghijklmnopqrstuubzmqp5EzLYg3GipgFEqG9XNQjgvcL7e";
 
     pub fn start() -> Self {
         Self::serve(|_| ())

@@ -14,6 +14,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
+use crate::artifacts::sha256;
 use crate::project::{Run, finish, holds_within};
 
 const MOST_USERS: usize = 200;
@@ -162,5 +163,5 @@ impl ControlPlane {
 /// Made from the server's key, so that other users of the computer cannot guess it.
 fn token(folder: &std::path::Path, user: &str) -> String {
     let key = fs::read(folder.join("server.key")).expect("the key is written first");
-    hex::encode(<sha2::Sha256 as sha2::Digest>::digest([&key, user.as_bytes()].concat()))
+    sha256(&[key.as_slice(), user.as_bytes()].concat())
 }
