@@ -94,14 +94,7 @@ fn an_app_is_detached_only_between_rollouts() {
     site.converge_with_pods();
     let uid = site.uid("deployment/shop");
     site.workloads(&[&app("v2")]);
-    std::thread::scope(|scope| {
-        let takeoff = scope.spawn(|| site.takeoff());
-        while !takeoff.is_finished() {
-            site.cluster.make_pods_ready(&site.namespace);
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        takeoff.join().expect("orbiter runs").exits(3).says("it is paused");
-    });
+    site.run_with_pods(&["takeoff", "--json", "--timeout", "40s"], || ()).exits(3).says("it is paused");
 
     site.workloads(&[&with("detach", &app("v2"))]);
     assert!(site.takeoff().exits(3).says("its rollout is under way").steps().is_empty());

@@ -119,17 +119,23 @@ impl Site {
         self.cluster.run(words[0], &words[1..], "").exits(0)
     }
 
-    /// Runs a takeoff while playing the kubelet, and returns its output.
-    #[track_caller]
-    fn converge_with_pods(&self) -> String {
+    /// Runs `orbiter` while playing the kubelet. `also` plays any other controller.
+    fn run_with_pods(&self, arguments: &[&str], also: impl Fn()) -> Run {
         std::thread::scope(|scope| {
-            let takeoff = scope.spawn(|| self.run(&["takeoff", "--timeout", "40s"]));
-            while !takeoff.is_finished() {
+            let run = scope.spawn(|| self.run(arguments));
+            while !run.is_finished() {
                 self.cluster.make_pods_ready(&self.namespace);
+                also();
                 std::thread::sleep(Duration::from_millis(200));
             }
-            takeoff.join().expect("orbiter runs").exits(0).output()
+            run.join().expect("orbiter runs")
         })
+    }
+
+    /// The output of a takeoff that converges once its pods are ready.
+    #[track_caller]
+    fn converge_with_pods(&self) -> String {
+        self.run_with_pods(&["takeoff", "--timeout", "40s"], || ()).exits(0).output()
     }
 
     #[track_caller]

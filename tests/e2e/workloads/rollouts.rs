@@ -66,15 +66,7 @@ impl Site {
     /// Commits the workloads and takes off.
     fn roll(&self, workloads: &[&str]) -> Run {
         self.workloads(workloads);
-        std::thread::scope(|scope| {
-            let takeoff = scope.spawn(|| self.run(&["takeoff", "--timeout", "2m"]));
-            while !takeoff.is_finished() {
-                self.cluster.make_pods_ready(&self.namespace);
-                self.accept_tables();
-                std::thread::sleep(Duration::from_millis(200));
-            }
-            takeoff.join().expect("orbiter runs")
-        })
+        self.run_with_pods(&["takeoff", "--timeout", "2m"], || self.accept_tables())
     }
 
     /// Each route as `NAME PREFIX DESTINATION=WEIGHT...`.
