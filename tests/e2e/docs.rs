@@ -6,7 +6,10 @@ use std::process::Command;
 
 use orbiter_testkit::project::{Project, finish};
 
-use crate::examples::root;
+/// Of Orbiter's own repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
 
 fn pages() -> Vec<PathBuf> {
     let (mut pages, mut folders) =

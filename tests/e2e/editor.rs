@@ -5,7 +5,8 @@ use std::process::Command;
 
 use orbiter_testkit::project::{Project, finish};
 
-use crate::examples::{copy, entries, orbs, root, trees};
+use crate::docs::root;
+use crate::examples::{copy, entries, orbs, trees};
 
 /// The lines of `check_schema.py` that start with `what`, for the schema that `init` writes.
 fn check(trees: &[String], what: &str) -> Vec<String> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use orbiter_providers::local::lab::KeyPair;
 use orbiter_testkit::project::Project;
 
-use crate::docs::yaml_blocks;
+use crate::docs::{root, yaml_blocks};
 
 const FRAMES: &str = include_str!("examples/frames.yml");
 /// The files that the docs' examples name.
@@ -16,10 +16,6 @@ const NAMED_FILES: [(&str, &str); 4] = [
     ("manifests/shop/settings.yml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}\n"),
     ("values/cache.yml", "replicas: 1\n"),
 ];
-
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-}
 
 pub fn entries(folder: &str) -> Vec<PathBuf> {
     let paths: Vec<_> =

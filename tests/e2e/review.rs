@@ -4,7 +4,8 @@ use std::process::Command;
 
 use orbiter_testkit::project::{Project, Run, finish};
 
-use crate::examples::{copy, root};
+use crate::docs::root;
+use crate::examples::copy;
 
 fn example(name: &str) -> Project {
     copy(&root().join("examples").join(name))
