@@ -35,7 +35,7 @@ impl Upstream {
     }
 
     /// Adds the binaries and images of a version.
-    pub async fn publish(&self, version: &str) -> anyhow::Result<()> {
+    async fn publish(&self, version: &str) -> anyhow::Result<()> {
         let parsed: Version = version.parse().map_err(anyhow::Error::msg)?;
         let machine = Architecture::from_uname(architecture())?;
         let [ours, official] =

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::git::{Origin, git};
 use crate::hostile::names_in;
 
-pub const BRANCH: &str = "orbiter/state/prod";
+const BRANCH: &str = "orbiter/state/prod";
 
 fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src/states").join(name)
