@@ -10,8 +10,8 @@ use orbiter_engine::run::{Job, Mode};
 use orbiter_engine::tree::{Entry, Orb};
 
 use super::exit::Usage;
+use super::flight::{self, Flight};
 use super::kubeconfig::find_cluster;
-use super::takeoff::{self, Flight};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
 use crate::view::table::table;
@@ -27,7 +27,7 @@ pub struct Args {
     list: bool,
 
     #[command(flatten)]
-    flight: takeoff::Args,
+    flight: flight::Args,
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {

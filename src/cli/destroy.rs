@@ -6,13 +6,11 @@ use anyhow::ensure;
 use orbiter_engine::names::NodePath;
 use orbiter_engine::run::Mode;
 use orbiter_engine::tree::Orb;
-use tracing::info;
 
 use super::exit::Usage;
-use super::takeoff::{self, Flight};
+use super::flight::{self, Flight};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
-use crate::view::page::{Heading, planned};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +22,7 @@ pub struct Args {
     yes: bool,
 
     #[command(flatten)]
-    flight: takeoff::Args,
+    flight: flight::Args,
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
@@ -35,16 +33,10 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
 
     if !args.yes {
         let (turn, _) = bastion.engine(&flight.state, Arc::new(drop)).preview(&job).await;
-        let plan = planned(&Heading { name: &orb.name, commit: &flight.tip, is_edited: false }, &turn.report);
         let what = if scope.is_root() { "the whole orb".to_owned() } else { scope.to_string() };
-        info!("{}", console::strip_ansi_codes(&plan));
-        info!("This destroys {what}, with all data in it. To go on, type the orb's name, {}:", orb.name);
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer)?;
-        ensure!(
-            answer.trim() == orb.name.as_str(),
-            "that is not the orb's name, so nothing was destroyed; type it, or pass --yes"
-        );
+        let question = format!("This destroys {what}, with all data in it. To go on, type the orb's name");
+        let refusal = "that is not the orb's name, so nothing was destroyed; type it, or pass --yes";
+        ensure!(flight.confirm(&turn.report, &question, orb.name.as_str())?, refusal);
     }
     flight.fly(&job, &args.flight, global).await
 }

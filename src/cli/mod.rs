@@ -6,6 +6,7 @@ mod completions;
 mod daemon;
 mod destroy;
 mod exit;
+mod flight;
 mod global;
 mod import;
 mod init;
@@ -50,7 +51,7 @@ enum Command {
     /// Show what would change, and change nothing
     Plan(plan::Args),
     /// Converge once, then exit
-    Takeoff(takeoff::Args),
+    Takeoff(flight::Args),
     /// Converge for ever, and serve a status page
     Daemon(Box<daemon::Args>),
     /// Show the last recorded state, from git alone

@@ -11,10 +11,9 @@ use tracing::info;
 
 use super::backup::{errand, find_backups};
 use super::exit::Usage;
-use super::takeoff::{self, Flight};
+use super::flight::{self, Flight};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
-use crate::view::page::{Heading, planned};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +33,7 @@ pub struct Args {
     yes: bool,
 
     #[command(flatten)]
-    flight: takeoff::Args,
+    flight: flight::Args,
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
@@ -63,14 +62,12 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
     ensure!(obstacles.is_empty(), "{path} cannot be restored, and nothing was changed:\n  {}", obstacles.join("\n  "));
 
     if !args.yes {
-        let plan = planned(&Heading { name: &job.orb.name, commit: &flight.tip, is_edited: false }, &turn.report);
-        info!("{}", console::strip_ansi_codes(&plan));
-        info!("This stops every control plane of {path} and takes it back to {backup}.");
-        info!("All that was written since is lost. To go on, type the cluster's name, {}:", path.name());
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer)?;
+        let question = format!(
+            "This stops every control plane of {path} and takes it back to {backup}.\n\
+             All that was written since is lost. To go on, type the cluster's name"
+        );
         let refusal = "that is not the cluster's name, so nothing was changed; type it, or pass --yes";
-        ensure!(answer.trim() == path.name(), refusal);
+        ensure!(flight.confirm(&turn.report, &question, path.name())?, refusal);
     }
     let exit = flight.fly(&job, &args.flight, global).await?;
     if exit == Exit::Done {

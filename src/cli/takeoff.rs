@@ -1,97 +1,12 @@
-//! `orbiter takeoff`, and the run to the end that it shares with `destroy`.
+//! `orbiter takeoff`
 
-use std::io::IsTerminal;
-use std::time::Instant;
+use orbiter_engine::run::Mode;
 
-use orbiter_engine::report::State;
-use orbiter_engine::run::{Ending, Job, Mode};
-use orbiter_engine::span::Span;
-use orbiter_repo::{Commit, StateBranch};
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::warn;
-
+use super::flight::{Args, Flight};
 use super::{Exit, Global};
-use crate::bastion::{Bastion, Loaded};
-use crate::view::live::Live;
-use crate::view::log::Format;
-use crate::view::page::{Heading, finished};
-use crate::view::{plain, print, print_json};
-
-#[derive(clap::Args)]
-#[group(skip)]
-pub struct Args {
-    /// Give up after this long, and exit with 3
-    #[arg(long, value_name = "D", default_value = "1h")]
-    timeout: Span,
-}
+use crate::bastion::Bastion;
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
     let flight = Flight::prepare(bastion).await?;
     flight.fly(&flight.loaded.job(&flight.tip, Mode::Takeoff), args, global).await
-}
-
-/// The branch's tip, checked and ready to act on.
-pub struct Flight<'a> {
-    bastion: &'a Bastion,
-    pub tip: Commit,
-    pub loaded: Loaded,
-    pub state: StateBranch,
-}
-
-impl<'a> Flight<'a> {
-    pub async fn prepare(bastion: &'a Bastion) -> anyhow::Result<Self> {
-        let tip = bastion.repository.fetch().await?;
-        bastion.repository.require_head_at(&tip)?;
-        if let [first, rest @ ..] = bastion.repository.uncommitted().await?.as_slice() {
-            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-            warn!("only commits count: the changes to {first}{more} are left out");
-        }
-        bastion.require_signature(&tip).await?;
-        let loaded = bastion.load(&tip.files).await?;
-        let state = bastion.state(&loaded).await?;
-        bastion.admit(&tip, &state).await?;
-        Ok(Self { bastion, tip, loaded, state })
-    }
-
-    pub async fn fly(&self, job: &Job, args: &Args, global: &Global) -> anyhow::Result<Exit> {
-        let start = Instant::now();
-        let is_watched = std::io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
-        let live = (is_watched && global.log_format == Format::Text).then(Live::start);
-        let mut engine = self.bastion.engine(&self.state, live.as_ref().map_or_else(plain::observer, Live::observer));
-
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let mut stop = std::pin::pin!(async {
-            tokio::select! {
-                () = tokio::time::sleep(args.timeout.0) => warn!("stopping: the time limit of {} is reached", args.timeout),
-                _ = interrupt.recv() => warn!("stopping: interrupted"),
-                _ = terminate.recv() => warn!("stopping: terminated"),
-            }
-        });
-        let mut done = Vec::new();
-        let mut report = loop {
-            let (mut report, ending) = engine.converge(job, &mut stop).await;
-            done.append(&mut report.steps);
-            if ending != Ending::Superseded {
-                break report;
-            }
-            if !self.bastion.repository.fetch().await.is_ok_and(|tip| tip.id == job.commit) {
-                warn!("stopping: another Orbiter has put a newer commit in force; pull it");
-                report.state = State::Blocked;
-                break report;
-            }
-        };
-        report.steps = done;
-        drop(live);
-
-        if global.json {
-            print_json(&report)?;
-        } else {
-            print(finished(
-                &Heading { name: &job.orb.name, commit: &self.tip, is_edited: false },
-                &report,
-                start.elapsed(),
-            ))?;
-        }
-        Ok(report.state.into())
-    }
 }

@@ -1,0 +1,101 @@
+//! One run of the engine to its end, as `takeoff`, `destroy`, `backup` and `restore` make it.
+
+use std::io::IsTerminal;
+use std::time::Instant;
+
+use orbiter_engine::report::{Report, State};
+use orbiter_engine::run::{Ending, Job};
+use orbiter_engine::span::Span;
+use orbiter_repo::{Commit, StateBranch};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use super::{Exit, Global};
+use crate::bastion::{Bastion, Loaded};
+use crate::view::live::Live;
+use crate::view::log::Format;
+use crate::view::page::{Heading, finished, planned};
+use crate::view::{plain, print, print_json};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Give up after this long, and exit with 3
+    #[arg(long, value_name = "D", default_value = "1h")]
+    timeout: Span,
+}
+
+/// The branch's tip, checked and ready to act on.
+pub struct Flight<'a> {
+    bastion: &'a Bastion,
+    pub tip: Commit,
+    pub loaded: Loaded,
+    pub state: StateBranch,
+}
+
+impl<'a> Flight<'a> {
+    pub async fn prepare(bastion: &'a Bastion) -> anyhow::Result<Self> {
+        let tip = bastion.repository.fetch().await?;
+        bastion.repository.require_head_at(&tip)?;
+        if let [first, rest @ ..] = bastion.repository.uncommitted().await?.as_slice() {
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            warn!("only commits count: the changes to {first}{more} are left out");
+        }
+        bastion.require_signature(&tip).await?;
+        let loaded = bastion.load(&tip.files).await?;
+        let state = bastion.state(&loaded).await?;
+        bastion.admit(&tip, &state).await?;
+        Ok(Self { bastion, tip, loaded, state })
+    }
+
+    /// Shows a plan and a question, and tells whether the user then types `word`.
+    pub fn confirm(&self, plan: &Report, question: &str, word: &str) -> anyhow::Result<bool> {
+        info!("{}", console::strip_ansi_codes(&planned(&self.heading(), plan)));
+        info!("{question}, {word}:");
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        Ok(answer.trim() == word)
+    }
+
+    pub async fn fly(&self, job: &Job, args: &Args, global: &Global) -> anyhow::Result<Exit> {
+        let start = Instant::now();
+        let is_watched = std::io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let live = (is_watched && global.log_format == Format::Text).then(Live::start);
+        let mut engine = self.bastion.engine(&self.state, live.as_ref().map_or_else(plain::observer, Live::observer));
+
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut stop = std::pin::pin!(async {
+            tokio::select! {
+                () = tokio::time::sleep(args.timeout.0) => warn!("stopping: the time limit of {} is reached", args.timeout),
+                _ = interrupt.recv() => warn!("stopping: interrupted"),
+                _ = terminate.recv() => warn!("stopping: terminated"),
+            }
+        });
+        let mut done = Vec::new();
+        let mut report = loop {
+            let (mut report, ending) = engine.converge(job, &mut stop).await;
+            done.append(&mut report.steps);
+            if ending != Ending::Superseded {
+                break report;
+            }
+            if !self.bastion.repository.fetch().await.is_ok_and(|tip| tip.id == job.commit) {
+                warn!("stopping: another Orbiter has put a newer commit in force; pull it");
+                report.state = State::Blocked;
+                break report;
+            }
+        };
+        report.steps = done;
+        drop(live);
+
+        if global.json {
+            print_json(&report)?;
+        } else {
+            print(finished(&self.heading(), &report, start.elapsed()))?;
+        }
+        Ok(report.state.into())
+    }
+
+    fn heading(&self) -> Heading<'_> {
+        Heading { name: &self.loaded.orb.name, commit: &self.tip, is_edited: false }
+    }
+}
