@@ -17,7 +17,7 @@ use orbiter_repo::{
     AllowedSigners, Commit, Credentials, Identity, Options, Recipients, Repository, StateBranch, StateOptions,
 };
 
-use crate::cli::Global;
+use crate::global::Global;
 use crate::kinds;
 
 pub struct Bastion {

@@ -3,6 +3,7 @@
 mod bastion;
 mod cli;
 mod daemon;
+mod global;
 mod kinds;
 mod review;
 mod schema;

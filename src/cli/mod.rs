@@ -7,7 +7,6 @@ mod daemon;
 mod destroy;
 mod exit;
 mod flight;
-mod global;
 mod import;
 mod init;
 mod kubeconfig;
@@ -25,9 +24,9 @@ mod validate;
 
 use clap::{Parser, Subcommand};
 pub use exit::{Exit, explain};
-pub use global::Global;
 
 use crate::bastion::Bastion;
+use crate::global::Global;
 use crate::kinds;
 use crate::view::print_json;
 
