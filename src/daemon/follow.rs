@@ -15,8 +15,8 @@ use orbiter_repo::{Commit, StateBranch};
 use tracing::info;
 
 use super::board::Board;
-use super::notify::shorten;
 use crate::bastion::Bastion;
+use crate::view::shorten;
 
 /// Starts the target of the error about a refused commit.
 pub const REFUSED: &str = "commit ";

@@ -13,7 +13,7 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 use url::Url;
 
-use super::shorten;
+use crate::view::shorten;
 
 const QUEUE: usize = 32;
 const DEADLINE: Duration = Duration::from_secs(10);

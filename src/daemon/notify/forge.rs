@@ -8,7 +8,8 @@ use serde_json::json;
 use url::Url;
 
 use super::courier::Letter;
-use super::{News, require_private, shorten};
+use super::{News, require_private};
+use crate::view::shorten;
 
 /// GitHub's limit, which is the lowest.
 const LONGEST_DESCRIPTION: usize = 140;

@@ -189,12 +189,6 @@ impl News {
     }
 }
 
-/// One line of at most `limit` characters.
-pub fn shorten(text: &str, limit: usize) -> String {
-    let line = text.replace(char::is_control, " ");
-    if line.chars().count() <= limit { line } else { line.chars().take(limit - 1).chain(['…']).collect() }
-}
-
 fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(url::Host::Domain(name)) => name == "localhost",

@@ -9,7 +9,8 @@ use serde_json::json;
 use url::Url;
 
 use super::courier::Letter;
-use super::{News, require_private, shorten};
+use super::{News, require_private};
+use crate::view::shorten;
 
 const MOST_CAUSES: usize = 5;
 const LONGEST_LINE: usize = 400;
