@@ -4,6 +4,7 @@
 //! branch, `notify` sends it on, and `http` serves what is on the `board`.
 
 mod board;
+mod damper;
 mod follow;
 mod http;
 mod notify;

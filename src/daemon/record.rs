@@ -6,8 +6,8 @@ use orbiter_engine::plan::{Remark, Target};
 use orbiter_engine::report::{MessageLine, Report, State};
 use tracing::warn;
 
+use super::damper::Damper;
 use super::follow::{REFUSED, Session};
-use super::settle::Damper;
 
 #[derive(Default)]
 pub struct Recorder {

@@ -23,8 +23,8 @@ pub use slack::Slack;
 use url::Url;
 
 use super::board::Board;
+use super::damper::Damper;
 use super::follow::Situation;
-use super::settle::Damper;
 
 /// What counts as a state: when any of it changes, people hear.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
