@@ -4,6 +4,7 @@ mod balancer;
 mod cluster;
 mod envelope;
 mod field;
+mod orb;
 mod providers;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,6 @@ use orbiter_engine::yaml::{self, Node};
 use serde_json::json;
 
 use self::envelope::MasterKey;
-use self::translation::Translation;
 use super::checkout::{Checkout, mistakes_in, print_list};
 use super::layout;
 use crate::bastion::Bastion;
@@ -55,7 +55,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
     let path = &checkout.tree_path;
     let name = args.name.clone().map_or_else(|| checkout.orb_name(), Ok)?;
     let source = parse(&args.file)?;
-    let (tree, mut translation) = Translation::of(&source, &name, master_key(args)?)?;
+    let (tree, mut translation) = orb::translate(&source, &name, master_key(args)?)?;
     let text = layout::to_yaml(&tree)?;
 
     let (folder, identity) = (repository.secrets()?, bastion.identity()?);

@@ -1,40 +1,13 @@
-//! Turns an ORBOS tree into ours, and says what became of everything that does not carry over.
+//! What a translation gathers beside the tree: its secrets, and notes on all that does not carry over.
 
 use std::collections::BTreeMap;
 
-use anyhow::ensure;
 use orbiter_engine::names::{Name, SecretName};
 use orbiter_engine::secret::Secret;
-use orbiter_engine::tree::LoadError;
-use orbiter_engine::yaml::Node;
 use serde_json::{Map, Value, json};
 
 use super::envelope::MasterKey;
-use super::field::{Field, Reading};
-use super::{cluster, providers};
-
-/// What to do about a key that nothing reads, by its name.
-const ADVICE: [(&str, &str); 15] = [
-    ("bootstrapkeypublic", "a public key is not needed"),
-    ("customimageregistry", "set `artifacts.mirrors` on the cluster"),
-    ("externalinterfaces", "an endpoint's address goes on the interface that has its network"),
-    ("hostname", "ORBOS never used it: a machine is named by its id"),
-    ("leaveosrepositories", "Orbiter adds no package repositories"),
-    ("localssds", "machines get a boot disk only"),
-    ("maintenancekeypublic", "a public key is not needed"),
-    ("orbiter", "Orbiter runs on a bastion, not in the cluster"),
-    ("pprof", "there is no profiler"),
-    ("privateinterface", "set `nodeNetwork` if cluster traffic should not use the machines' `address`"),
-    ("rebootrequired", "use `rebootAfter`"),
-    ("replacementrequired", "use `replaceAfter`"),
-    ("sshkey", "the new machines get a generated key"),
-    ("updatesdisabled", "use `paused: true`, or the pool's `maintenance` window"),
-    ("verbose", "run Orbiter with -v"),
-];
-
-fn advice(field: &Field<'_>) -> Option<&'static str> {
-    ADVICE.iter().find(|(key, _)| field.path.rsplit('.').next() == Some(key)).map(|(_, advice)| *advice)
-}
+use super::field::Field;
 
 pub struct Translation {
     key: Option<MasterKey>,
@@ -63,26 +36,8 @@ pub fn version_of<'a>(node: &Field<'a>) -> &'a str {
 }
 
 impl Translation {
-    pub fn of(source: &Node, name: &Name, key: Option<MasterKey>) -> anyhow::Result<(Value, Self)> {
-        let reading = Reading::default();
-        let root = Field::root(&reading, source);
-        let mut this = Self { key, secrets: BTreeMap::new(), notes: Vec::new(), zones: BTreeMap::new() };
-        let mut tree = json!({"kind": "Orb", "name": name, "paused": true});
-        if kind_of(&root) == "Orb" {
-            tree["providers"] = this.named(&root.at("providers"), providers::translate);
-            let providers = tree["providers"].clone();
-            tree["clusters"] =
-                this.named(&root.at("clusters"), |this, name, node| cluster::translate(this, name, node, &providers));
-        } else {
-            root.at("kind")
-                .mistake("this is not an orbiter.caos.ch/Orb", "name the orbiter.yml of an ORBOS repository");
-        }
-        for field in root.unread(|field| advice(field).is_some()) {
-            this.note(&field, format!("not carried over; {}", advice(&field).unwrap_or("Orbiter has no such key")));
-        }
-        let mistakes = reading.mistakes.take();
-        ensure!(mistakes.is_empty(), LoadError::Invalid(mistakes));
-        Ok((tree, this))
+    pub fn new(key: Option<MasterKey>) -> Self {
+        Self { key, secrets: BTreeMap::new(), notes: Vec::new(), zones: BTreeMap::new() }
     }
 
     pub fn note(&mut self, field: &Field<'_>, text: impl AsRef<str>) {
