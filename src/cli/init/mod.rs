@@ -69,9 +69,14 @@ pub fn recipients_of(identity: &Identity) -> String {
 
 /// The folder's name, as far as a name allows.
 pub fn name_after(folder: &Path) -> String {
-    let text = folder.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    words.join("-").parse::<Name>().map_or_else(|_| "orb".to_owned(), |name| name.to_string())
+    let name = name_for(&folder.file_name().unwrap_or_default().to_string_lossy());
+    name.parse::<Name>().map_or_else(|_| "orb".to_owned(), |name| name.to_string())
+}
+
+/// The words of any text, in lower case and joined by dashes. That may still be too long for a name, or empty.
+pub fn name_for(text: &str) -> String {
+    let text = text.to_lowercase();
+    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
 }
 
 /// Any other name reads back as it is spelt.

@@ -4,7 +4,8 @@ use ipnet::Ipv4Net;
 use serde_json::{Map, Value, json};
 
 use super::field::Field;
-use super::translation::{Translation, kind_of, name_for, version_of};
+use super::translation::{Translation, kind_of, version_of};
+use crate::cli::init::name_for;
 
 /// The transport that ORBOS takes for the cluster's API.
 pub const API: &str = "kubeapi";

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::balancer::API;
 use super::field::Field;
-use super::translation::{Translation, kind_of, name_for};
+use super::translation::{Translation, kind_of};
+use crate::cli::init::name_for;
 
 /// For a cluster that is built anew.
 const NEW_VERSION: &str = "1.34.3";

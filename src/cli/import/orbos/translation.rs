@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::envelope::MasterKey;
 use super::field::Field;
+use crate::cli::init::name_for;
 
 pub struct Translation {
     key: Option<MasterKey>,
@@ -16,12 +17,6 @@ pub struct Translation {
     pub notes: Vec<String>,
     /// By provider and pool: in how many zones ORBOS makes the pool's `nodes`.
     pub zones: BTreeMap<(String, String), usize>,
-}
-
-/// An id as a name: ORBOS takes any text.
-pub fn name_for(id: &str) -> String {
-    let id = id.to_lowercase();
-    id.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
 }
 
 /// The kind of a node, without its group.
