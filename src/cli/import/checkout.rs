@@ -1,18 +1,15 @@
 //! The checkout that an import writes to.
 
 use std::fs;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use orbiter_engine::files::{Files, MemoryFiles, RepoPath};
-use orbiter_engine::names::{Name, SecretName};
-use orbiter_engine::tree::{self, Source};
+use orbiter_engine::files::{Files, RepoPath};
+use orbiter_engine::names::Name;
 use orbiter_engine::yaml;
 use orbiter_repo::{Identity, Recipients, Repository, WorkTree};
 
 use crate::cli::exit::Usage;
 use crate::cli::{Global, init};
-use crate::view::{print, printable};
 
 pub struct Checkout<'a> {
     repository: &'a Repository,
@@ -73,20 +70,4 @@ impl<'a> Checkout<'a> {
         let written = folder.and_then(|()| fs::write(&staged, text)).and_then(|()| fs::rename(&staged, &place));
         written.with_context(|| format!("cannot write {path}"))
     }
-}
-
-/// What `validate` will say of a tree once these secrets are set: others take some things that Orbiter does not.
-pub fn mistakes_in<'a>(text: &str, secrets: impl IntoIterator<Item = &'a SecretName>) -> Vec<String> {
-    let files = MemoryFiles::default().with("orb.yml", text);
-    let files = secrets.into_iter().fold(files, |files, name| files.with(&format!("secrets/{name}.age"), ""));
-    let source = Source { files: Arc::new(files), dir: RepoPath::default(), vault: None };
-    match tree::load(&crate::kinds::registry(), &source) {
-        Ok(_) => Vec::new(),
-        Err(error) => error.to_string().lines().map(str::to_owned).collect(),
-    }
-}
-
-pub fn print_list(title: &str, lines: impl IntoIterator<Item = impl ToString>) -> anyhow::Result<()> {
-    let lines: String = lines.into_iter().map(|line| format!("\n  {}", printable(&line.to_string()))).collect();
-    if lines.is_empty() { Ok(()) } else { print(format!("\n{title}:{lines}")) }
 }

@@ -4,6 +4,7 @@ mod checkout;
 mod cluster;
 mod layout;
 mod orbos;
+mod outcome;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;

@@ -13,8 +13,9 @@ use orbiter_engine::names::Name;
 use serde_json::{Map, Value, json};
 
 use self::login::Destination;
-use super::checkout::{Checkout, mistakes_in, print_list};
+use super::checkout::Checkout;
 use super::layout;
+use super::outcome::{mistakes_in, print_list};
 use crate::bastion::Bastion;
 use crate::cli::exit::Usage;
 use crate::cli::{Exit, Global};

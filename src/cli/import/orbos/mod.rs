@@ -20,8 +20,9 @@ use orbiter_engine::yaml::{self, Node};
 use serde_json::json;
 
 use self::envelope::MasterKey;
-use super::checkout::{Checkout, mistakes_in, print_list};
+use super::checkout::Checkout;
 use super::layout;
+use super::outcome::{mistakes_in, print_list};
 use crate::bastion::Bastion;
 use crate::cli::exit::Usage;
 use crate::cli::{Exit, Global};
