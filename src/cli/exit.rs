@@ -17,7 +17,7 @@ pub enum Exit {
     Failed,
     Invalid,
     NotConverged,
-    /// That of a command on a machine.
+    /// The status of the command that `node exec` ran.
     Remote(u8),
 }
 
@@ -43,7 +43,7 @@ impl From<Exit> for ExitCode {
     }
 }
 
-/// A mistake on the command line that only the tree can reveal.
+/// A mistake in how a command is used that clap cannot see, such as an unknown name. It exits with 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
