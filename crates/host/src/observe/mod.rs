@@ -16,10 +16,10 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use self::answer::Answer;
-pub use self::users::{Account, Login};
+pub use self::users::Account;
 use crate::records::{self, Inventory, MarkRecord, Notes};
 use crate::resource;
-use crate::ssh::{Remote, compact};
+use crate::ssh::{Login, Remote, compact};
 
 /// Larger files get no diff.
 pub const LARGEST_DIFF: usize = 256 * 1024;

@@ -22,14 +22,6 @@ pub struct Account {
     pub is_unread: bool,
 }
 
-/// Who Orbiter is on a host.
-#[derive(Clone, Debug, Default)]
-pub struct Login {
-    pub user: String,
-    /// As `TYPE BASE64`. Unknown for a certificate, and for a private key that is not in OpenSSH's format.
-    pub key: Option<String>,
-}
-
 impl Account {
     pub(super) fn read(answer: &Answer, name: &str) -> anyhow::Result<Option<Self>> {
         let text = answer.text(&format!("account {name}"))?;

@@ -8,8 +8,9 @@ use orbiter_engine::model::UserWish;
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::{Action, Outlook, Reason};
 
-use crate::observe::{Account, Login};
+use crate::observe::Account;
 use crate::records::UserEntry;
+use crate::ssh::Login;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum UserEdit {

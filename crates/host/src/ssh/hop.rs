@@ -21,10 +21,10 @@ use tokio::time::{Instant, timeout};
 
 use super::config::{Destination, SshConfig};
 use super::driver::{Connection, OpenError, Purpose};
+use super::lock;
+use super::login::{self, Login};
 use super::trust::Trust;
 use super::wire::Wire;
-use super::{lock, login};
-use crate::observe::Login;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const LOGIN_DEADLINE: Duration = Duration::from_secs(20);

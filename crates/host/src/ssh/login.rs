@@ -11,7 +11,6 @@ use ssh2::{Agent, ErrorCode, MethodType};
 use super::config::Destination;
 use super::trust::one_line;
 use super::wire::{Wire, ready};
-use crate::observe::Login;
 
 /// AES first: OpenSSL does it in hardware, while libssh2's own ChaCha20 is plain C.
 const CIPHERS: &str =
@@ -26,6 +25,14 @@ const HOST_KEY_ALGORITHMS: [&str; 6] = [
     "rsa-sha2-256",
 ];
 const KEY_REFUSED: ErrorCode = ErrorCode::Session(-18);
+
+/// Who Orbiter is on a host.
+#[derive(Clone, Debug, Default)]
+pub struct Login {
+    pub user: String,
+    /// As `TYPE BASE64`. Unknown for a certificate, and for a private key that is not in OpenSSH's format.
+    pub key: Option<String>,
+}
 
 /// `None` if every key was refused.
 type Offered = io::Result<Option<Login>>;

@@ -12,6 +12,7 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use hop::Network;
+pub use login::Login;
 pub use remote::Remote;
 pub use terminal::compact;
 

@@ -13,8 +13,8 @@ use tokio::time::{Instant, timeout};
 
 use super::hop::{Hop, Link, Network};
 use super::lock;
+use super::login::Login;
 use super::terminal::{Gate, NotStarted, Terminal, WrongPassword};
-use crate::observe::Login;
 
 /// How long a shell that we kept may take to answer before we take its connection for dead.
 const KEPT_SHELL_DEADLINE: Duration = Duration::from_secs(10);
