@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub const MARK: &str = "/var/lib/orbiter/mark";
-/// Holds the inventory, the record of upkeep, and one file per note: `original.KEY`, `secret.KEY`, `folder.KEY`, `restart.UNIT`,
-/// `reload.UNIT` and `daemon-reload`.
+/// Holds the inventory, the record of upkeep, and the `stage` of a running batch, and one file per note: `original.KEY`,
+/// `secret.KEY`, `folder.KEY`, `restart.UNIT`, `reload.UNIT`, `daemon-reload` and `apt-update`, which dnf heeds too.
 pub const NOTES: &str = "/var/lib/orbiter/host";
 pub const INVENTORY: &str = "/var/lib/orbiter/host/inventory";
 pub const UPKEEP: &str = "/var/lib/orbiter/host/upkeep";

@@ -35,7 +35,7 @@ pub fn is_account(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && consists_of(&format!("a{name}"), "-_.")
 }
 
-/// The file that gives a user sudo, which skips those with a dot in their name.
+/// The file that gives a user sudo. Its name has no dot, or sudo would skip it.
 pub fn sudo_file(user: &str) -> String {
     format!("/etc/sudoers.d/orbiter-{}", user.replace('.', "+"))
 }

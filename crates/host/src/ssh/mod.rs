@@ -1,4 +1,6 @@
 //! The SSH transport. From the bottom up: `wire`, `driver`, `login`, `hop`, `terminal`, `remote`.
+//!
+//! A hop asks `config` where to connect and as whom, and `trust` which host key to accept.
 
 mod config;
 mod driver;

@@ -138,6 +138,7 @@ impl Terminal {
     }
 }
 
+/// Holds a script back until `finish`, so that we know whether it may have run. Unrelated to the gate of steps.
 #[derive(Clone, Copy)]
 pub struct Gate {
     input_size: u64,
