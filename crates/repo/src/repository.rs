@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use git2::Oid;
 use orbiter_engine::files::RepoPath;
-use orbiter_engine::names::Name;
 
 use crate::checkout::{Checkout, Upstream};
 use crate::commit::Commit;
@@ -218,12 +217,6 @@ impl Repository {
             })
         })
         .await
-    }
-
-    /// The orbs whose state branch serves this branch and folder, as last fetched. Needs no valid tree.
-    pub async fn recorded_orbs(&self) -> Result<Vec<Name>, RepoError> {
-        let this = self.clone();
-        off_thread(move || crate::state::recorded_orbs(&this)).await
     }
 
     pub(crate) fn remote(&self) -> &Remote {

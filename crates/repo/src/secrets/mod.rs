@@ -6,11 +6,9 @@
 mod cipher;
 mod folder;
 mod identity;
-mod readership;
 mod recipients;
 
 pub use cipher::AgeCipher;
 pub use folder::{SecretFolder, Written};
 pub use identity::Identity;
-pub use readership::{Exposure, Readership};
 pub use recipients::Recipients;

@@ -12,7 +12,7 @@ use orbiter_engine::secret::scrub;
 use super::format::{Served, StateFiles};
 use crate::Repository;
 use crate::error::RepoError;
-use crate::git::{self, HEADS, STATE_PREFIX, Swap};
+use crate::git::{self, HEADS, STATE_PREFIX, Swap, off_thread};
 
 pub const RENEWAL: &str = "Renew the lease\n";
 
@@ -140,7 +140,15 @@ pub fn served_by(repository: &Repository) -> Result<Served, RepoError> {
     Ok(Served { branch: repository.branch().unwrap_or_default(), dir: repository.dir().to_string() })
 }
 
-pub fn recorded_orbs(repository: &Repository) -> Result<Vec<Name>, RepoError> {
+impl Repository {
+    /// The orbs whose state branch serves this branch and folder, as last fetched. Needs no valid tree.
+    pub async fn recorded_orbs(&self) -> Result<Vec<Name>, RepoError> {
+        let this = self.clone();
+        off_thread(move || recorded_orbs(&this)).await
+    }
+}
+
+fn recorded_orbs(repository: &Repository) -> Result<Vec<Name>, RepoError> {
     let served = served_by(repository)?;
     let prefix = format!("{HEADS}{STATE_PREFIX}");
     repository.remote().cache.with(|clone| {

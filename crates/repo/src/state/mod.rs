@@ -19,7 +19,6 @@ use orbiter_engine::memory::{Acquired, Change, Memory, Store};
 use orbiter_engine::names::{Name, OrbId};
 use orbiter_engine::secret::Cipher;
 
-pub(crate) use history::recorded_orbs;
 use lease::{Moment, Tenure};
 use session::Session;
 

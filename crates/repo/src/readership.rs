@@ -12,9 +12,9 @@ use orbiter_engine::files::{Files, RepoPath};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::{Secret, Vault};
 
-use super::{Identity, Recipients, SecretFolder};
 use crate::commit::{Commit, Objects};
 use crate::git::{HEADS, STATE_PREFIX};
+use crate::secrets::{Identity, Recipients, SecretFolder};
 use crate::state::format;
 use crate::{RepoError, Repository};
 
