@@ -1,16 +1,13 @@
-//! A person's checkout: making one, and finding the remote and branch that it stands for.
+//! A person's checkout: the remote and branch that it stands for, and how far it differs from them.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, ensure};
-use git2::{ErrorCode, Repository, RepositoryInitOptions, StatusOptions};
+use git2::{ErrorCode, Repository, StatusOptions};
 use orbiter_engine::files::RepoPath;
 
 use crate::commit::Commit;
-use crate::disk::folder_of;
-use crate::error::{RepoError, cause};
+use crate::error::RepoError;
 use crate::files::WorkTree;
 use crate::git::{self, Address, HEADS, STATE_PREFIX};
 
@@ -145,41 +142,4 @@ fn remote_with_state(repository: &Repository) -> Option<String> {
     let reference = known.next()?.ok()?;
     let name = reference.name().ok()?.strip_prefix("refs/remotes/")?;
     Some(name.split_once(&format!("/{STATE_PREFIX}"))?.0.to_owned())
-}
-
-/// Makes `folder` a repository on the branch `main`, with `files` as its first commit, and returns that commit's id.
-/// The folder may exist and hold other files, or a repository without commits. Nothing is overwritten.
-pub fn init(folder: &Path, files: &[(&str, &[u8])], message: &str) -> anyhow::Result<String> {
-    git::prepare();
-    let shown = folder.display();
-    for (name, _) in files {
-        RepoPath::default().join(name)?;
-        let taken = folder.join(name).symlink_metadata().is_ok();
-        ensure!(!taken, "{} exists already; name a new folder", folder.join(name).display());
-    }
-    let existing = Repository::open(folder).ok();
-    if let Some(repository) = &existing {
-        let is_blank = !repository.is_bare() && repository.head().is_err() && repository.index()?.is_empty();
-        ensure!(is_blank, "{shown} is a git repository already; name a new folder, and copy its files from there");
-    }
-    for (name, content) in files {
-        let path = folder.join(name);
-        let written = fs::create_dir_all(folder_of(&path)).and_then(|()| fs::write(&path, content));
-        written.with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    let commit = || {
-        let repository = match existing {
-            Some(repository) => repository,
-            None => Repository::init_opts(folder, RepositoryInitOptions::new().initial_head("main"))?,
-        };
-        let mut index = repository.index()?;
-        files.iter().try_for_each(|(name, _)| index.add_path(Path::new(name)))?;
-        index.write()?;
-        let tree = repository.find_tree(index.write_tree()?)?;
-        let author = repository.signature().or_else(|_| git::author())?;
-        repository.commit(Some("HEAD"), &author, &author, message, &tree, &[])
-    };
-    let id =
-        commit().map_err(|error| anyhow::anyhow!("cannot commit in {shown}: {}; commit by hand", cause(&error)))?;
-    Ok(id.to_string())
 }

@@ -8,6 +8,7 @@ mod disk;
 mod error;
 mod files;
 mod git;
+mod init;
 mod readership;
 mod repository;
 mod secrets;
@@ -16,11 +17,11 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use checkout::init;
 pub use commit::Commit;
 pub use error::RepoError;
 pub use files::WorkTree;
 pub use git::{Credentials, prepare, token_from_file};
+pub use init::init;
 pub use readership::{Exposure, Readership};
 pub use repository::{Options, Repository, default_cache_dir};
 pub use secrets::{AgeCipher, Identity, Recipients, SecretFolder, Written};
