@@ -54,7 +54,7 @@ impl Readership {
         let mut values = |files: &dyn Files| {
             let mut values = Values::new();
             for name in SecretFolder::list_in(files, dir)? {
-                let sealed = files.read(&dir.join(&format!("secrets/{name}.age"))?)?;
+                let sealed = files.read(&SecretFolder::path_in(dir, &name)?)?;
                 let value = opened.entry(sealed).or_insert_with_key(|sealed| identity.open(sealed).ok());
                 values.insert(name.to_string(), value.clone());
             }

@@ -33,7 +33,12 @@ impl SecretFolder {
     }
 
     pub fn path(&self, name: &SecretName) -> Result<RepoPath, FileError> {
-        self.dir.join(&format!("secrets/{name}.age"))
+        Self::path_in(&self.dir, name)
+    }
+
+    /// The file of a secret of the orb in `dir`.
+    pub fn path_in(dir: &RepoPath, name: &SecretName) -> Result<RepoPath, FileError> {
+        dir.join(&format!("secrets/{name}.age"))
     }
 
     /// The secrets of the orb in `dir`, in a work tree or a commit.
@@ -48,7 +53,7 @@ impl SecretFolder {
 
     /// One secret of the orb in `dir`, in a work tree or a commit.
     pub fn get_in(files: &dyn Files, dir: &RepoPath, name: &SecretName, identity: &Identity) -> anyhow::Result<Secret> {
-        let path = dir.join(&format!("secrets/{name}.age"))?;
+        let path = Self::path_in(dir, name)?;
         let sealed = match files.read(&path) {
             Err(FileError::Missing(_)) => return Err(missing(name, &Self::list_in(files, dir)?)),
             sealed => sealed?,
