@@ -7,6 +7,7 @@ mod global;
 mod kinds;
 mod review;
 mod schema;
+mod spelling;
 mod view;
 
 use std::process::ExitCode;

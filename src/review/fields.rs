@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_engine::plan::Action;
-use orbiter_engine::yaml::{self, Node};
+use orbiter_engine::yaml::Node;
 use serde_json::Value;
 
 use super::pairs;
+use crate::spelling::as_spelt;
 
 /// Values by their path.
 pub type Fields = BTreeMap<Vec<String>, String>;
@@ -25,17 +26,7 @@ pub fn of_json(value: &Value) -> Fields {
 
 /// Scalars stay as they are spelt.
 pub fn of_yaml(node: &Node) -> Fields {
-    fn json(node: &Node) -> Value {
-        match &node.value {
-            _ if node.is_null() => Value::Null,
-            yaml::Value::Scalar { text, .. } => Value::from(&**text),
-            yaml::Value::List(items) => items.iter().map(json).collect(),
-            yaml::Value::Map(entries) => {
-                entries.iter().map(|(key, it)| (key.text().unwrap_or_default(), json(it))).collect()
-            }
-        }
-    }
-    of_json(&json(node))
+    of_json(&as_spelt(node))
 }
 
 fn flatten(value: &Value, path: &mut Vec<String>, fields: &mut Fields) {

@@ -2,9 +2,11 @@
 
 use std::str::FromStr;
 
-use orbiter_engine::yaml::{self, Node, Value};
+use orbiter_engine::yaml;
 use serde_json::Value as Data;
 use yaml_edit::{Document, YamlFile, YamlNode};
+
+use crate::spelling::as_spelt;
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
@@ -76,18 +78,7 @@ fn put(node: &YamlNode, path: &[Segment], value: &str) -> Option<()> {
 /// As the tree's loader reads it.
 fn read(text: &str) -> Option<Data> {
     let mut mistakes = Vec::new();
-    yaml::parse("", text.as_bytes(), &mut mistakes).filter(|_| mistakes.is_empty()).as_ref().map(data)
-}
-
-fn data(node: &Node) -> Data {
-    match &node.value {
-        _ if node.is_null() => Data::Null,
-        Value::Scalar { text, .. } => Data::from(&**text),
-        Value::List(items) => items.iter().map(data).collect(),
-        Value::Map(entries) => {
-            entries.iter().map(|(key, value)| (key.text().unwrap_or_default(), data(value))).collect()
-        }
-    }
+    yaml::parse("", text.as_bytes(), &mut mistakes).filter(|_| mistakes.is_empty()).as_ref().map(as_spelt)
 }
 
 fn slot<'a>(data: &'a mut Data, path: &[Segment]) -> Option<&'a mut Data> {
