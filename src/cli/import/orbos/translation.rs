@@ -21,6 +21,7 @@ pub struct Translation {
 
 /// The kind of a node, without its group.
 pub fn kind_of<'a>(node: &Field<'a>) -> &'a str {
+    // Marks the version as read, or it would be noted as a key that is not carried over.
     version_of(node);
     node.at("kind").text().strip_prefix("orbiter.caos.ch/").unwrap_or_default()
 }
