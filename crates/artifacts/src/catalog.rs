@@ -32,7 +32,6 @@ pub enum Program {
     Kubeadm,
     Kubelet,
     Kubectl,
-    Etcdctl,
     Etcdutl,
 }
 
@@ -42,7 +41,6 @@ impl Program {
             Self::Kubeadm => "kubeadm",
             Self::Kubelet => "kubelet",
             Self::Kubectl => "kubectl",
-            Self::Etcdctl => "etcdctl",
             Self::Etcdutl => "etcdutl",
         }
     }
@@ -80,10 +78,6 @@ impl From<Source> for Artifacts {
 }
 
 impl Artifacts {
-    pub fn source(&self) -> Source {
-        self.source
-    }
-
     pub fn quirks(&self) -> Quirks {
         match self.source {
             Source::Upstream => Quirks::default(),
@@ -125,7 +119,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn binary(&self, program: Program) -> Artifact {
-        let is_etcd = matches!(program, Program::Etcdctl | Program::Etcdutl);
+        let is_etcd = program == Program::Etcdutl;
         let recipe = match (self.artifacts.source, is_etcd) {
             (Source::Upstream, false) => Recipe::Release(self.version.tag()),
             (Source::Upstream, true) => Recipe::InImage(Reference::kubernetes("etcd", &self.etcd_tag())),

@@ -72,7 +72,6 @@ async fn the_binaries_run_on_the_host() {
     for (program, arguments, expected) in [
         (Program::Kubelet, &["--version"][..], "v1.34.3"),
         (Program::Kubectl, &["version", "--client"], "v1.34.3"),
-        (Program::Etcdctl, &["version"], "3.5.16"),
         (Program::Etcdutl, &["version"], "3.5.16"),
     ] {
         let binary = shared().fetch(&catalog(SOURCE, "1.34.3").binary(program), &drop).await.unwrap();
