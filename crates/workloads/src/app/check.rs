@@ -4,8 +4,7 @@ use orbiter_engine::mistake::Mistake;
 
 use super::merge::Settings;
 use super::objects::{NAME_LABEL, TRACK_LABEL};
-use crate::object::Json;
-use crate::quota::Quantity;
+use crate::object::{Json, Quantity};
 
 pub fn mistakes(settings: &Settings) -> Vec<Mistake> {
     let mut found = Vec::new();

@@ -6,8 +6,7 @@
 use orbiter_engine::plan::Action;
 use serde_json::{Map, Value};
 
-use super::{Json, marks};
-use crate::quota::Quantity;
+use super::{Json, Quantity, marks};
 
 /// Defaults inside values that are owned as a whole, which would otherwise read as fields to remove.
 const DEFAULTED: [&str; 8] =

@@ -4,6 +4,7 @@ pub mod fields;
 pub mod health;
 pub mod marks;
 pub mod owners;
+mod quantity;
 pub mod read;
 mod scope;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use orbiter_engine::mistake::Place;
 use orbiter_engine::model::Manifest;
+pub use quantity::Quantity;
 pub use scope::Scopes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

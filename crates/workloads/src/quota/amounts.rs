@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::Quantity;
-use crate::object::Json;
+use crate::object::{Json, Quantity};
 
 pub const COMPUTE: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
 const COUNTED: [&str; 7] =

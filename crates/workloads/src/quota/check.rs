@@ -6,10 +6,10 @@ use orbiter_engine::kind::Validation;
 use orbiter_engine::mistake::Mistake;
 use serde_json::Value;
 
+use super::Amounts;
 use super::demand::{Setting, has_ended};
 use super::pod::Admission;
-use super::{Amounts, Quantity};
-use crate::object::{HOOK, Json, Key, Object, Role, pod_spec};
+use crate::object::{HOOK, Json, Key, Object, Quantity, Role, pod_spec};
 use crate::table::table;
 
 const RUNTIME_CLASS: &str = "RuntimeClass.node.k8s.io";

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::pod::Admission;
-use super::{Amounts, Quantity, canonical, nodes};
+use super::{Amounts, canonical, nodes};
 use crate::object::health::condition;
-use crate::object::{Json, pod_spec};
+use crate::object::{Json, Quantity, pod_spec};
 
 /// What the count depends on, beside the object.
 pub struct Setting<'a> {

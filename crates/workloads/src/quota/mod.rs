@@ -5,14 +5,12 @@ mod check;
 mod demand;
 mod nodes;
 mod pod;
-mod quantity;
 #[cfg(test)]
 mod tests;
 
 pub use amounts::{Amounts, canonical};
 pub use check::{Census, Claim, Ledger, Usage, check_offline, usage};
 pub use demand::faults;
-pub use quantity::Quantity;
 
 pub const GPU: &str = "nvidia.com/gpu";
 /// A count of MiB.

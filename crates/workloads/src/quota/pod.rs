@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::GPU_MEMORY;
 use super::amounts::{Amounts, COMPUTE};
-use super::{GPU_MEMORY, Quantity};
-use crate::object::Json;
+use crate::object::{Json, Quantity};
 
 /// What admission adds to a new pod in one namespace.
 #[derive(Default)]

@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::common::{DnsLabel, manifest, own_name, workload};
-use crate::quota::{GPU, GPU_MEMORY, Quantity, canonical};
+use crate::object::Quantity;
+use crate::quota::{GPU, GPU_MEMORY, canonical};
 
 /// Of the ResourceQuota and the LimitRange. It does not follow the node's name, so renaming the node replaces neither.
 const POLICY_NAME: &str = "workspace";
