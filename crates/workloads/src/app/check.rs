@@ -3,7 +3,7 @@
 use orbiter_engine::mistake::Mistake;
 
 use super::merge::Settings;
-use super::objects::{NAME_LABEL, TRACK_LABEL};
+use crate::object::marks::{NAME_LABEL, TRACK_LABEL};
 use crate::object::{Json, Quantity};
 
 pub fn mistakes(settings: &Settings) -> Vec<Mistake> {

@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use merge::{Catalogue, Setting, Settings};
-pub(crate) use objects::{NAME_LABEL, TRACK_LABEL};
 use orbiter_engine::kind::Workload;
 use orbiter_engine::model::{Blueprint, Origin};
 use orbiter_engine::tree::Adapt;

@@ -5,10 +5,8 @@ use serde_json::{Value, json};
 use super::merge::Settings;
 use super::spec::Service;
 use crate::object::Json;
+use crate::object::marks::{NAME_LABEL, STABLE, TRACK_LABEL};
 
-pub const NAME_LABEL: &str = "app.kubernetes.io/name";
-/// A Deployment's selector can never change, and this leaves room for a second Deployment of the same app.
-pub const TRACK_LABEL: &str = "orbiter/track";
 const PORT_NAME: &str = "http";
 
 pub fn deployment(name: &str, replicas: Option<u16>, settings: &Settings) -> Value {
@@ -42,8 +40,8 @@ pub fn deployment(name: &str, replicas: Option<u16>, settings: &Settings) -> Val
 
     let mut pod_metadata = metadata(name, settings);
     pod_metadata.take_at(&["name"]);
-    pod_metadata["labels"][TRACK_LABEL] = "stable".into();
-    let mut spec = json!({"selector": {"matchLabels": {NAME_LABEL: name, TRACK_LABEL: "stable"}}});
+    pod_metadata["labels"][TRACK_LABEL] = STABLE.into();
+    let mut spec = json!({"selector": {"matchLabels": {NAME_LABEL: name, TRACK_LABEL: STABLE}}});
     set_given(&mut spec, "replicas", replicas.map(Value::from));
     set_given(&mut spec, "strategy", pod.take_at(&["strategy"]));
     spec["template"] = json!({"metadata": pod_metadata, "spec": pod});
@@ -55,7 +53,7 @@ pub fn service(name: &str, service: &Service, settings: &Settings) -> Option<Val
     let number = service.port.map_or(served.clone(), |port| port.get().into());
     let mut port = json!({"name": PORT_NAME, "port": number, "targetPort": PORT_NAME, "protocol": "TCP"});
     set_given(&mut port, "nodePort", service.node_port.map(|port| port.get().into()));
-    let spec = json!({"type": service.r#type, "selector": {NAME_LABEL: name, TRACK_LABEL: "stable"}, "ports": [port]});
+    let spec = json!({"type": service.r#type, "selector": {NAME_LABEL: name, TRACK_LABEL: STABLE}, "ports": [port]});
     Some(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(name, settings), "spec": spec}))
 }
 

@@ -23,6 +23,12 @@ pub const SECRETS: &str = "orbiter/secrets";
 pub const NEEDS_DESTROY: &str = "orbiter/needs-destroy";
 const PAUSED: &str = "orbiter/paused";
 
+pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+/// A Deployment's selector can never change, and this leaves room for a second Deployment of the same app.
+pub const TRACK_LABEL: &str = "orbiter/track";
+/// The track of an app's own Deployment.
+pub const STABLE: &str = "stable";
+
 pub fn is_paused(body: &Value) -> bool {
     body.annotation(PAUSED).is_some_and(|value| value != "false")
 }

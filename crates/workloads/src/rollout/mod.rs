@@ -31,7 +31,7 @@ use serde_json::{Value, json};
 pub use spec::Spec;
 use strategy::Strategy;
 
-use crate::app::TRACK_LABEL;
+use crate::object::marks::TRACK_LABEL;
 use crate::object::{Object, marks};
 use crate::stage::pilot::{Course, Move, Pilot, Sight, Teardown};
 

@@ -3,12 +3,11 @@
 use serde_json::{Value, json};
 
 use super::note::{Attempt, Revision};
-use crate::app::TRACK_LABEL;
 use crate::memo::digest;
+use crate::object::marks::TRACK_LABEL;
 use crate::object::{Json, Key, Object};
 
 pub const DEPLOYMENT: &str = "Deployment.apps";
-pub const STABLE: &str = "stable";
 /// On a Deployment: the revision of its pods.
 pub const REVISION: &str = "orbiter/revision";
 

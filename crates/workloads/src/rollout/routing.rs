@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::objects::STABLE;
 use super::route::overlay::{self, Misfit};
 use super::route::{Rules, Split, Standing, Traffic, router, write};
-use crate::app::TRACK_LABEL;
+use crate::object::marks::{STABLE, TRACK_LABEL};
 use crate::object::{Key, marks};
 
 pub struct Routing {

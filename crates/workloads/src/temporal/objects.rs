@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::connection::{self, Connection};
 use super::state::BuildId;
-use crate::app::{NAME_LABEL, TRACK_LABEL};
 use crate::memo::digest;
+use crate::object::marks::{NAME_LABEL, TRACK_LABEL};
 use crate::object::{Json, marks};
 
 pub const DEPLOYMENT: &str = "Deployment.apps";

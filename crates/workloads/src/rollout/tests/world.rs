@@ -10,8 +10,8 @@ use orbiter_engine::plan::Outlook;
 use orbiter_kube::Catalog;
 use serde_json::{Value, json};
 
-use crate::app::TRACK_LABEL;
 use crate::common::pilot_of;
+use crate::object::marks::TRACK_LABEL;
 use crate::object::read::tests::yaml;
 use crate::object::{Json, Key, Object, Role, Scopes};
 use crate::rollout::check::Verdict;
