@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use crate::stage::pilot::Pilot;
+use crate::pilot::Pilot;
 
 /// A name without dots, as a namespace or a Service has.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -8,6 +8,7 @@ pub mod helm;
 pub mod manifests;
 mod memo;
 mod object;
+mod pilot;
 mod quota;
 pub mod reach;
 mod rollout;

@@ -12,9 +12,8 @@ use super::reason::Reason;
 use super::route::Traffic;
 use super::routing::{Edit, Routing};
 use super::strategy::Task;
-use crate::object::Object;
-use crate::stage::pilot::{Course, Wait};
-use crate::stage::secrets_used;
+use crate::object::{Object, secrets_used};
+use crate::pilot::{Course, Wait};
 
 impl Planner<'_> {
     /// The course lacks the app's Secrets, and its moves are the edits.

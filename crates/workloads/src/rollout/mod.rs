@@ -33,7 +33,7 @@ use strategy::Strategy;
 
 use crate::object::marks::TRACK_LABEL;
 use crate::object::{Object, marks};
-use crate::stage::pilot::{Course, Move, Pilot, Sight, Teardown};
+use crate::pilot::{Course, Move, Pilot, Sight, Teardown};
 
 /// `written` is the node that `spec` was read from, and `service` the app's.
 pub fn pilot(node: &mut Adapt<'_>, spec: &Spec, written: &Node, service: Option<&Value>) -> Option<Arc<dyn Pilot>> {

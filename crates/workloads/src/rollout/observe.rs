@@ -17,8 +17,8 @@ use super::route::{Choice, Selector};
 use super::routing::Routing;
 use super::strategy::{Strategy, switches_to};
 use crate::object::{Json, Key, marks};
+use crate::pilot::Sight;
 use crate::reach::{self, Reply};
-use crate::stage::pilot::Sight;
 
 /// The other workloads of the cluster wait for the answer too.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);

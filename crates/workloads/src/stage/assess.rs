@@ -11,13 +11,13 @@ use serde_json::Value;
 
 use super::live::Live;
 use super::observe::{Installed, Releases};
-use super::pilot::Course;
 use super::render::release_of;
 use super::restart;
 use crate::helm::plan::{self as helm, Next, ReleaseId, Situation};
 use crate::helm::program::inputs;
 use crate::object::health::{Health, health};
 use crate::object::{CRD, Json, Key, Object, Role, fields, marks, owners};
+use crate::pilot::Course;
 
 const HELM_MANAGER: &str = "helm";
 

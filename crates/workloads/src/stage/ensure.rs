@@ -16,12 +16,12 @@ use orbiter_kube::{Address, Catalog, Connection};
 use serde_json::Value;
 
 use super::inventory::{Inventory, Record};
-use super::pilot::Move;
 use super::reason::Reason;
 use crate::helm::observe::{mark_interrupted, revisions};
 use crate::helm::plan::{ReleaseId, Revision};
 use crate::helm::program::{self, Helm, Subject};
 use crate::object::{CRD, Json, Key, Object, Role, Scopes, fields, marks};
+use crate::pilot::Move;
 use crate::rollout::route;
 
 /// Below the client's own bound, which leaves room for queries.

@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use super::assess::Assessed;
 use super::ensure::{Task, Work};
 use super::inventory::Record;
-use super::pilot::Move;
 use super::plan::Planner;
 use super::reason::Reason;
 use crate::helm::observe::address;
 use crate::helm::plan::{History, ReleaseId};
 use crate::object::{Json, Key, Role, marks, owners};
+use crate::pilot::Move;
 use crate::rollout;
 
 impl Planner<'_> {

@@ -11,7 +11,6 @@ mod live;
 mod observe;
 mod offline;
 mod order;
-pub mod pilot;
 mod plan;
 mod prune;
 mod reason;
@@ -31,7 +30,6 @@ pub use offline::Rendered;
 use orbiter_engine::kind::{Env, Validation, WorkloadSet, Workloads, WorkloadsView};
 use orbiter_engine::model::ApiAccess;
 use orbiter_engine::plan::Plan;
-pub use restart::secrets_used;
 
 use crate::helm::observe::Histories;
 

@@ -14,7 +14,6 @@ use super::assess::{Assessed, Assessor};
 use super::ensure::Executor;
 use super::inventory::Record;
 use super::live::{Live, Sought};
-use super::pilot::Teardown;
 use super::render::{self, Destination, Draft, release_of};
 use super::steer::Steering;
 use super::{Stage, order};
@@ -22,6 +21,7 @@ use crate::helm::observe::revisions;
 use crate::helm::plan::{History, Progress, ReleaseId};
 use crate::helm::program::{Subject, inputs};
 use crate::object::{Key, Object, Role, Scopes};
+use crate::pilot::Teardown;
 use crate::quota::Census;
 
 pub struct Seen {

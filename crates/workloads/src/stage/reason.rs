@@ -5,9 +5,9 @@ use std::fmt;
 use orbiter_engine::plan::{Outlook, Reason as Why};
 use orbiter_engine::span::Span;
 
-use super::pilot::Wait;
 use crate::helm::plan::{BETWEEN_REPAIRS, ReleaseId};
 use crate::object::Key;
+use crate::pilot::Wait;
 
 pub enum Reason {
     NotObserved,

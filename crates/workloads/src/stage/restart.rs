@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::live::Live;
 use crate::memo::digest;
-use crate::object::{Json, Key, Object, Role, fields, marks};
+use crate::object::{Json, Key, Object, Role, fields, marks, secrets_used};
 
 pub const STAMP: [&str; 5] = ["spec", "template", "metadata", "annotations", marks::SECRETS];
 
@@ -57,21 +57,4 @@ fn wanted_stamp(object: &Object, own_times: &BTreeMap<Key, String>, live: &Live)
     let time = |key: &Key| own_times.get(key).map(String::as_str).or_else(|| live.get(key)?.annotation(marks::CHANGED));
     let times: Vec<_> = secrets_used(&object.key, &object.body).iter().filter_map(time).map(str::to_owned).collect();
     (!times.is_empty()).then(|| digest(times))
-}
-
-pub fn secrets_used(key: &Key, body: &Value) -> BTreeSet<Key> {
-    if !matches!(key.kind.as_str(), "Deployment.apps" | "StatefulSet.apps" | "DaemonSet.apps") {
-        return BTreeSet::new();
-    }
-    let spec = &body["spec"]["template"]["spec"];
-    let mut names = Vec::new();
-    for container in spec["containers"].items().iter().chain(spec["initContainers"].items()) {
-        names.extend(container["env"].items().iter().map(|it| &it["valueFrom"]["secretKeyRef"]["name"]));
-        names.extend(container["envFrom"].items().iter().map(|it| &it["secretRef"]["name"]));
-    }
-    for volume in spec["volumes"].items() {
-        names.push(&volume["secret"]["secretName"]);
-        names.extend(volume["projected"]["sources"].items().iter().map(|it| &it["secret"]["name"]));
-    }
-    names.into_iter().filter_map(Value::as_str).map(|name| Key::new("Secret", &key.namespace, name)).collect()
 }

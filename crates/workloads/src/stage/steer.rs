@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::inventory::Record;
 use super::order;
-use super::pilot::{Course, Pilot, Sight, Teardown};
 use crate::common::pilot_of;
 use crate::object::Object;
+use crate::pilot::{Course, Pilot, Sight, Teardown};
 use crate::rollout;
 
 /// Each workload's objects by its name.

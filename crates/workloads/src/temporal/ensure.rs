@@ -15,7 +15,7 @@ use super::plan::Change;
 use super::state::{BuildId, Register, State};
 use super::transport::Refusal;
 use crate::object::marks;
-use crate::stage::pilot::Move;
+use crate::pilot::Move;
 
 pub struct Executor {
     pub worker: Arc<Worker>,

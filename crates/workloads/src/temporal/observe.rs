@@ -12,7 +12,7 @@ use super::objects::{self, BUILD_LABEL, DEPLOYMENT, WORKER_LABEL, WORKLOAD};
 use super::state::{Build, BuildId, Candidate, Queue, Run, Seen, State};
 use crate::object::health::{condition, health};
 use crate::object::{Json, marks};
-use crate::stage::pilot::Sight;
+use crate::pilot::Sight;
 
 #[derive(Default)]
 pub struct Deployments {

@@ -13,9 +13,8 @@ use super::observe::{self, Deployments};
 use super::plan::{self, Change, Planner, Reason, Size};
 use super::state::{BuildId, Seen, State};
 use super::{Worker, transport};
-use crate::object::{Json, Key, Object, fields, marks};
-use crate::stage::pilot::{Course, Move, Pilot, Sight, Teardown, Wait};
-use crate::stage::secrets_used;
+use crate::object::{Json, Key, Object, fields, marks, secrets_used};
+use crate::pilot::{Course, Move, Pilot, Sight, Teardown, Wait};
 
 /// For the `Arc`, since moves outlive the query.
 #[async_trait]

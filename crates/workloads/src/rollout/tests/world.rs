@@ -14,6 +14,7 @@ use crate::common::pilot_of;
 use crate::object::marks::TRACK_LABEL;
 use crate::object::read::tests::yaml;
 use crate::object::{Json, Key, Object, Role, Scopes};
+use crate::pilot::{Course, Pilot, Wait};
 use crate::rollout::check::Verdict;
 use crate::rollout::note::Note;
 use crate::rollout::objects::{App, DEPLOYMENT, service_of};
@@ -22,7 +23,6 @@ use crate::rollout::route::overlay::with_split;
 use crate::rollout::routing::{Edit, Routing};
 use crate::rollout::strategy::{DEADLINE, Strategy, switches_to};
 use crate::rollout::{Rollout, course};
-use crate::stage::pilot::{Course, Pilot, Wait};
 use crate::stage::tests::load;
 
 pub const ROUTE: &str = "route: {kind: RouteTable, name: web}";
