@@ -1,14 +1,11 @@
 //! What the specs of all workload kinds share.
 
-use std::any::Any;
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use orbiter_engine::kind::Workload;
 use orbiter_engine::mistake::Place;
-use orbiter_engine::model::{Blueprint, Manifest};
+use orbiter_engine::model::Manifest;
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::{Content, SecretRef};
 use orbiter_engine::tree::Adapt;
@@ -16,9 +13,6 @@ use orbiter_engine::yaml::{At, ScalarOr};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tempfile::TempDir;
-
-use crate::pilot::Pilot;
 
 /// A name without dots, as a namespace or a Service has.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -107,20 +101,6 @@ pub fn content(node: &mut Adapt<'_>, path: &At<String>) -> Option<Content> {
     if path.ends_with(".j2") { node.template(path) } else { node.read(path).map(|(_, bytes)| Content::plain(bytes)) }
 }
 
-/// Lays files out for a program that reads only from disk. They are removed with the returned folder.
-pub fn scratch_folder<'a>(files: impl IntoIterator<Item = (String, &'a [u8])>) -> anyhow::Result<TempDir> {
-    let write = || {
-        let folder = TempDir::with_prefix("orbiter-")?;
-        for (name, bytes) in files {
-            let path = folder.path().join(name);
-            fs::create_dir_all(path.parent().unwrap_or(folder.path()))?;
-            fs::write(path, bytes)?;
-        }
-        std::io::Result::Ok(folder)
-    };
-    write().map_err(|error| anyhow::anyhow!("cannot fill a temporary folder: {error}; check TMPDIR and its free space"))
-}
-
 pub fn manifest(body: Value, place: &Place) -> Manifest {
     Manifest { body: Arc::new(body), place: place.clone(), sensitive: false }
 }
@@ -136,38 +116,4 @@ pub fn own_name(node: &mut Adapt<'_>, given: Option<&DnsLabel>, key: &str) -> Op
         );
     }
     name.map(|name| name.0)
-}
-
-pub fn workload(summary: String, blueprint: Blueprint) -> Arc<dyn Workload> {
-    Arc::new(Declared { summary, blueprint, pilot: None })
-}
-
-/// A workload whose objects depend on what is live. The blueprint holds those that are known offline.
-pub fn piloted(summary: String, blueprint: Blueprint, pilot: Arc<dyn Pilot>) -> Arc<dyn Workload> {
-    Arc::new(Declared { summary, blueprint, pilot: Some(pilot) })
-}
-
-pub fn pilot_of(workload: &dyn Workload) -> Option<Arc<dyn Pilot>> {
-    (workload as &dyn Any).downcast_ref::<Declared>()?.pilot.clone()
-}
-
-struct Declared {
-    summary: String,
-    blueprint: Blueprint,
-    pilot: Option<Arc<dyn Pilot>>,
-}
-
-impl Workload for Declared {
-    fn summary(&self) -> String {
-        self.summary.clone()
-    }
-
-    fn blueprint(&self) -> &Blueprint {
-        &self.blueprint
-    }
-}
-
-/// `1 object`, `2 objects`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

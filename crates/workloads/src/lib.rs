@@ -4,6 +4,7 @@
 
 pub mod app;
 mod common;
+mod declared;
 pub mod helm;
 pub mod manifests;
 mod memo;
@@ -12,6 +13,7 @@ mod pilot;
 mod quota;
 pub mod reach;
 mod rollout;
+mod scratch;
 mod stage;
 mod table;
 pub mod temporal;

@@ -18,7 +18,8 @@ use orbiter_engine::yaml::{self, At, Node};
 use serde::de::DeserializeOwned;
 pub use spec::*;
 
-use crate::common::{manifest, own_name, piloted, workload};
+use crate::common::{manifest, own_name};
+use crate::declared::{piloted, workload};
 use crate::object::Json;
 use crate::rollout;
 

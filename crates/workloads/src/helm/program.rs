@@ -25,9 +25,9 @@ use tokio::process::Command;
 
 use super::plan::ReleaseId;
 use super::{cache, schema};
-use crate::common::scratch_folder;
 use crate::memo::{Memo, digest};
 use crate::object::{Json, marks, read};
+use crate::scratch::scratch_folder;
 
 const QUICK: Duration = Duration::from_mins(2);
 const PASSED_TO_DOWNLOADS: [&str; 8] =

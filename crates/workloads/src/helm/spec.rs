@@ -17,7 +17,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::schema;
-use crate::common::{DnsLabel, content, own_name, workload, workload_spec};
+use crate::common::{DnsLabel, content, own_name, workload_spec};
+use crate::declared::workload;
 use crate::object::read;
 
 const LONGEST_NAME: usize = 53;

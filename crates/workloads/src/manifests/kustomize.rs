@@ -12,8 +12,8 @@ use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{self, Node};
 use orbiter_engine::{process, text};
 
-use crate::common::scratch_folder;
 use crate::object::read;
+use crate::scratch::scratch_folder;
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 /// The keys whose entries may name another folder. In lower case: kustomize takes a key in any.

@@ -10,7 +10,8 @@ use orbiter_engine::model::{Generator, Manifest};
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
 
-use crate::common::{counted, workload, workload_spec};
+use crate::common::workload_spec;
+use crate::declared::workload;
 use crate::object::read;
 
 workload_spec! {
@@ -47,7 +48,8 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<dyn Workload>> {
         let suggestion = "add a .yaml, .yml or .json file with one, or remove the workload";
         node.mistake(&spec.path.place, format!("{path} holds no object"), suggestion);
     }
-    Some(workload(counted(blueprint.manifests.len(), "object"), blueprint))
+    let count = blueprint.manifests.len();
+    Some(workload(format!("{count} object{}", if count == 1 { "" } else { "s" }), blueprint))
 }
 
 fn is_manifest(path: &str) -> bool {

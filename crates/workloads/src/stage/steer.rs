@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::inventory::Record;
 use super::order;
-use crate::common::pilot_of;
+use crate::declared::pilot_of;
 use crate::object::Object;
 use crate::pilot::{Course, Pilot, Sight, Teardown};
 use crate::rollout;

@@ -35,7 +35,8 @@ pub use spec::Spec;
 use transport::Transport;
 
 use crate::app;
-use crate::common::{manifest, own_name, piloted};
+use crate::common::{manifest, own_name};
+use crate::declared::piloted;
 
 struct Worker {
     names: Names,

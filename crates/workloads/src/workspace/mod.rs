@@ -12,7 +12,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::common::{DnsLabel, manifest, own_name, workload};
+use crate::common::{DnsLabel, manifest, own_name};
+use crate::declared::workload;
 use crate::object::Quantity;
 use crate::quota::{GPU, GPU_MEMORY, canonical};
 

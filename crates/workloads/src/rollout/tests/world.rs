@@ -10,7 +10,7 @@ use orbiter_engine::plan::Outlook;
 use orbiter_kube::Catalog;
 use serde_json::{Value, json};
 
-use crate::common::pilot_of;
+use crate::declared::pilot_of;
 use crate::object::marks::TRACK_LABEL;
 use crate::object::read::tests::yaml;
 use crate::object::{Json, Key, Object, Role, Scopes};
