@@ -1,5 +1,6 @@
 //! Compares one workload with the cluster, on its own: what would change, and whether it is ready. No I/O.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -10,10 +11,9 @@ use orbiter_engine::plan::Action;
 use serde_json::Value;
 
 use super::live::Live;
-use super::observe::{Installed, Releases};
 use super::render::release_of;
 use super::restart;
-use crate::helm::plan::{self as helm, Next, ReleaseId, Situation};
+use crate::helm::plan::{self as helm, History, Next, Progress, ReleaseId, Situation};
 use crate::helm::program::inputs;
 use crate::object::health::{Health, health};
 use crate::object::{CRD, Json, Key, Object, Role, fields, marks, owners};
@@ -88,6 +88,16 @@ impl Assessed {
     pub fn announces_node_port(&self) -> bool {
         self.announced().any(|service| matches!(service.body["spec"]["type"].text(), "NodePort" | "LoadBalancer"))
     }
+}
+
+/// Every release that the tree or the inventory names.
+pub type Releases = BTreeMap<ReleaseId, Result<Installed, String>>;
+
+pub struct Installed {
+    pub history: History,
+    pub progress: Progress,
+    /// By revision, for those that matter.
+    pub objects: BTreeMap<u64, Vec<Object>>,
 }
 
 pub struct Assessor<'a> {

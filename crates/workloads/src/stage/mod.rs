@@ -54,7 +54,7 @@ impl Workloads for Stage {
             cache_dir: env.cache_dir.clone(),
             orb: env.owner.id.clone(),
         };
-        let seen = self.observe(env, &executor, set).await?;
+        let seen = self.observe(env, &executor.cluster, &executor.inventory, set).await?;
         Ok(Arc::new(View { seen, executor: Arc::new(executor) }))
     }
 }

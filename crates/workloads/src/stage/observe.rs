@@ -10,15 +10,14 @@ use orbiter_engine::names::OrbId;
 use orbiter_kube::{Catalog, Connection, Detail};
 use serde_json::Value;
 
-use super::assess::{Assessed, Assessor};
-use super::ensure::Executor;
-use super::inventory::Record;
+use super::assess::{Assessed, Assessor, Installed, Releases};
+use super::inventory::{Inventory, Record};
 use super::live::{Live, Sought};
 use super::render::{self, Destination, Draft, release_of};
 use super::steer::Steering;
 use super::{Stage, order};
 use crate::helm::observe::revisions;
-use crate::helm::plan::{History, Progress, ReleaseId};
+use crate::helm::plan::{History, ReleaseId};
 use crate::helm::program::{Subject, inputs};
 use crate::object::{Key, Object, Role, Scopes};
 use crate::pilot::Teardown;
@@ -40,20 +39,16 @@ pub struct Seen {
     pub nodes: Vec<Value>,
 }
 
-/// Every release that the tree or the inventory names.
-pub type Releases = BTreeMap<ReleaseId, Result<Installed, String>>;
-
-pub struct Installed {
-    pub history: History,
-    pub progress: Progress,
-    /// By revision, for those that matter.
-    pub objects: BTreeMap<u64, Vec<Object>>,
-}
-
 impl Stage {
-    pub(super) async fn observe(&self, env: &Env, executor: &Executor, set: &WorkloadSet) -> anyhow::Result<Seen> {
-        let (cluster, orb) = (&executor.cluster, env.owner.id.clone());
-        let records = executor.inventory.read(cluster).await?;
+    pub(super) async fn observe(
+        &self,
+        env: &Env,
+        cluster: &Connection,
+        inventory: &Inventory,
+        set: &WorkloadSet,
+    ) -> anyhow::Result<Seen> {
+        let orb = env.owner.id.clone();
+        let records = inventory.read(cluster).await?;
         let kept: Vec<_> = set.entries.iter().filter(|entry| order::stays(entry)).collect();
         let catalog =
             if kept.is_empty() && records.is_empty() { Catalog::default() } else { cluster.catalog().await? };

@@ -3,9 +3,8 @@
 use orbiter_engine::plan::{Action, Impact};
 use serde_json::Value;
 
-use super::assess::{Assessed, ReleaseState};
+use super::assess::{Assessed, Installed, ReleaseState};
 use super::ensure::{Task, Work};
-use super::observe::Installed;
 use super::plan::Planner;
 use super::reason::Reason;
 use crate::helm::plan::Next;
