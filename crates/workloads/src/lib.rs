@@ -17,6 +17,7 @@ mod scratch;
 mod stage;
 mod table;
 pub mod temporal;
+mod time;
 pub mod workspace;
 
 pub use object::{Key, kind_of, pod_spec};

@@ -13,6 +13,7 @@ use orbiter_engine::model::Manifest;
 use serde::{Deserialize, Serialize};
 
 use crate::object::health::Health;
+use crate::time::after;
 
 /// A chart that fights a controller over a field would otherwise get a new revision in every round.
 pub const BETWEEN_REPAIRS: Duration = Duration::from_mins(5);
@@ -169,7 +170,7 @@ pub enum Next {
 
 pub fn next(at: &Situation<'_>) -> Next {
     let Situation { inputs, progress, history, now, .. } = *at;
-    let has_passed = |length: Duration, since: Timestamp| since.checked_add(length).is_ok_and(|end| now >= end);
+    let has_passed = |length: Duration, since: Timestamp| now >= after(since, length);
     if let Some(stuck) = history.latest().filter(|it| it.status.starts_with("pending") || it.status == "uninstalling") {
         let is_ours = |it: &Attempt| it.revision == stuck.number || it.failure.is_some() && it.fallback.is_some();
         let is_dead = progress.attempt.as_ref().is_some_and(is_ours) || has_passed(at.timeout, stuck.created);

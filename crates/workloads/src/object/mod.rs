@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub const HOOK: &str = "helm.sh/hook";
+pub const DEPLOYMENT: &str = "Deployment.apps";
 pub const CRD: &str = "CustomResourceDefinition.apiextensions.k8s.io";
 
 /// What tells objects apart. The version does not.

@@ -8,7 +8,7 @@ mod pod;
 #[cfg(test)]
 mod tests;
 
-pub use amounts::{Amounts, canonical};
+pub use amounts::{Amounts, COMPUTE, canonical};
 pub use check::{Census, Claim, Ledger, Usage, check_offline, usage};
 pub use demand::faults;
 

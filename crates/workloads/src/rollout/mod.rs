@@ -22,7 +22,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use async_trait::async_trait;
 use note::Note;
-use objects::{App, DEPLOYMENT};
+use objects::App;
 use orbiter_engine::plan::Action;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::Node;
@@ -32,7 +32,7 @@ pub use spec::Spec;
 use strategy::Strategy;
 
 use crate::object::marks::TRACK_LABEL;
-use crate::object::{Object, marks};
+use crate::object::{DEPLOYMENT, Object, marks};
 use crate::pilot::{Course, Move, Pilot, Sight, Teardown};
 
 /// `written` is the node that `spec` was read from, and `service` the app's.

@@ -7,7 +7,6 @@ use crate::memo::digest;
 use crate::object::marks::TRACK_LABEL;
 use crate::object::{Json, Key, Object};
 
-pub const DEPLOYMENT: &str = "Deployment.apps";
 /// On a Deployment: the revision of its pods.
 pub const REVISION: &str = "orbiter/revision";
 

@@ -11,13 +11,14 @@ use serde_json::Value;
 
 use super::check::{Check, Probe, Verdict};
 use super::note::{Attempt, Failure, Note, Phase, Revision, Trial};
-use super::objects::{App, DEPLOYMENT, REVISION, job_of};
+use super::objects::{App, REVISION, job_of};
 use super::reason::Reason;
 use super::route::{Standing, Traffic};
 use super::routing::Routing;
 use super::strategy::{Step, Strategy, Task};
 use crate::object::health::{Health, health};
-use crate::object::{Json, Key, fields, marks};
+use crate::object::{DEPLOYMENT, Json, Key, fields, marks};
+use crate::time::after;
 
 /// Each outage starts its step over, so pods that keep crashing would never miss a deadline.
 const FATAL_OUTAGES: u32 = 3;
@@ -48,10 +49,6 @@ pub enum Next {
     /// The note has moved on, for this reason.
     Noted(String),
     Wait(Reason),
-}
-
-fn after(since: Timestamp, length: Duration) -> Timestamp {
-    since.checked_add(length).unwrap_or(Timestamp::MAX)
 }
 
 /// The index of the step under way, unless the steps up to it have changed.

@@ -8,7 +8,6 @@ use crate::memo::digest;
 use crate::object::marks::{NAME_LABEL, TRACK_LABEL};
 use crate::object::{Json, marks};
 
-pub const DEPLOYMENT: &str = "Deployment.apps";
 pub const WORKER_LABEL: &str = "temporal.io/deployment-name";
 pub const BUILD_LABEL: &str = "temporal.io/build-id";
 /// An annotation: the path of the workload, which finds its builds again after a change of name or namespace.

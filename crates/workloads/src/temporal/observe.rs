@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::Worker;
 use super::client::Client;
-use super::objects::{self, BUILD_LABEL, DEPLOYMENT, WORKER_LABEL, WORKLOAD};
+use super::objects::{self, BUILD_LABEL, WORKER_LABEL, WORKLOAD};
 use super::state::{Build, BuildId, Candidate, Queue, Run, Seen, State};
 use crate::object::health::{condition, health};
-use crate::object::{Json, marks};
+use crate::object::{DEPLOYMENT, Json, marks};
 use crate::pilot::Sight;
 
 #[derive(Default)]

@@ -8,12 +8,11 @@ use orbiter_engine::secret::Content;
 use serde_json::Value;
 
 use super::ensure::Executor;
-use super::objects::{self, DEPLOYMENT};
 use super::observe::{self, Deployments};
 use super::plan::{self, Change, Planner, Reason, Size};
 use super::state::{BuildId, Seen, State};
-use super::{Worker, transport};
-use crate::object::{Json, Key, Object, fields, marks, secrets_used};
+use super::{Worker, objects, transport};
+use crate::object::{DEPLOYMENT, Json, Key, Object, fields, marks, secrets_used};
 use crate::pilot::{Course, Move, Pilot, Sight, Teardown, Wait};
 
 /// For the `Arc`, since moves outlive the query.

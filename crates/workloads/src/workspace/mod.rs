@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use crate::common::{DnsLabel, manifest, own_name};
 use crate::declared::workload;
 use crate::object::Quantity;
-use crate::quota::{GPU, GPU_MEMORY, canonical};
+use crate::quota::{COMPUTE, GPU, GPU_MEMORY, canonical};
 
 /// Of the ResourceQuota and the LimitRange. It does not follow the node's name, so renaming the node replaces neither.
 const POLICY_NAME: &str = "workspace";
@@ -101,11 +101,10 @@ fn limit(name: &str, text: &str) -> Result<String, String> {
 }
 
 fn default_requests(node: &mut Adapt<'_>, requests: &Quantities) -> Map<String, Value> {
-    const KNOWN: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
     let read = |(key, text): (&At<String>, &At<String>)| {
-        let amount = match KNOWN.contains(&key.as_str()) {
+        let amount = match COMPUTE.contains(&key.as_str()) {
             true => limit(&format!("requests.{key}"), text).map_err(|error| Mistake::from_error(&text.place, error)),
-            false => Err(Mistake::unknown(&key.place, "resource", key, KNOWN)),
+            false => Err(Mistake::unknown(&key.place, "resource", key, COMPUTE)),
         };
         Some((key.value.clone(), amount.map_err(|mistake| node.report(mistake)).ok()?.into()))
     };

@@ -1,12 +1,9 @@
 use serde_json::{Value, json};
 
-use super::world::{ROUTE, Tree, World, table};
+use super::world::{CHECK, HEADER, ROUTE, Tree, World, table};
 use crate::object::{Json, Key};
 use crate::rollout::check::Verdict;
 use crate::rollout::route::overlay::MARK;
-
-const HEADER: &str = "{header: {name: testers, match: {x-canary: {exact: '1'}}}}";
-const CHECK: &str = "{check: {http: {path: /}}}";
 
 fn canary(steps: &str) -> String {
     format!("{ROUTE}, canary: [{steps}]")

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use super::world::{ROUTE, World};
+use super::world::{CHECK, HEADER, ROUTE, World};
 use crate::rollout::check::Verdict;
 
-const HEADER: &str = "{header: {name: testers, match: {x-canary: {exact: '1'}}}}";
-const CHECK: &str = "{check: {http: {path: /}}}";
 const ROUNDS: usize = 40;
 
 fn at_every_write(rollout: &str) {

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use crate::declared::pilot_of;
 use crate::object::marks::TRACK_LABEL;
 use crate::object::read::tests::yaml;
-use crate::object::{Json, Key, Object, Role, Scopes};
+use crate::object::{DEPLOYMENT, Json, Key, Object, Role, Scopes};
 use crate::pilot::{Course, Pilot, Wait};
 use crate::rollout::check::Verdict;
 use crate::rollout::note::Note;
-use crate::rollout::objects::{App, DEPLOYMENT, service_of};
+use crate::rollout::objects::{App, service_of};
 use crate::rollout::plan::{Planner, Seen, due};
 use crate::rollout::route::overlay::with_split;
 use crate::rollout::routing::{Edit, Routing};
@@ -26,6 +26,8 @@ use crate::rollout::{Rollout, course};
 use crate::stage::tests::load;
 
 pub const ROUTE: &str = "route: {kind: RouteTable, name: web}";
+pub const HEADER: &str = "{header: {name: testers, match: {x-canary: {exact: '1'}}}}";
+pub const CHECK: &str = "{check: {http: {path: /}}}";
 
 pub struct Tree {
     pilot: Arc<dyn Pilot>,

@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 
-use super::routing::after;
 use super::{Change, Decision, Planner, Reason, Size};
 use crate::temporal::spec::Sunset;
 use crate::temporal::state::{Build, BuildId, State};
+use crate::time::after;
 
 impl Sunset {
     /// When an old build in this state is due to be deleted.

@@ -8,6 +8,7 @@ use super::{Change, Decision, Planner, Reason};
 use crate::object::health::Health;
 use crate::temporal::spec::Strategy;
 use crate::temporal::state::{Outcome, Ramp, Register, State};
+use crate::time::after;
 
 /// A build that was current this recently has proven itself, so going back to it takes no gate and no steps.
 const FAST_ROLLBACK: Duration = Duration::from_hours(1);
@@ -156,8 +157,4 @@ impl Planner<'_> {
         }
         Some(format!("step {} of {}, {shares}", self.active_step(ramp) + 1, self.policy.steps.len()))
     }
-}
-
-pub fn after(since: Timestamp, delay: Duration) -> Timestamp {
-    since.checked_add(delay).unwrap_or(Timestamp::MAX)
 }
