@@ -11,7 +11,7 @@ mod memo;
 mod object;
 mod pilot;
 mod quota;
-pub mod reach;
+mod reach;
 mod rollout;
 mod scratch;
 mod stage;

@@ -26,7 +26,7 @@ use crate::rollout;
 pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<dyn Workload>> {
     let layer: Node = node.spec()?;
     let spec: Spec = node.decode(&layer)?;
-    let mut blueprint = spec.start(node);
+    let mut blueprint = spec.blueprint(node);
     let name = own_name(node, spec.name.as_ref(), "name")?;
     let pods = pods(node, &layer, spec.template.as_ref(), &Spec::OWN_KEYS, &mut blueprint)?;
 

@@ -85,10 +85,6 @@ with_pod_keys!(plain_spec! {
 impl Spec {
     /// The keys above that are no layer.
     pub(super) const OWN_KEYS: [&str; 5] = ["name", "template", "replicas", "service", "rollout"];
-
-    pub(super) fn start(&self, node: &mut orbiter_engine::tree::Adapt<'_>) -> orbiter_engine::model::Blueprint {
-        self.blueprint(node)
-    }
 }
 
 #[derive(Deserialize, JsonSchema)]

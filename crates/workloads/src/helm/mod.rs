@@ -9,4 +9,4 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub use spec::{ChartSpec, Login, Spec, adapt};
+pub use spec::{Spec, adapt};

@@ -50,7 +50,7 @@ struct Worker {
 pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<dyn Workload>> {
     let layer: Node = node.spec()?;
     let spec: Spec = node.decode(&layer)?;
-    let mut blueprint = spec.start(node);
+    let mut blueprint = spec.blueprint(node);
     spec.rollout.check(node);
     let gate = spec.rollout.gate.as_ref().map(|gate| Gate::adapt(node, gate, &blueprint.namespace));
     let connection = Connection::adapt(node, &spec.temporal);

@@ -46,10 +46,6 @@ impl Spec {
     /// The keys above that say nothing about pods.
     pub(super) const OWN_KEYS: [&str; 7] =
         ["name", "template", "replicas", "unsafeBuildId", "temporal", "rollout", "sunset"];
-
-    pub(super) fn start(&self, node: &mut Adapt<'_>) -> orbiter_engine::model::Blueprint {
-        self.blueprint(node)
-    }
 }
 
 #[derive(Deserialize, JsonSchema)]
