@@ -104,7 +104,7 @@ impl Wait {
     }
 }
 
-/// A change to something that is not one of the workload's objects. It must be safe to repeat.
+/// A change other than applying the workload's objects. It must be safe to repeat.
 #[derive(Clone)]
 pub struct Move {
     pub action: Action,

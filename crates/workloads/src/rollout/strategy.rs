@@ -22,7 +22,7 @@ pub struct Strategy {
     pub delay: Duration,
     pub approval: Option<Approval>,
     pub retry_after: Option<Timestamp>,
-    /// Of all but the last two.
+    /// Of `rollout` as it is written, without `approve` and `retryAfter`.
     pub digest: String,
 }
 

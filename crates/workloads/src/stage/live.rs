@@ -56,7 +56,7 @@ impl Live {
         self.objects.get(key).map(|stored| stored.parsed.get_or_init(|| stored.parse(key)))
     }
 
-    /// Keeps nothing, and so is for what is done to every object.
+    /// Like `get`, but does not keep the parsed object. For passes over all objects, to save memory.
     pub fn glance(&self, key: &Key) -> Option<Cow<'_, Value>> {
         let stored = self.objects.get(key)?;
         Some(stored.parsed.get().map_or_else(|| Cow::Owned(stored.parse(key)), Cow::Borrowed))

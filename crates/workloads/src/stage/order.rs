@@ -1,4 +1,4 @@
-//! What can be wrong between the workloads of a cluster, or in their objects, whatever the cluster holds.
+//! How a cluster's workloads depend on each other, and what can be wrong in or between them whatever the cluster holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -169,6 +169,6 @@ pub struct Run {
 pub enum Outcome {
     Open,
     Completed,
-    /// How it ended otherwise: `timed out`.
+    /// How it ended otherwise, such as `has timed out`.
     Ended(&'static str),
 }
