@@ -54,7 +54,10 @@ macro_rules! workload_spec {
         }
 
         impl $name {
-            pub(crate) fn blueprint(&self, node: &mut orbiter_engine::tree::Adapt<'_>) -> orbiter_engine::model::Blueprint {
+            pub(crate) fn blueprint(
+                &self,
+                node: &mut orbiter_engine::tree::Adapt<'_>,
+            ) -> orbiter_engine::model::Blueprint {
                 orbiter_engine::model::Blueprint {
                     namespace: self.namespace.as_ref().map_or("default", |namespace| &namespace.0).to_owned(),
                     depends_on: self.depends_on.0.clone(),
