@@ -1,5 +1,6 @@
-//! Takes a member out of etcd, but only from the membership that the planner judged.
+//! Asks etcd for its members just before a step, so that the step acts only on the membership that the planner judged.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -8,19 +9,31 @@ use serde_json::json;
 use super::machine::Machine;
 use crate::kubeadm::observe::etcd_members;
 use crate::kubeadm::plan::EtcdRemoval;
+use crate::kubeadm::world::EtcdMember;
+
+const CHANGED: &str = "etcd's members have changed since the plan was made; run again";
+
+async fn members(helper: &Machine) -> anyhow::Result<Vec<EtcdMember>> {
+    let reply = helper.etcd("cluster/member/list", &json!({})).await?;
+    etcd_members(&reply).context("etcd's list of members cannot be read")
+}
+
+pub async fn check_no_member(helper: &Machine, address: IpAddr) -> anyhow::Result<()> {
+    ensure!(members(helper).await?.iter().all(|member| member.address != Some(address)), CHANGED);
+    Ok(())
+}
 
 pub async fn remove(helper: &Machine, leaver: Option<&Machine>, removal: &EtcdRemoval) -> anyhow::Result<()> {
     // etcd refuses a change until its members have been connected for five seconds.
     const TRIES: usize = 8;
     let mut tries = 0;
     loop {
-        let reply = helper.etcd("cluster/member/list", &json!({})).await?;
-        let members = etcd_members(&reply).context("etcd's list of members cannot be read")?;
+        let members = members(helper).await?;
         if members.iter().all(|member| member.id != removal.id) {
             return Ok(());
         }
         let is_as_planned = members.iter().map(|member| &member.id).eq(&removal.members);
-        ensure!(is_as_planned, "etcd's members have changed since the plan was made; run again");
+        ensure!(is_as_planned, CHANGED);
         let heir = members.iter().find(|member| member.address == Some(removal.through_address));
         if let Some((leaver, heir)) = leaver.zip(heir) {
             // Only the leader takes this, and it only spares the others an election.

@@ -3,16 +3,17 @@
 use anyhow::Context;
 use backon::{ConstantBuilder, Retryable};
 use orbiter_artifacts::{Role, Version};
+use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Impact, Target};
 use orbiter_engine::secret::Content;
 use serde_json::json;
 
-use super::machine::Parcel;
+use super::machine::{Machine, Parcel};
 use super::{Steps, Work, api, drain, etcd, record, work};
 use crate::kubeadm::birth::Birth;
 use crate::kubeadm::observe::Probe;
 use crate::kubeadm::pki::Keys;
-use crate::kubeadm::plan::{Cause, Refresh, Removal};
+use crate::kubeadm::plan::{Cause, Recheck, Refresh, Removal};
 use crate::kubeadm::render::{Member, Renderer};
 use crate::kubeadm::spec::Taint;
 use crate::kubeadm::world::Absence;
@@ -120,8 +121,7 @@ impl Steps<'_> {
     }
 
     pub(super) fn remove(&self, removal: Removal) -> anyhow::Result<Work> {
-        let through = |name| Steps { target: &Target::from(name), ..*self }.machine();
-        let helper = removal.etcd.as_ref().map(|etcd| through(&etcd.through)).transpose()?;
+        let helper = removal.etcd.as_ref().map(|etcd| self.helper(&etcd.through)).transpose()?;
         let (own, client) = (self.machine().ok(), self.client());
         Ok(work(move |_| async move {
             if let Some((etcd, helper)) = removal.etcd.as_ref().zip(helper) {
@@ -142,6 +142,19 @@ impl Steps<'_> {
             // A request may still reach the leaver's API server, which has just lost its etcd.
             tell_the_api.retry(ConstantBuilder::new().with_max_times(5)).sleep(tokio::time::sleep).await
         }))
+    }
+
+    pub(super) fn rechecked(&self, recheck: Option<Recheck>, wiping: Work) -> anyhow::Result<Work> {
+        let Some(Recheck { through, address }) = recheck else { return Ok(wiping) };
+        let helper = self.helper(&through)?;
+        Ok(work(move |context| async move {
+            etcd::check_no_member(&helper, address).await?;
+            wiping(context).await
+        }))
+    }
+
+    fn helper(&self, name: &Name) -> anyhow::Result<Machine> {
+        Steps { target: &Target::from(name), ..*self }.machine()
     }
 
     /// All that a member is made from.

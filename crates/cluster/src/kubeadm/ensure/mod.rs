@@ -56,9 +56,9 @@ impl Steps<'_> {
             Task::Init { birth, member, version } => (one("run kubeadm init"), self.init(birth, &member, version)?),
             Task::CompleteBirth => (one("record the birth"), work(|context| record::complete_birth(context, path))),
             Task::ForgetBirth => (one("forget the cluster and its CAs"), work(|context| record::forget(context, path))),
-            Task::Join { member, version } => {
+            Task::Join { member, version, recheck } => {
                 let text = if member.role == Role::Worker { "join as a worker" } else { "join the control plane" };
-                (one(text), self.join(&member, version)?)
+                (one(text), self.rechecked(recheck, self.join(&member, version)?)?)
             }
             Task::Publish { member, version } => self.publish(&member, version)?,
             Task::FitCorefile { has_resolver } => {
@@ -88,9 +88,9 @@ impl Steps<'_> {
                 (one("uncordon"), work(move |_| async move { drain::set_absence(client()?, &node, None).await }))
             }
             Task::Remove(removal) => (member::removal_actions(&removal, impact), self.remove(removal)?),
-            Task::Reset { .. } => {
+            Task::Reset { recheck, .. } => {
                 let machine = self.machine()?;
-                (one("reset"), work(|_| async move { machine.reset().await }))
+                (one("reset"), self.rechecked(recheck, work(|_| async move { machine.reset().await }))?)
             }
         };
         Ok(Step { node: config.path.clone(), target: self.target.clone(), actions, note: None, work })

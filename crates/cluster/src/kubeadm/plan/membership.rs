@@ -7,7 +7,7 @@ use orbiter_engine::plan::Target;
 
 use super::lineup::Lineup;
 use super::roster::{Remnant, Seat, Status};
-use super::{EtcdRemoval, Planner, Removal, Task, Wait};
+use super::{EtcdRemoval, Planner, Recheck, Removal, Task, Wait};
 use crate::kubeadm::world::{Absence, EtcdMember, Install, Node, Phase};
 
 /// kubeadm has given up by then.
@@ -55,10 +55,23 @@ impl<'a> Planner<'a> {
             let is_out = seat.status == Status::Outsider && seat.node.is_none() && seat.etcd.is_none();
             // Without the list of members, one that is half joined may be a voter.
             let may_vote = seat.was_control_plane() && self.is_born() && self.roster.etcd.is_none();
-            if is_out && !may_vote && seat.machine.check_authority().is_ok() {
-                self.task(seat.name(), Task::Reset { whole_cluster: false });
+            if is_out
+                && !may_vote
+                && seat.machine.check_authority().is_ok()
+                && let Ok(recheck) = self.recheck(seat)
+            {
+                self.task(seat.name(), Task::Reset { whole_cluster: false, recheck });
             }
         }
+    }
+
+    /// `None` for a machine that has never begun to join etcd.
+    fn recheck(&self, seat: &Seat<'_>) -> Result<Option<Recheck>, Wait> {
+        let Some(address) = seat.address().filter(|_| seat.was_control_plane() && self.is_born()) else {
+            return Ok(None);
+        };
+        let helper = self.roster.control_planes().find(|seat| seat.etcd_health() == Health::Healthy);
+        Ok(Some(Recheck { through: helper.ok_or(Wait::Membership)?.name().clone(), address }))
     }
 
     fn clear_remnant(&mut self, remnant: &Remnant<'a>) -> Result<(), Wait> {
@@ -213,11 +226,12 @@ impl<'a> Planner<'a> {
             // While its join runs, they are no old member's but its own.
             return Err(if seat.machine.busy { Wait::OwnWork } else { Wait::Taken(seat.name().to_string()) });
         }
+        let recheck = self.recheck(seat)?;
         if role == Role::ControlPlane {
             self.may_add_member()?;
             self.control_plane_turn = Some(seat.name());
         }
-        self.task(seat.name(), Task::Join { member, version });
+        self.task(seat.name(), Task::Join { member, version, recheck });
         Ok(())
     }
 

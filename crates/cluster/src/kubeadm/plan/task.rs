@@ -28,6 +28,7 @@ pub enum Task {
     Join {
         member: Member,
         version: Version,
+        recheck: Option<Recheck>,
     },
     /// Stores the settings in the cluster, and installs the add-ons.
     Publish {
@@ -62,6 +63,7 @@ pub enum Task {
     /// Takes the cluster off a machine that is no member.
     Reset {
         whole_cluster: bool,
+        recheck: Option<Recheck>,
     },
     ForgetBirth,
 }
@@ -108,6 +110,16 @@ pub struct EtcdRemoval {
     pub members: Vec<u64>,
 }
 
+/// A last look at etcd before a half-joined control plane is wiped. Its join may have made it a voter after the
+/// members were listed for the plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Recheck {
+    /// A healthy member, which is asked.
+    pub through: Name,
+    /// If a member has it, nothing is done.
+    pub address: IpAddr,
+}
+
 /// A Node's labels and taints, of which `notes` names Orbiter's own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Marks {
@@ -122,7 +134,7 @@ impl Task {
             Self::Refresh(_) | Self::Drain { for_good: false, .. } => Impact::Disruptive,
             Self::Remove(Removal { is_leftover: false, .. })
             | Self::Drain { for_good: true, .. }
-            | Self::Reset { whole_cluster: true }
+            | Self::Reset { whole_cluster: true, .. }
             | Self::ForgetBirth => Impact::Destructive,
             _ => Impact::Safe,
         }

@@ -19,7 +19,7 @@ impl Planner<'_> {
                 }
                 Sight::Seen(_) if machine.is_claimed() => {
                     match machine.check_authority() {
-                        Ok(()) => self.task(&machine.name, Task::Reset { whole_cluster: true }),
+                        Ok(()) => self.task(&machine.name, Task::Reset { whole_cluster: true, recheck: None }),
                         Err(why) => self.wait(&machine.name, Wait::Unfit(why)),
                     }
                     self.out.equipped.insert(machine.name.clone());

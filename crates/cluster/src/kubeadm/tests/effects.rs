@@ -29,7 +29,7 @@ impl Simulator {
         );
         match task {
             Task::Init { .. } => assert!(!self.birth.as_ref().is_some_and(|birth| birth.complete), "a second init"),
-            Task::Join { member, version } if member.role == Role::ControlPlane => {
+            Task::Join { member, version, .. } if member.role == Role::ControlPlane => {
                 let oldest = self.versions(Role::ControlPlane).first().copied();
                 assert!(oldest.is_none_or(|oldest| oldest.minor() <= version.minor()), "a join at an old minor");
                 assert_eq!(self.live_voters().count(), self.etcd.len(), "a join while a member is down");
@@ -162,7 +162,7 @@ impl Simulator {
                     self.birth.as_mut().unwrap().complete = parts > 3;
                 }
             }
-            Task::Join { member, version } if self.has_quorum() => {
+            Task::Join { member, version, .. } if self.has_quorum() => {
                 self.install(&member, version);
                 if parts > 1 {
                     self.register(&member);

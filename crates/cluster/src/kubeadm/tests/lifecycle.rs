@@ -8,7 +8,7 @@ use orbiter_engine::plan::Goal;
 use super::simulator::{Simulator, YEAR};
 use super::{name, pool};
 use crate::kubeadm::checks::Unfit;
-use crate::kubeadm::plan::{Task, Wait, decide};
+use crate::kubeadm::plan::{Recheck, Task, Wait, decide};
 use crate::kubeadm::world::{RemovedApi, Sight, World};
 
 fn running() -> Simulator {
@@ -326,4 +326,27 @@ fn a_control_plane_that_is_joining_is_not_said_to_wait_for_itself() {
         assert!(reasons.contains(&Wait::OwnWork), "{reasons:?}");
         assert!(!reasons.iter().any(|reason| reason.to_string().contains(&joiner.to_string())), "{reasons:?}");
     }
+}
+
+#[test]
+fn etcd_is_asked_again_before_a_half_joined_control_plane_is_wiped() {
+    let mut fleet = Simulator::new(0, 1, 0, false);
+    fleet.converge();
+    fleet.config.pools[0].nodes = 3;
+    let (joiner, first) = (0..150)
+        .find_map(|_| {
+            fleet.round(0.0);
+            fleet.running.iter().find(|(_, task)| matches!(task, Task::Join { .. })).cloned()
+        })
+        .unwrap();
+    let Task::Join { member, recheck: None, .. } = first.clone() else { panic!("a blank machine needs no look") };
+    fleet.running.clear();
+    fleet.carry_out(&joiner, first, 1);
+
+    let founder = fleet.computers.iter().find(|computer| fleet.is_voter(computer)).unwrap().name.clone();
+    let expected = Some(Recheck { through: founder, address: member.address });
+    let next = |fleet: &Simulator| fleet.decide().tasks.into_iter().find(|(target, _)| *target == joiner).unwrap().1;
+    assert!(matches!(next(&fleet), Task::Join { recheck, .. } if recheck == expected), "{:?}", next(&fleet));
+    fleet.config.pools[0].nodes = 1;
+    assert!(matches!(next(&fleet), Task::Reset { recheck, .. } if recheck == expected), "{:?}", next(&fleet));
 }
