@@ -8,7 +8,7 @@ use orbiter_artifacts::{Architecture, Role};
 use orbiter_engine::model::Facts;
 
 use super::config::Config;
-use super::observe::Probe;
+use super::probe::Probe;
 use super::ranges::overlap;
 
 /// Join tokens live for 15 minutes, and kubeadm backdates certificates by 5.

@@ -15,11 +15,11 @@ use orbiter_engine::yaml::{At, ScalarOr};
 use serde_json::{Value, json};
 
 use super::backup::Policy;
+use super::dns::is_host;
 use super::ranges::{self, Ranges};
 use super::registries;
-use super::spec::{
-    ControlPlaneSpec, Effect, EndpointSpec, LabelKey, LabelValue, Network, Settings, Spec, Taint, is_host,
-};
+use super::settings::Settings;
+use super::spec::{ControlPlaneSpec, Effect, EndpointSpec, LabelKey, LabelValue, Network, Spec, Taint};
 
 pub const API_PORT: u16 = 6443;
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
@@ -284,7 +284,7 @@ fn check_settings(adapt: &mut Adapt<'_>, spec: &Spec, kube_proxy: &At<Settings>)
             "move these settings there",
         );
     }
-    if let Err(error) = super::render::toml(&spec.containerd) {
+    if let Err(error) = super::settings::toml(&spec.containerd) {
         adapt.mistake(&spec.containerd.place, format!("this cannot be written as TOML: {error}"), "correct the value");
     }
 }

@@ -7,16 +7,20 @@ mod backup;
 mod birth;
 mod checks;
 mod config;
+mod corefile;
 mod detach;
+mod dns;
 mod ensure;
 mod key_file;
 mod observe;
 mod other_firewalls;
 mod pki;
 mod plan;
+mod probe;
 mod ranges;
 mod registries;
 mod render;
+mod settings;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -121,7 +125,7 @@ impl Cluster for KubernetesCluster {
 
     fn survey(&self) -> Survey {
         const PROBE: &str = concat!(include_str!("scripts/egress.sh"), include_str!("scripts/probe.sh"));
-        let (config, probe) = (&self.0.config, (observe::SCRIPT_NAME.to_owned(), PROBE.to_owned()));
+        let (config, probe) = (&self.0.config, (probe::SCRIPT_NAME.to_owned(), PROBE.to_owned()));
         Survey {
             scripts: [probe].into_iter().chain(config.adopt.then(adopt::script)).collect(),
             ..wishes::survey(config)

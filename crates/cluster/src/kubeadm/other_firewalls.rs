@@ -4,7 +4,7 @@
 
 use orbiter_artifacts::Role;
 
-use super::observe::Probe;
+use super::probe::Probe;
 
 /// With the names of firewalld's services that open each.
 const KUBELET: (u16, &[&str]) = (10250, &["kubelet", "kube-worker", "kubelet-worker"]);

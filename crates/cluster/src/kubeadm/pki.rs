@@ -136,7 +136,7 @@ impl Keys {
     /// A kubeconfig that trusts this CA alone. `user` is the entry of that name in it.
     pub fn kubeconfig(&self, name: &str, server: &str, user: &Value) -> anyhow::Result<Secret> {
         let cluster = json!({"server": format!("https://{server}"), "certificate-authority-data": STANDARD.encode(self.authority())});
-        Ok(Secret::derived(super::render::yaml(&json!({
+        Ok(Secret::derived(super::settings::yaml(&json!({
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": name, "cluster": cluster}],

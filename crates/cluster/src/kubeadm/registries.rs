@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, json};
 
-use super::spec::is_dns_name;
+use super::dns::is_dns_name;
 
 pub const FOLDER: &str = "/etc/containerd/certs.d";
 const LOGINS: &str = "/var/lib/kubelet/config.json";

@@ -1,21 +1,19 @@
 //! The text of every configuration file. The same input gives the same text, so a changed file is a changed wish.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
-
 use ipnet::IpNet;
 use orbiter_artifacts::{Catalog, Role, Version};
 use orbiter_engine::model::Facts;
-use orbiter_engine::names::MachineId;
 use orbiter_engine::shell::quote;
 use serde_json::{Value, json};
 
 use super::birth::Birth;
 use super::config::Config;
-use super::observe::{Probe, architecture};
+use super::probe::{Probe, architecture};
 use super::ranges::{Ranges, bracketed};
 use super::registries;
-use super::spec::{Network, Settings, Taint};
+use super::settings::{documents, merge, merged, toml, yaml};
+use super::spec::{Network, Taint};
+use super::world::{Member, Routes};
 
 const KUBEADM_API: &str = "kubeadm.k8s.io/v1beta4";
 const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
@@ -29,23 +27,17 @@ pub struct File {
     pub text: String,
 }
 
-/// Who a machine is in the cluster. It is written on the machine when it joins, and never changes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Member {
-    /// Its machine's name, unless it was adopted with a domain name.
-    pub node: String,
-    pub machine: MachineId,
-    pub role: Role,
-    pub address: IpAddr,
-    /// In a dual-stack cluster, that of the other family.
-    pub second_address: Option<IpAddr>,
+impl File {
+    pub fn differs_on(&self, probe: &Probe<'_>) -> bool {
+        !probe.lines(self.path).iter().copied().eq(self.text.lines())
+    }
 }
 
 /// Renders for one machine at one version.
 pub struct Renderer<'a> {
-    pub config: &'a Config,
-    pub birth: &'a Birth,
-    pub version: Version,
+    config: &'a Config,
+    birth: &'a Birth,
+    version: Version,
     catalog: Catalog,
     user_namespace: bool,
     keeps_containerd: bool,
@@ -55,7 +47,7 @@ impl<'a> Renderer<'a> {
     pub fn new(config: &'a Config, birth: &'a Birth, version: Version, facts: &Facts) -> Self {
         let catalog = config.artifacts.catalog(version, architecture(facts));
         let user_namespace = Probe::of(facts).is_some_and(|probe| probe.user_namespace());
-        let keeps_containerd = Probe::of(facts).is_some_and(|probe| super::adopt::is_inherited(&probe));
+        let keeps_containerd = Probe::of(facts).is_some_and(|probe| probe.is_inherited());
         Self { config, birth, version, catalog, user_namespace, keeps_containerd }
     }
 
@@ -217,13 +209,6 @@ impl<'a> Renderer<'a> {
     }
 }
 
-/// One node's part of the built-in pod network.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Routes {
-    pub own: Vec<IpNet>,
-    pub others: BTreeMap<IpNet, IpAddr>,
-}
-
 impl Routes {
     pub fn files(&self, pods: Ranges) -> [File; 2] {
         let list = |words: Vec<String>| quote(&words.join(" "));
@@ -238,54 +223,4 @@ impl Routes {
             File { path: "/etc/cni/net.d/10-orbiter.conflist", name: "bridge.json", text: bridge },
         ]
     }
-}
-
-/// Comments out what CoreDNS would refuse to start with, and restores what it no longer would.
-pub fn fit_corefile(corefile: &str, rejected: &[&str], has_resolver: bool) -> String {
-    const MARK: &str = "# off by orbiter: ";
-    let mut open_blocks = 0;
-    let fit = |line: &str| {
-        let line = line.strip_prefix(MARK).unwrap_or(line);
-        let words: Vec<_> = line.split_whitespace().collect();
-        let is_off = open_blocks > 0
-            || words.first().is_some_and(|directive| rejected.contains(directive))
-            || (!has_resolver && words.starts_with(&["forward", ".", "/etc/resolv.conf"]));
-        if !is_off {
-            return line.to_owned();
-        }
-        open_blocks = (open_blocks + line.matches('{').count()).saturating_sub(line.matches('}').count());
-        format!("{MARK}{line}")
-    };
-    corefile.split_inclusive('\n').map(fit).collect()
-}
-
-/// A JSON merge patch: maps merge, `null` removes, and all else replaces.
-pub fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(entries) = patch else { return patch.clone_into(target) };
-    let mut own = if let Value::Object(own) = target.take() { own } else { Settings::new() };
-    for (key, value) in entries {
-        match value {
-            Value::Null => drop(own.remove(key)),
-            _ => merge(own.entry(key).or_insert(Value::Null), value),
-        }
-    }
-    *target = Value::Object(own);
-}
-
-fn merged(mut own: Value, settings: &Settings) -> Value {
-    merge(&mut own, &Value::Object(settings.clone()));
-    own
-}
-
-pub fn toml(settings: &Settings) -> Result<String, toml::ser::Error> {
-    toml::to_string(&merged(json!({}), settings))
-}
-
-pub fn yaml(value: &Value) -> String {
-    // JSON is YAML too, only harder to read in a diff.
-    serde_saphyr::to_string(value).unwrap_or_else(|_| format!("{value:#}\n"))
-}
-
-fn documents(values: &[Value]) -> String {
-    values.iter().map(yaml).collect::<Vec<_>>().join("---\n")
 }

@@ -10,11 +10,10 @@ use orbiter_engine::yaml::{At, ScalarOr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::dns::is_dns_name;
 use super::ranges::Written;
 use super::registries::RegistrySpec;
-
-/// Settings for another program, in that program's own words.
-pub type Settings = serde_json::Map<String, serde_json::Value>;
+use super::settings::Settings;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -180,12 +179,4 @@ fn is_label_value(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || is_inner(c))
         && !text.starts_with(is_inner)
         && !text.ends_with(is_inner)
-}
-
-pub fn is_dns_name(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(|label| label.parse::<Name>().is_ok())
-}
-
-pub fn is_host(text: &str) -> bool {
-    is_dns_name(text) || text.parse::<std::net::IpAddr>().is_ok()
 }

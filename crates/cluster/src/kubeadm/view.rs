@@ -8,12 +8,14 @@ use orbiter_engine::plan::{Goal, Plan, Remark, Target};
 
 use super::birth::Birth;
 use super::config::API_PORT;
+use super::corefile::fit_corefile;
 use super::ensure::Steps;
+use super::observe::Observer;
 use super::observe::api::Reading;
-use super::observe::{Observer, Probe};
 use super::pki::{Keys, Validity};
 use super::plan::decide;
-use super::render::{Renderer, fit_corefile};
+use super::probe::Probe;
+use super::render::Renderer;
 use super::world::{Api, Published, World};
 use super::{Shared, detach, other_firewalls, wishes};
 

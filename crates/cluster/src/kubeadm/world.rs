@@ -12,7 +12,6 @@ use orbiter_engine::names::{MachineId, Name, PoolRef};
 use super::birth::{Birth, Fixed};
 use super::checks::Unfit;
 use super::pki::Validity;
-use super::render::{Member, Routes};
 
 pub const STATIC_PODS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
@@ -255,4 +254,23 @@ impl Node {
     pub fn is_control_plane(&self) -> bool {
         self.labels.contains_key(super::config::CONTROL_PLANE_ROLE)
     }
+}
+
+/// Who a machine is in the cluster. It is written on the machine when it joins, and never changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// Its machine's name, unless it was adopted with a domain name.
+    pub node: String,
+    pub machine: MachineId,
+    pub role: Role,
+    pub address: IpAddr,
+    /// In a dual-stack cluster, that of the other family.
+    pub second_address: Option<IpAddr>,
+}
+
+/// One node's part of the built-in pod network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Routes {
+    pub own: Vec<IpNet>,
+    pub others: BTreeMap<IpNet, IpAddr>,
 }

@@ -13,10 +13,11 @@ use super::manifests::hand_edits;
 use super::settings::Documents;
 use crate::kubeadm::birth::Fixed;
 use crate::kubeadm::config::API_PORT;
+use crate::kubeadm::dns::{is_dns_name, is_host};
 use crate::kubeadm::observe::api;
 use crate::kubeadm::ranges::{Ranges, bracketed};
-use crate::kubeadm::render::merge;
-use crate::kubeadm::spec::{Network, is_dns_name, is_host};
+use crate::kubeadm::settings::merge;
+use crate::kubeadm::spec::Network;
 
 /// The way out for a cluster that cannot be taken over.
 pub const ELSE: &str = "manage its workloads as an ExternalCluster, or move them to a new cluster";

@@ -6,16 +6,13 @@ use std::time::Duration;
 use orbiter_engine::model::{Facts, Wishes};
 use sha2::{Digest, Sha256};
 
-use crate::kubeadm::observe::{Observer, Probe};
+use crate::kubeadm::observe::Observer;
+use crate::kubeadm::probe::Probe;
 use crate::kubeadm::render::Renderer;
 use crate::kubeadm::world::{Install, Node, Sight, World};
 
 /// Certificates are due with a third of their life left, so with this one, 30 days before they expire.
 const SHORT_LIFE: Duration = Duration::from_hours(90 * 24);
-
-pub fn is_inherited(probe: &Probe<'_>) -> bool {
-    probe.state("inherited/flags").is_some()
-}
 
 /// Stands for the files that the machine is taken to have, until it gets them.
 pub fn settings_digest(renderer: &Renderer<'_>) -> String {
@@ -25,7 +22,7 @@ pub fn settings_digest(renderer: &Renderer<'_>) -> String {
 
 /// Another containerd, such as Docker's, would be replaced and restarted by the package.
 pub fn spare_runtime(facts: &Facts, wishes: &mut Wishes) {
-    if Probe::of(facts).is_some_and(|probe| is_inherited(&probe)) {
+    if Probe::of(facts).is_some_and(|probe| probe.is_inherited()) {
         wishes.packages.retain(|name, _| ["curl", "iproute2"].contains(&name.as_str()));
     }
 }

@@ -23,7 +23,7 @@ use super::settings::Documents;
 use crate::kubeadm::ensure::machine::LIBRARY;
 use crate::kubeadm::observe::api::SYSTEM;
 use crate::kubeadm::pki::Keys;
-use crate::kubeadm::render::merge;
+use crate::kubeadm::settings::merge;
 use crate::kubeadm::spec::Network;
 
 const API_ADDRESS: &str = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";

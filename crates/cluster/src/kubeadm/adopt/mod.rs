@@ -16,6 +16,6 @@ mod tests;
 
 pub use draft::Draft;
 pub use found::Found;
-pub(super) use inherited::{is_inherited, make_allowances};
+pub(super) use inherited::make_allowances;
 pub use inspect::ControlPlane;
 pub(super) use observe::{View, script};

@@ -9,11 +9,11 @@ use orbiter_engine::names::Name;
 use serde_json::Value;
 
 use super::found::{Found, Shape};
-use super::inherited::is_inherited;
 use super::inspect::ControlPlane;
 use super::plan::Scene;
-use crate::kubeadm::observe::{Observer, Probe};
+use crate::kubeadm::observe::Observer;
 use crate::kubeadm::pki::common_name;
+use crate::kubeadm::probe::Probe;
 use crate::kubeadm::spec::Network;
 use crate::kubeadm::world::{Machine, Phase, World};
 
@@ -96,7 +96,7 @@ impl View {
     pub(super) fn scene<'a>(&'a self, seen: &Observer<'a>, world: &'a World) -> Scene<'a> {
         let probe = |machine: &Machine| Probe::of(seen.fleet.hosts.get(&machine.name)?.facts()?);
         let claimed = world.machines.iter().filter(|machine| machine.is_claimed());
-        let inherited = claimed.clone().filter(|machine| probe(machine).is_some_and(|probe| is_inherited(&probe)));
+        let inherited = claimed.clone().filter(|machine| probe(machine).is_some_and(|probe| probe.is_inherited()));
         let mut trusted = claimed.filter(|machine| seen.birth.is_none() && machine.check_authority().is_ok());
         Scene {
             config: seen.config,

@@ -15,8 +15,7 @@ use super::settings::Documents;
 use crate::kubeadm::birth::Birth;
 use crate::kubeadm::checks::Unfit;
 use crate::kubeadm::config::Config;
-use crate::kubeadm::render::Member;
-use crate::kubeadm::world::{Machine, Sight, World};
+use crate::kubeadm::world::{Machine, Member, Sight, World};
 
 pub struct Scene<'a> {
     pub config: &'a Config,

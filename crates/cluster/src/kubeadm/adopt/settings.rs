@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use crate::kubeadm::spec::Settings;
+use crate::kubeadm::settings::Settings;
 
 /// The three documents that kubeadm keeps in a cluster.
 #[derive(Clone, Debug, Default, PartialEq)]

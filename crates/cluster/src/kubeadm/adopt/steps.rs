@@ -16,8 +16,7 @@ use crate::kubeadm::ensure::machine::Parcel;
 use crate::kubeadm::ensure::{Steps, api};
 use crate::kubeadm::observe::Observer;
 use crate::kubeadm::observe::api::{MACHINE_LABEL, Reading};
-use crate::kubeadm::render::Member;
-use crate::kubeadm::world::World;
+use crate::kubeadm::world::{Member, World};
 
 impl View {
     /// For a cluster that is to exist. True while the takeover lasts.

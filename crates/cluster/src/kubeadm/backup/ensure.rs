@@ -27,7 +27,7 @@ use crate::kubeadm::birth::Restoration;
 use crate::kubeadm::ensure::machine::{Machine, Parcel};
 use crate::kubeadm::observe::Delivery;
 use crate::kubeadm::ranges::bracketed;
-use crate::kubeadm::render::Member;
+use crate::kubeadm::world::Member;
 
 const SNAPSHOT: &str = "etcd-backup.db";
 const TIMEOUT: Duration = Duration::from_mins(15);

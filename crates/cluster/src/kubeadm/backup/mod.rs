@@ -30,7 +30,8 @@ use self::archive::Contents;
 use self::name::BackupName;
 use self::plan::{Order, Schedule};
 use self::store::{Listed, Listings, Store};
-use super::observe::{Observer, Probe};
+use super::observe::Observer;
+use super::probe::Probe;
 
 /// A checked `spec.backup`.
 pub struct Policy {

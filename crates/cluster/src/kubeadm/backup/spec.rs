@@ -15,7 +15,7 @@ use url::Url;
 
 use super::plan::Schedule;
 use super::store::{Bucket, Store};
-use crate::kubeadm::spec::is_dns_name;
+use crate::kubeadm::dns::is_dns_name;
 
 /// Each backup is two commits on the state branch.
 const SHORTEST_PERIOD: Span = Span(Duration::from_mins(15));

@@ -15,7 +15,8 @@ use super::name::{BackupName, Series};
 use super::plan::{Move, Scene, Wait, history, source, survivors};
 use super::{Errand, Policy, Restore, View, ensure, old_control_planes};
 use crate::kubeadm::ensure::Steps;
-use crate::kubeadm::observe::{Observer, architecture};
+use crate::kubeadm::observe::Observer;
+use crate::kubeadm::probe::architecture;
 use crate::kubeadm::wishes;
 use crate::kubeadm::world::World;
 

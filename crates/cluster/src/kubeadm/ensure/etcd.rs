@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::machine::Machine;
-use crate::kubeadm::observe::etcd_members;
 use crate::kubeadm::plan::EtcdRemoval;
+use crate::kubeadm::probe::etcd_members;
 use crate::kubeadm::world::EtcdMember;
 
 const CHANGED: &str = "etcd's members have changed since the plan was made; run again";

@@ -11,12 +11,12 @@ use serde_json::json;
 use super::machine::{Machine, Parcel};
 use super::{Steps, Work, api, drain, etcd, record, work};
 use crate::kubeadm::birth::Birth;
-use crate::kubeadm::observe::Probe;
 use crate::kubeadm::pki::Keys;
 use crate::kubeadm::plan::{Cause, Recheck, Refresh, Removal};
-use crate::kubeadm::render::{Member, Renderer};
+use crate::kubeadm::probe::Probe;
+use crate::kubeadm::render::Renderer;
 use crate::kubeadm::spec::Taint;
-use crate::kubeadm::world::Absence;
+use crate::kubeadm::world::{Absence, Member};
 
 impl Steps<'_> {
     pub(super) fn init(&self, birth: Birth, member: &Member, version: Version) -> anyhow::Result<Work> {

@@ -19,6 +19,7 @@ use orbiter_engine::plan::{Action, Step, StepContext, Target};
 
 use self::machine::{Machine, Parcel};
 use super::birth::Birth;
+use super::corefile;
 use super::observe::api::Reading;
 use super::observe::{Delivery, Observer};
 use super::pki::Keys;
@@ -63,7 +64,7 @@ impl Steps<'_> {
             Task::Publish { member, version } => self.publish(&member, version)?,
             Task::FitCorefile { has_resolver } => {
                 let rejected = config.artifacts.quirks().rejected_corefile_directives;
-                let fit = move |corefile: &str| render::fit_corefile(corefile, rejected, has_resolver);
+                let fit = move |corefile: &str| corefile::fit_corefile(corefile, rejected, has_resolver);
                 (one("fit the Corefile"), work(move |_| async move { api::edit_corefile(client()?, fit).await }))
             }
             Task::Route(routes) => {

@@ -1,26 +1,25 @@
 //! Turns probes and the API's objects into the planner's [`World`]. It changes nothing.
 
 pub mod api;
-mod probe;
 mod removed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use orbiter_artifacts::{Architecture, Artifact, Program, Role, Version};
+use orbiter_artifacts::{Artifact, Program, Role, Version};
 use orbiter_engine::kind::Env;
 use orbiter_engine::model::{self, Facts, Fleet, Health};
 use orbiter_engine::names::PoolRef;
 use orbiter_engine::plan::Goal;
-pub use probe::{Probe, SCRIPT_NAME, etcd_members};
 use sha2::{Digest, Sha256};
 
 use super::birth::{Birth, Fixed};
 use super::checks::{Candidate, Unfit};
 use super::config::{API_PORT, ApiEndpoint, Config};
 use super::pki::{Keys, Validity};
+use super::probe::{Probe, architecture};
 use super::ranges::bracketed;
-use super::render::{Member, Renderer, Routes};
-use super::world::{Api, Host, Install, Machine, Sight, World};
+use super::render::Renderer;
+use super::world::{Api, Host, Install, Machine, Member, Routes, Sight, World};
 
 const SETTLED_AFTER_SECONDS: i64 = 60;
 
@@ -156,7 +155,8 @@ impl<'a> Observer<'a> {
         let renderer = renderer.as_ref();
         let is_control_plane = member.role == Role::ControlPlane;
         let is_in_place = |routes: &Routes| {
-            self.birth.is_some_and(|birth| !routes.files(birth.fixed.pod_cidr).iter().any(|file| probe.differs(file)))
+            self.birth
+                .is_some_and(|birth| !routes.files(birth.fixed.pod_cidr).iter().any(|file| file.differs_on(probe)))
         };
         // With expired certificates etcd still calls itself healthy, but takes no new connection.
         let certificates = probe.certificates();
@@ -166,9 +166,9 @@ impl<'a> Observer<'a> {
             version,
             unfinished: probe.state("unfinished").is_some(),
             node_settings_differ: probe.first("stale-egress").is_some()
-                || renderer.is_some_and(|new| new.node_files().iter().any(|file| probe.differs(file))),
+                || renderer.is_some_and(|new| new.node_files().iter().any(|file| file.differs_on(probe))),
             control_settings_differ: is_control_plane
-                && renderer.is_some_and(|new| probe.differs(&new.control_plane())),
+                && renderer.is_some_and(|new| new.control_plane().differs_on(probe)),
             missing: probe.missing(member.role),
             stopped: probe.first("stopped").is_some(),
             lost_etcd_data: is_control_plane && probe.first("etcd-data").is_none(),
@@ -183,11 +183,6 @@ impl<'a> Observer<'a> {
             member,
         }
     }
-}
-
-/// A machine of another architecture is unfit, and gets no step.
-pub fn architecture(facts: &Facts) -> Architecture {
-    Architecture::from_uname(&facts.architecture).unwrap_or(Architecture::Amd64)
 }
 
 /// What a machine needs in order to run one version.

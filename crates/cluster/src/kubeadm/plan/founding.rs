@@ -7,8 +7,7 @@ use super::lineup::Lineup;
 use super::roster::Seat;
 use super::{Planner, Task, Wait};
 use crate::kubeadm::birth::Birth;
-use crate::kubeadm::render::Member;
-use crate::kubeadm::world::{Machine, Phase, Sight};
+use crate::kubeadm::world::{Machine, Member, Phase, Sight};
 
 impl<'a> Planner<'a> {
     pub(super) fn found(&mut self, lineup: &Lineup<'a>) {

@@ -8,9 +8,8 @@ use super::lineup::Lineup;
 use super::roster::Seat;
 use super::{Marks, Planner, Task, Wait};
 use crate::kubeadm::config::{CONTROL_PLANE_ROLE, POOL_LABEL};
-use crate::kubeadm::render::Routes;
 use crate::kubeadm::spec::{Network, Taint};
-use crate::kubeadm::world::{Absence, Api, Install, Machine, Node, Notes, STATIC_PODS};
+use crate::kubeadm::world::{Absence, Api, Install, Machine, Node, Notes, Routes, STATIC_PODS};
 
 impl<'a> Planner<'a> {
     pub(super) fn tend_nodes(&mut self, lineup: Option<&Lineup<'a>>) {

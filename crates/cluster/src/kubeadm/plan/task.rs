@@ -8,8 +8,7 @@ use orbiter_engine::names::Name;
 use orbiter_engine::plan::Impact;
 
 use crate::kubeadm::birth::Birth;
-use crate::kubeadm::render::{Member, Routes};
-use crate::kubeadm::world::Notes;
+use crate::kubeadm::world::{Member, Notes, Routes};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {

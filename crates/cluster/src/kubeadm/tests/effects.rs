@@ -8,7 +8,6 @@ use orbiter_engine::plan::{Goal, Impact, Target};
 use super::simulator::{Computer, Simulator, YEAR};
 use crate::kubeadm::pki::Validity;
 use crate::kubeadm::plan::{Refresh, Removal, Task};
-use crate::kubeadm::render::Member;
 use crate::kubeadm::world::*;
 
 fn changes_etcd(task: &Task) -> bool {

@@ -6,9 +6,9 @@ use orbiter_engine::model::{Facts, Health};
 
 use super::config;
 use crate::kubeadm::checks::{Candidate, Unfit};
-use crate::kubeadm::observe::{Probe, SCRIPT_NAME};
+use crate::kubeadm::corefile::fit_corefile;
 use crate::kubeadm::other_firewalls;
-use crate::kubeadm::render::fit_corefile;
+use crate::kubeadm::probe::{Probe, SCRIPT_NAME};
 use crate::kubeadm::wishes::are_unknown;
 use crate::kubeadm::world::Sight;
 

@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 
 use super::config;
 use crate::kubeadm::birth::Birth;
-use crate::kubeadm::observe::{Probe, SCRIPT_NAME};
 use crate::kubeadm::other_firewalls;
-use crate::kubeadm::render::{self, Renderer};
+use crate::kubeadm::probe::{Probe, SCRIPT_NAME};
+use crate::kubeadm::render::Renderer;
+use crate::kubeadm::settings;
 
 const PROBED: &str = r#"member:yes
 /var/lib/orbiter/kubernetes/member:NODE=cp1.example.org
@@ -82,7 +83,7 @@ fn kubernetes_reads_any_setting_as_it_was_written() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let extensions =
             json!([{"name": "settings", "extension": {"map": settings, "list": Vec::from_iter(settings.keys())}}]);
-        std::fs::write(&file, render::yaml(&json!({"apiVersion": "v1", "kind": "Config", "extensions": extensions})))
+        std::fs::write(&file, settings::yaml(&json!({"apiVersion": "v1", "kind": "Config", "extensions": extensions})))
             .unwrap();
         let mut kubectl = Command::new("kubectl");
         kubectl.args(["config", "view", "--output=json", "--kubeconfig"]).arg(file.path());

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::found::Readings;
 use super::settings::Documents;
-use crate::kubeadm::render::merge;
+use crate::kubeadm::settings::merge;
 use crate::kubeadm::spec::Network;
 
 fn defaults() -> Documents {

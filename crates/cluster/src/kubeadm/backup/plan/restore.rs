@@ -11,8 +11,7 @@ use orbiter_engine::plan::Target;
 use super::Wait;
 use crate::kubeadm::birth::{Birth, Fixed};
 use crate::kubeadm::plan::member;
-use crate::kubeadm::render::Member;
-use crate::kubeadm::world::{Install, Machine, Phase, Sight, World};
+use crate::kubeadm::world::{Install, Machine, Member, Phase, Sight, World};
 
 /// What one run of `orbiter restore` is after. Another run has another id, and so starts over.
 pub struct Order {

@@ -6,14 +6,13 @@ use std::net::IpAddr;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use ipnet::IpNet;
-use orbiter_artifacts::{Role, Version};
+use orbiter_artifacts::{Architecture, Role, Version};
 use orbiter_engine::model::{Facts, Health};
 use serde_json::Value;
 
-use crate::kubeadm::pki::Validity;
-use crate::kubeadm::render::{File, Member, Routes};
-use crate::kubeadm::spec::is_dns_name;
-use crate::kubeadm::world::{EtcdMember, Phase, STATIC_PODS};
+use super::dns::is_dns_name;
+use super::pki::Validity;
+use super::world::{EtcdMember, Member, Phase, Routes, STATIC_PODS};
 
 pub const SCRIPT_NAME: &str = "kubernetes";
 const STATE: &str = "/var/lib/orbiter/kubernetes";
@@ -62,10 +61,6 @@ impl<'a> Probe<'a> {
         self.lines(path).iter().flat_map(|line| [*line, "\n"]).collect()
     }
 
-    pub fn differs(&self, file: &File) -> bool {
-        !self.lines(file.path).iter().copied().eq(file.text.lines())
-    }
-
     pub fn state(&self, file: &str) -> Option<&'a str> {
         self.first(&format!("{STATE}/{file}"))
     }
@@ -90,6 +85,11 @@ impl<'a> Probe<'a> {
 
     pub fn user_namespace(&self) -> bool {
         self.first("/proc/self/uid_map").is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+    }
+
+    /// Whether it was a node before Orbiter came.
+    pub fn is_inherited(&self) -> bool {
+        self.state("inherited/flags").is_some()
     }
 
     /// Now, or after the next boot.
@@ -203,6 +203,11 @@ impl<'a> Probe<'a> {
         let own = words("own")?.map(|range| range.parse().ok()).collect::<Option<_>>()?;
         others.keys().eq(&live).then_some(Routes { own, others })
     }
+}
+
+/// A machine of another architecture is unfit, and gets no step.
+pub fn architecture(facts: &Facts) -> Architecture {
+    Architecture::from_uname(&facts.architecture).unwrap_or(Architecture::Amd64)
 }
 
 /// From the reply of etcd's JSON gateway, which writes 64-bit numbers as strings.
