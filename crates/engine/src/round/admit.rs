@@ -6,11 +6,11 @@ use super::clusters::Clusters;
 use super::hosts::is_leaving;
 use super::{Intent, Observation, Wait};
 use crate::gate::{Gate, Member, Planner, Pool};
+use crate::job::Mode;
+use crate::lane::{Failure, Lane, LaneId};
 use crate::model::{Demand, Fleet, Health, Host, Power, Sight};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::{Goal, Impact, Outlook, Plan, Reason, Remark, Step, Target};
-use crate::run::Mode;
-use crate::run::executor::{Failure, Lane, LaneId};
 
 pub struct Admitted {
     pub plan: Plan,

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::{Intent, Observation, Wait};
 use crate::kind::{Cluster, ClusterInput, ClusterView, SecretRequest};
+use crate::lane::{Lane, LaneId};
 use crate::model::{Demand, Fleet, Needs, Standing};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::{Action, Goal, Outlook, Plan, Target};
-use crate::run::executor::{Lane, LaneId};
 
 #[derive(Default)]
 pub struct Clusters {

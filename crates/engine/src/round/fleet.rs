@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::{Intent, Observation, Wait};
 use crate::kind::Env;
+use crate::lane::{Lane, LaneId, Tick};
 use crate::model::{Chore, Facts, Fleet, Host, Machine, Mark, Power, Sight};
 use crate::names::{MachineId, Name, NodePath, PoolRef};
 use crate::plan::Goal;
-use crate::run::executor::{Lane, LaneId, Tick};
 
 /// Why a machine that answers is not ours to touch.
 pub enum Refusal {

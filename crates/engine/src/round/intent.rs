@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::Wait;
+use crate::job::{Job, Mode};
 use crate::kind::{Env, WorkloadSet};
 use crate::model::{Flags, Machine};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::Goal;
 use crate::report::describe_hold;
-use crate::run::{Job, Mode};
 use crate::tree::Orb;
 
 pub struct Intent<'a> {

@@ -3,6 +3,7 @@
 mod admit;
 mod clusters;
 mod fleet;
+mod gather;
 mod handover;
 mod hosts;
 mod intent;
@@ -12,14 +13,15 @@ mod query;
 use std::collections::BTreeMap;
 
 use admit::Admitted;
+pub use gather::Patience;
 pub use intent::Intent;
 pub use query::{Observation, Querier};
 
+use crate::lane::{Failure, Lane, LaneId};
 use crate::memory::Ledger;
 use crate::model::Fleet;
 use crate::names::NodePath;
 use crate::plan::{Outlook, Plan, Reason};
-use crate::run::executor::{Failure, Lane, LaneId};
 
 pub struct Round {
     /// Its steps have passed the brake and the gate, and their targets are free.

@@ -7,11 +7,11 @@ use futures::FutureExt;
 use tokio::sync::Notify;
 
 use super::Intent;
+use super::gather::{Answer, Patience, Queries, Request};
 use crate::kind::{ClusterView, HostView, Hosts, ProviderView, Workloads, WorkloadsView};
+use crate::lane::{Lane, LaneId, Tick};
 use crate::model::{Fleet, Inventory, Machine, Offer, Power, Survey};
 use crate::names::{Name, NodePath, PoolRef};
-use crate::run::executor::{Executor, LaneId, Tick};
-use crate::run::queries::{Answer, Patience, Queries, Request};
 use crate::shell::Shell;
 
 /// In each map, a key that is missing is late or was not asked.
@@ -63,21 +63,21 @@ impl Querier {
         self.workloads.forget();
     }
 
-    /// `began` must be from before the memory in `intent` was read.
+    /// `began` must be from before the memory in `intent` was read. `lanes` is read anew for each stage.
     pub async fn query(
         &mut self,
         intent: &Intent<'_>,
-        executor: &Executor,
+        lanes: impl Fn() -> BTreeMap<LaneId, Lane>,
         began: Tick,
         patience: Patience,
     ) -> Observation {
         let mut seen = self.list_machines(intent, began, patience).await;
 
-        let requests = self.probes(intent, &seen, executor);
+        let requests = self.probes(intent, &seen, &lanes());
         let mut asked = intent.orb().providers.len() + requests.len();
         seen.hosts = self.hosts.gather(requests, began, patience).await;
 
-        let requests = cluster_queries(intent, &Arc::new(seen.fleet(intent, &executor.lanes())));
+        let requests = cluster_queries(intent, &Arc::new(seen.fleet(intent, &lanes())));
         asked += requests.len();
         seen.clusters = self.clusters.gather(requests, began, patience).await;
 
@@ -117,9 +117,8 @@ impl Querier {
         &self,
         intent: &Intent<'_>,
         seen: &Observation,
-        executor: &Executor,
+        lanes: &BTreeMap<LaneId, Lane>,
     ) -> Vec<Request<Name, Arc<dyn HostView>>> {
-        let lanes = executor.lanes();
         let offers: BTreeMap<_, _> =
             intent.orb().providers.iter().map(|(name, entry)| (name, entry.node.offer())).collect();
         let mut by_pool = BTreeMap::new();

@@ -9,16 +9,16 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::executor::{Executor, Finished, LaneId, Tick};
-use super::queries::Patience;
+use super::executor::{Executor, Finished};
 use super::{Event, Job, Mode, Observer, Parts, Turn, journal, summary};
 use crate::kind::Env;
+use crate::lane::{LaneId, Tick};
 use crate::memory::{Acquired, Change, Ledger, Store};
 use crate::model::Fleet;
 use crate::names::{NodePath, Owner};
 use crate::plan::{Impact, Outlook, Remark, Target};
 use crate::report::{Report, StepLine};
-use crate::round::{self, Intent, Querier, Round, Wait};
+use crate::round::{self, Intent, Patience, Querier, Round, Wait};
 
 const POLL: Duration = Duration::from_millis(500);
 /// Steps that end at most this far apart share the round that follows.
@@ -111,7 +111,7 @@ impl Engine {
         let began = self.executor.now();
         let env = self.env(job);
         let intent = Intent { job, env: &env };
-        let seen = self.querier.query(&intent, &self.executor, began, patience).await;
+        let seen = self.querier.query(&intent, || self.executor.lanes(), began, patience).await;
         self.planned_at = self.executor.now();
         let lanes = self.executor.lanes();
         let fleet = seen.fleet(&intent, &lanes);

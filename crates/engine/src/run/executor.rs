@@ -9,10 +9,11 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use super::{Event, Observer, guarded};
+use super::{Event, Observer};
+use crate::guard::guarded;
+use crate::lane::{Failure, Lane, LaneId, Tick};
 use crate::memory::Store;
-use crate::names::{Name, NodePath};
-use crate::plan::{Impact, Remark, Step, StepContext, Target};
+use crate::plan::{Impact, Remark, Step, StepContext};
 use crate::report::StepLine;
 use crate::secret::scrub;
 
@@ -25,60 +26,6 @@ const MOST_REPEATS: u32 = 5;
 /// A repair that holds for a while and is then due again gets this many goes, and one more per `LONGEST_RETRY`.
 /// Each is two commits on the state branch.
 const MOST_RELAPSES: u32 = 10;
-
-/// Counts the lanes that have ended, which orders them against queries without a clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tick(u64);
-
-/// A target, made unique in the orb.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum LaneId {
-    Machine(Name),
-    Part(NodePath, String),
-}
-
-impl LaneId {
-    pub fn of(node: &NodePath, target: &Target) -> Self {
-        match target {
-            Target::Machine(name) => Self::Machine(name.clone()),
-            Target::Part(part) => Self::Part(node.clone(), part.clone()),
-        }
-    }
-
-    pub fn target(&self) -> Target {
-        match self {
-            Self::Machine(name) => name.into(),
-            Self::Part(_, part) => Target::part(part),
-        }
-    }
-}
-
-/// What a round may know of one lane.
-#[derive(Clone)]
-pub struct Lane {
-    /// Whose step ran last.
-    pub node: NodePath,
-    pub ended: Tick,
-    /// The step under way.
-    pub running: Option<Vec<StepLine>>,
-    pub failure: Option<Failure>,
-}
-
-impl Lane {
-    pub fn was_busy_since(&self, tick: Tick) -> bool {
-        self.running.is_some() || self.ended > tick
-    }
-}
-
-#[derive(Clone)]
-pub struct Failure {
-    pub remark: Remark,
-    pub impact: Impact,
-    pub attempts: u32,
-    pub retry_at: Instant,
-    /// Whether `retry_at` had come when the lanes were read.
-    pub is_due: bool,
-}
 
 #[derive(Default)]
 struct Shared {
@@ -287,7 +234,7 @@ struct Ending {
 impl Drop for Ending {
     fn drop(&mut self) {
         let mut shared = self.executor.shared();
-        shared.now.0 += 1;
+        shared.now.advance();
         let now = shared.now;
         shared.tasks.remove(&self.id);
         shared.lanes.entry(self.id.clone()).and_modify(|lane| (lane.running, lane.ended) = (None, now));

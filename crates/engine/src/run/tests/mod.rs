@@ -9,7 +9,8 @@ use tokio::time::sleep;
 use super::*;
 use crate::fake::{self, FakeHosts, FakeStore};
 use crate::files::MemoryFiles;
-use crate::memory::Hold;
+use crate::memory::{Hold, Memory};
+use crate::names::NodePath;
 use crate::report::State;
 
 const CLUSTER: &str = "clusters: {main: {kind: FakeCluster, spec: {provider: dc, pool: all}}}";

@@ -12,8 +12,8 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
-use super::executor::Tick;
-use super::guarded;
+use crate::guard::guarded;
+use crate::lane::Tick;
 
 /// How long a round waits for the first answer of a stage, and then for each next one.
 const FIRST_ANSWER: Duration = Duration::from_secs(1);

@@ -1,0 +1,67 @@
+//! A lane runs the steps of one target, in order. The executor keeps the lanes, and rounds read them.
+
+use tokio::time::Instant;
+
+use crate::names::{Name, NodePath};
+use crate::plan::{Impact, Remark, Target};
+use crate::report::StepLine;
+
+/// Counts the lanes that have ended, which orders them against queries without a clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tick(u64);
+
+impl Tick {
+    pub fn advance(&mut self) {
+        self.0 += 1;
+    }
+}
+
+/// A target, made unique in the orb.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LaneId {
+    Machine(Name),
+    Part(NodePath, String),
+}
+
+impl LaneId {
+    pub fn of(node: &NodePath, target: &Target) -> Self {
+        match target {
+            Target::Machine(name) => Self::Machine(name.clone()),
+            Target::Part(part) => Self::Part(node.clone(), part.clone()),
+        }
+    }
+
+    pub fn target(&self) -> Target {
+        match self {
+            Self::Machine(name) => name.into(),
+            Self::Part(_, part) => Target::part(part),
+        }
+    }
+}
+
+/// What a round may know of one lane.
+#[derive(Clone)]
+pub struct Lane {
+    /// Whose step ran last.
+    pub node: NodePath,
+    pub ended: Tick,
+    /// The step under way.
+    pub running: Option<Vec<StepLine>>,
+    pub failure: Option<Failure>,
+}
+
+impl Lane {
+    pub fn was_busy_since(&self, tick: Tick) -> bool {
+        self.running.is_some() || self.ended > tick
+    }
+}
+
+#[derive(Clone)]
+pub struct Failure {
+    pub remark: Remark,
+    pub impact: Impact,
+    pub attempts: u32,
+    pub retry_at: Instant,
+    /// Whether `retry_at` had come when the lanes were read.
+    pub is_due: bool,
+}
