@@ -9,6 +9,9 @@ use crate::names::{Name, PoolRef};
 use crate::plan::Goal;
 use crate::shell::Shell;
 
+/// On a host of a load balancer: a line `ROLE MACHINE ADDRESS` for each `host` and `backend` that it knows.
+pub const BALANCER_MEMBERS: &str = "/etc/orbiter/balancer/members";
+
 #[derive(Clone, Default)]
 pub struct Fleet {
     /// By provider. One that is missing could not be listed: its machines are unknown, not gone.
@@ -21,6 +24,15 @@ impl Fleet {
     pub fn pool(&self, pool: &PoolRef) -> Option<Vec<&Host>> {
         let machines = self.inventories.get(&pool.provider)?.machines.iter();
         Some(machines.filter(|machine| machine.pool == *pool).filter_map(|m| self.hosts.get(&m.name)).collect())
+    }
+
+    /// Whether a load balancer on a host that answers, and is not paused, has the machine among its back ends.
+    pub fn routes_to(&self, machine: &Name) -> bool {
+        let start = format!("backend {machine} ");
+        let live = self.hosts.values().filter(|host| !host.paused).filter_map(|host| host.facts());
+        let lists = live.filter_map(|facts| facts.files.get(BALANCER_MEMBERS)?.as_ref()?.content.as_deref());
+        lists.flat_map(str::lines).any(|line| line.starts_with(&start))
+            || self.inventories.values().any(|inventory| inventory.routed.contains(machine))
     }
 }
 
@@ -73,8 +85,8 @@ impl Host {
             Some(network) => {
                 let inside = self.facts()?.addresses.iter().filter(|own| network.contains(&own.addr()));
                 // A virtual address has a full-length prefix, and moves between machines.
-                let virtual_addresses = |own: &&ipnet::IpNet| own.prefix_len() == own.max_prefix_len();
-                inside.filter(|own| !virtual_addresses(own)).map(ipnet::IpNet::addr).next()
+                let is_virtual = |own: &&ipnet::IpNet| own.prefix_len() == own.max_prefix_len();
+                inside.filter(|own| !is_virtual(own)).map(ipnet::IpNet::addr).next()
             }
             None => machine.ssh.address.parse().ok().or_else(|| self.facts()?.ssh_address),
         }

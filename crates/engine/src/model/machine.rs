@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::{Fleet, Requests, Rollout, Wishes};
+use super::{Requests, Rollout, Wishes};
 use crate::names::{Name, PoolRef};
 use crate::secret::Secret;
 
@@ -34,20 +34,6 @@ pub struct Endpoint {
     pub port: u16,
     pub backend_port: u16,
     pub backend_pools: BTreeSet<Name>,
-}
-
-/// On a host of a load balancer: a line `ROLE MACHINE ADDRESS` for each `host` and `backend` that it knows.
-pub const BALANCER_MEMBERS: &str = "/etc/orbiter/balancer/members";
-
-impl Fleet {
-    /// Whether a load balancer on a host that answers, and is not paused, has the machine among its back ends.
-    pub fn routes_to(&self, machine: &Name) -> bool {
-        let start = format!("backend {machine} ");
-        let live = self.hosts.values().filter(|host| !host.paused).filter_map(|host| host.facts());
-        let lists = live.filter_map(|facts| facts.files.get(BALANCER_MEMBERS)?.as_ref()?.content.as_deref());
-        lists.flat_map(str::lines).any(|line| line.starts_with(&start))
-            || self.inventories.values().any(|inventory| inventory.routed.contains(machine))
-    }
 }
 
 /// What a provider found.
