@@ -47,8 +47,12 @@ pub fn entry(job: &Job, seen: &Memory, ledger: Ledger, report: Option<&Report>) 
     })
 }
 
+fn short_commit(job: &Job) -> &str {
+    job.commit.get(..7).unwrap_or(&job.commit)
+}
+
 fn subject(job: &Job, verb: &str) -> String {
-    let commit = job.commit.get(..7).unwrap_or(&job.commit);
+    let commit = short_commit(job);
     match &job.mode {
         Mode::Destroy(scope) => format!("{verb} destroying {scope} at {commit}"),
         Mode::Errand { cluster, .. } => format!("{verb} a command on {cluster} at {commit}"),
@@ -67,7 +71,7 @@ pub fn ending(job: &Job, finished: &[Finished]) -> String {
 }
 
 pub fn recording(job: &Job, report: &Report) -> String {
-    let commit = job.commit.get(..7).unwrap_or(&job.commit);
+    let commit = short_commit(job);
     let errors = report.errors.iter().map(|line| format!("error: {} {}: {}", line.node, line.target, line.message));
     message(job, format!("Record {commit} as {}", report.state.as_str()), errors.collect())
 }
