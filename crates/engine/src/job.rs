@@ -30,7 +30,8 @@ pub enum Mode {
     Daemon,
     /// Tears this node down and touches nothing else.
     Destroy(NodePath),
-    /// Takes the steps of this cluster and not of its workloads, and puts no commit in force.
+    /// A command such as `backup` or `restore`. Takes the steps of this cluster and not of its workloads, and puts no
+    /// commit in force.
     Errand {
         cluster: NodePath,
         /// Also the steps of the providers whose machines it needs.

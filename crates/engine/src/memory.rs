@@ -23,7 +23,7 @@ pub struct Memory {
     /// What a kind cannot observe, in a shape of its own, such as a cluster's birth.
     pub records: BTreeMap<NodePath, serde_json::Value>,
     pub ledger: Ledger,
-    /// The brake, by node path or machine name. Written without the lease.
+    /// The brake: each `orbiter pause`, by node path or machine name. Written without the lease.
     pub holds: BTreeMap<String, Hold>,
     /// The commit at which `destroy` was run on a node. The daemon leaves the node alone while that commit is in force.
     pub destroyed: BTreeMap<NodePath, String>,

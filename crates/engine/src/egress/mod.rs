@@ -77,7 +77,7 @@ impl Egress {
         Matcher::builder().all(proxy).no(self.no_proxy()).build().intercept(&url).is_some()
     }
 
-    /// Every HTTP client of the bastion starts here.
+    /// Every HTTP client of the bastion starts here, but for that of the Kubernetes API, which takes no proxy.
     pub fn client(&self) -> ClientBuilder {
         // It fails only if a provider is installed already.
         #[allow(deprecated, reason = "ring is the one TLS provider of this program")]

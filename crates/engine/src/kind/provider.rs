@@ -54,6 +54,6 @@ pub struct ProviderInput<'a> {
     pub env: &'a Env,
     pub goal: Goal,
     pub fleet: &'a Fleet,
-    /// By pool: those of the offer, and any other that a cluster still uses. A pool that is missing is free.
+    /// By pool, for each that a cluster uses, even one that left the offer. A pool that is missing is free.
     pub demands: &'a BTreeMap<Name, Demand>,
 }

@@ -20,7 +20,7 @@ const FILE_NAMES: [&str; 2] = ["orb.yml", "orb.yaml"];
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     Invalid(Vec<Mistake>),
-    /// The tree is valid as far as can be told, but these secrets did not open.
+    /// Why each secret did not open. It wins over mistakes, which may only follow from that.
     Sealed(Vec<String>),
 }
 
