@@ -4,12 +4,11 @@
 use std::collections::VecDeque;
 use std::error::Error;
 use std::future::poll_fn;
-use std::net::Ipv4Addr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use futures::FutureExt;
 use http::{Method, Request, Response};
 use hyper::body::Body as _;
@@ -17,17 +16,16 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use orbiter_engine::model::ApiAccess;
 use orbiter_engine::secret::{Secret, scrub};
-use orbiter_engine::shell::{Shell, Stream};
+use orbiter_engine::shell::Shell;
 use orbiter_engine::span::Span;
 use serde_json::Value;
-use tokio::net::TcpListener;
 use tokio::runtime;
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
 use crate::Kubeconfig;
+use crate::forward::with_loopback_port;
 use crate::route::{Link, Route};
 
 const MOST_KEPT: usize = 64;
@@ -94,31 +92,11 @@ impl Connection {
         if route.tunnels().is_empty() {
             return work(kubeconfig.direct()).await;
         }
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
-        let kubeconfig = kubeconfig.through_loopback(listener.local_addr()?.port());
         let open = || {
             let route = route.clone();
             async move { route.open().await }
         };
-        tokio::select! {
-            outcome = work(kubeconfig) => outcome,
-            failed = forward(listener, open) => failed.context("cannot forward to the API server"),
-        }
-    }
-}
-
-pub(crate) async fn forward<T, F>(listener: TcpListener, open: impl Fn() -> F) -> std::io::Result<T>
-where
-    F: Future<Output = anyhow::Result<Box<dyn Stream>>> + Send + 'static,
-{
-    let mut streams = JoinSet::new();
-    loop {
-        let ((mut near, _), opening) = (listener.accept().await?, open());
-        streams.spawn(async move {
-            near.set_nodelay(true)?;
-            let mut far = opening.await?;
-            anyhow::Ok(tokio::io::copy_bidirectional(&mut near, &mut far).await?)
-        });
+        with_loopback_port("the API server", open, |near| work(kubeconfig.through_loopback(near.port()))).await
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod client;
+mod forward;
 mod kubeconfig;
 mod objects;
 mod proxy;

@@ -1,6 +1,6 @@
 //! Reaching a Service: HTTP by way of the API server, or TCP from one of the cluster's machines.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -8,10 +8,9 @@ use futures::future::select_ok;
 use http::{Request, Response};
 use kube::client::Body;
 use serde_json::Value;
-use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use crate::client::forward;
+use crate::forward::with_loopback_port;
 use crate::objects::escape;
 use crate::{Address, Connection, Resource, explain};
 
@@ -83,11 +82,6 @@ impl Connection {
                 Ok(stream)
             }
         };
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
-        let near = listener.local_addr()?;
-        tokio::select! {
-            outcome = work(near) => outcome,
-            failed = forward(listener, open) => failed.context("cannot forward to the Service"),
-        }
+        with_loopback_port("the Service", open, work).await
     }
 }
