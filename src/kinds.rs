@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use orbiter_cluster::{external, kubeadm};
-use orbiter_engine::kind::{Adapter, Cluster, Provider, Registry, Workload, Workloads};
+use orbiter_engine::kind::{Cluster, Provider, Workload, Workloads};
+use orbiter_engine::tree::{Adapter, Registry};
 use orbiter_providers::{BalancerSpec, CloudBalancerSpec, CloudSpec, cloudscale, ec2, gce, local, static_provider};
 use orbiter_workloads::{app, helm, manifests, temporal, workspace};
 use schemars::JsonSchema;

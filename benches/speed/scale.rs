@@ -9,13 +9,13 @@ use std::process::Command;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use orbiter_engine::kind::{Env, HostInput, HostPlan, HostView, Hosts, Registry};
+use orbiter_engine::kind::{Env, HostInput, HostPlan, HostView, Hosts};
 use orbiter_engine::model::{Facts, Machine, SshAccess, Survey};
 use orbiter_engine::names::{MachineId, Name};
 use orbiter_engine::report::State;
 use orbiter_engine::run::{Engine, Job, Mode, Parts};
 use orbiter_engine::shell::Shell;
-use orbiter_engine::tree::{self, Source};
+use orbiter_engine::tree::{self, Registry, Source};
 use orbiter_host::SshHosts;
 use orbiter_repo::{Identity, Options, Repository, StateBranch, StateOptions};
 use orbiter_testkit::project::Project;

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use orbiter_engine::memory::{Hold, Store};
 use orbiter_engine::names::NodePath;
-use orbiter_engine::report;
 use orbiter_engine::span::Span;
 use orbiter_repo::{Commit, StateBranch, StateOptions};
 use serde_json::json;
@@ -97,7 +96,7 @@ async fn check_exists(key: &str, bastion: &Bastion, tip: &Commit, state: &StateB
 
 fn show(state: &StateBranch, json: bool) -> anyhow::Result<Exit> {
     let memory = state.memory();
-    let lines: Vec<_> = report::holds(&memory, Timestamp::now()).map(|line| printable(&line.message)).collect();
+    let lines: Vec<_> = memory.hold_notices(Timestamp::now()).map(|line| printable(&line.message)).collect();
     match json {
         true => print_json(&json!({"holds": memory.holds}))?,
         false if lines.is_empty() => print("nothing is paused")?,

@@ -4,7 +4,7 @@ use console::style;
 use jiff::Timestamp;
 use orbiter_engine::memory::Store;
 use orbiter_engine::names::NodePath;
-use orbiter_engine::report::{self, MessageLine};
+use orbiter_engine::report::MessageLine;
 use orbiter_repo::{StateBranch, StateOptions};
 use serde_json::json;
 
@@ -25,7 +25,7 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
         state.holder().map(|holder| format!("{holder} holds the lease")),
     ];
     let note = |message| MessageLine { node: NodePath::root(), target: String::new(), message };
-    report.notices.extend(notes.into_iter().flatten().map(note).chain(report::holds(&memory, Timestamp::now())));
+    report.notices.extend(notes.into_iter().flatten().map(note).chain(memory.hold_notices(Timestamp::now())));
 
     if json {
         let mut object = json!(report);

@@ -45,7 +45,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
             review.block(&root, format!("an orb that has taken off cannot be renamed; keep the name {}", old.name));
         }
         Ok(_) => {}
-        Err(_) if ["orb.yml", "orb.yaml"].iter().all(is_absent) => review.notice(&root, "", "the orb is new"),
+        Err(_) if tree::FILE_NAMES.iter().all(is_absent) => review.notice(&root, "", "the orb is new"),
         Err(error) => review.notice(&root, "", format!("all shows as new, since the base is not valid:\n{error}")),
     }
     review.secrets(&*base.files, files, dir)?;

@@ -18,7 +18,7 @@ use crate::names::{MachineId, Name, NodePath, OrbId, PoolRef};
 use crate::plan::{Action, Goal, Impact, Plan};
 use crate::secret::{Secret, SecretRef};
 use crate::shell::{Command, Output, Shell, Stream};
-use crate::tree::{self, Adapt, LoadError, Orb, Source};
+use crate::tree::{self, Adapt, LoadError, Orb, Registry, Source};
 use crate::yaml::At;
 
 pub fn name(text: &str) -> Name {

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::names::{MachineId, Name, NodePath, OrbId, PoolRef};
-use crate::report::Report;
+use crate::report::{MessageLine, Report};
 use crate::secret::{Cipher, Secret};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +60,19 @@ impl Memory {
 
     pub fn secret(&self, node: &NodePath, name: &str) -> Option<&Secret> {
         self.secrets.get(node)?.get(name)
+    }
+
+    /// A notice for each pause that is on at `now`.
+    pub fn hold_notices(&self, now: Timestamp) -> impl Iterator<Item = MessageLine> {
+        let messages = self.holds.keys().filter_map(move |key| self.describe_hold(key, now));
+        messages.map(|message| MessageLine { node: NodePath::root(), target: String::new(), message })
+    }
+
+    pub(crate) fn describe_hold(&self, key: &str, now: Timestamp) -> Option<String> {
+        let hold = self.holds.get(key).filter(|hold| hold.until.is_none_or(|end| now < end))?;
+        let until = hold.until.map(|end| format!(" until {end:.0}")).unwrap_or_default();
+        let argument = if key == NodePath::root().as_str() { String::new() } else { format!(" {key}") };
+        Some(format!("{key} is paused by {}{until}; run `orbiter resume{argument}`", hold.by))
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::memory::{Memory, Store};
 use crate::names::{Name, NodePath};
-use crate::secret::Cipher;
+pub use crate::report::Impact;
+use crate::report::{MessageLine, StepLine};
+use crate::secret::{Cipher, scrub};
 
 /// Whether a node or machine should exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,17 +52,6 @@ impl fmt::Display for Target {
             Self::Part(name) => name.fmt(f),
         }
     }
-}
-
-/// On a machine, anything but `Safe` must pass the gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Impact {
-    Safe,
-    /// Takes something out of service for a while.
-    Disruptive,
-    /// Removes something for good. The gate counts quorum as it will be without the machine.
-    Destructive,
 }
 
 /// One thing that a step does, as people read it.
@@ -256,5 +246,27 @@ impl Plan {
 impl Remark {
     pub fn new(node: &NodePath, target: impl Into<Target>, text: impl fmt::Display) -> Self {
         Self { node: node.clone(), target: target.into(), text: format!("{text:#}") }
+    }
+}
+
+impl StepLine {
+    /// A line per action.
+    pub fn all_of(step: &Step) -> Vec<Self> {
+        let mut note = step.note.as_deref().map(scrub);
+        let line = |action: &Action| Self {
+            node: step.node.clone(),
+            target: step.target.to_string(),
+            action: scrub(&action.text),
+            impact: action.impact,
+            diff: action.diff.as_deref().map(scrub),
+            note: note.take(),
+        };
+        step.actions.iter().map(line).collect()
+    }
+}
+
+impl From<&Remark> for MessageLine {
+    fn from(remark: &Remark) -> Self {
+        Self { node: remark.node.clone(), target: remark.target.to_string(), message: scrub(&remark.text) }
     }
 }

@@ -1,12 +1,8 @@
 //! The state of an orb as `--json`, `/status` and the state branch show it. All text in it is scrubbed.
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::memory::Memory;
 use crate::names::NodePath;
-use crate::plan::{Impact, Remark, Step};
-use crate::secret::scrub;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,6 +12,17 @@ pub enum State {
     Pending,
     Blocked,
     Failed,
+}
+
+/// On a machine, anything but `Safe` must pass the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Impact {
+    Safe,
+    /// Takes something out of service for a while.
+    Disruptive,
+    /// Removes something for good. The gate counts quorum as it will be without the machine.
+    Destructive,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,39 +81,4 @@ impl State {
             Self::Failed => "failed",
         }
     }
-}
-
-impl StepLine {
-    /// A line per action.
-    pub fn all_of(step: &Step) -> Vec<Self> {
-        let mut note = step.note.as_deref().map(scrub);
-        let line = |action: &crate::plan::Action| Self {
-            node: step.node.clone(),
-            target: step.target.to_string(),
-            action: scrub(&action.text),
-            impact: action.impact,
-            diff: action.diff.as_deref().map(scrub),
-            note: note.take(),
-        };
-        step.actions.iter().map(line).collect()
-    }
-}
-
-impl From<&Remark> for MessageLine {
-    fn from(remark: &Remark) -> Self {
-        Self { node: remark.node.clone(), target: remark.target.to_string(), message: scrub(&remark.text) }
-    }
-}
-
-/// A notice for each pause on the state branch that is on at `now`.
-pub fn holds(memory: &Memory, now: Timestamp) -> impl Iterator<Item = MessageLine> {
-    let messages = memory.holds.keys().filter_map(move |key| describe_hold(memory, key, now));
-    messages.map(|message| MessageLine { node: NodePath::root(), target: String::new(), message })
-}
-
-pub(crate) fn describe_hold(memory: &Memory, key: &str, now: Timestamp) -> Option<String> {
-    let hold = memory.holds.get(key).filter(|hold| hold.until.is_none_or(|end| now < end))?;
-    let until = hold.until.map(|end| format!(" until {end:.0}")).unwrap_or_default();
-    let argument = if key == NodePath::root().as_str() { String::new() } else { format!(" {key}") };
-    Some(format!("{key} is paused by {}{until}; run `orbiter resume{argument}`", hold.by))
 }

@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use orbiter_engine::files::{MemoryFiles, RepoPath};
-use orbiter_engine::kind::{Adapter, Env, Provider, ProviderView, Registry};
+use orbiter_engine::kind::{Env, Provider, ProviderView};
 use orbiter_engine::memory::Memory;
 use orbiter_engine::model::Machine;
 use orbiter_engine::names::{Name, OrbId, Owner};
-use orbiter_engine::tree::{self, LoadError, Source};
+use orbiter_engine::tree::{self, Adapter, LoadError, Registry, Source};
 
 pub fn name(text: &str) -> Name {
     text.parse().unwrap()

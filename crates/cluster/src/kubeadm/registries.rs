@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_artifacts::Mirror;
-use orbiter_engine::egress::read_cas;
 use orbiter_engine::model::FileWish;
 use orbiter_engine::secret::{Content, Secret, SecretRef};
-use orbiter_engine::tree::Adapt;
+use orbiter_engine::tree::{Adapt, read_cas};
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -3,7 +3,6 @@
 //! A process serves one orb, so one way is in force for all of it, as with the variables that it takes the place of.
 
 mod reply;
-mod spec;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +14,6 @@ use hyper_util::client::proxy::matcher::Matcher;
 use ipnet::IpNet;
 pub use reply::read_reply;
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy};
-pub use spec::{ProxySpec, read_cas};
 
 use crate::model::{FileWish, Wishes};
 use crate::secret::{Content, Secret};
@@ -31,10 +29,10 @@ static IN_FORCE: LazyLock<RwLock<Arc<Egress>>> = LazyLock::new(RwLock::default);
 /// Without a proxy, the process's own `https_proxy` and the like apply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Egress {
-    proxy: Option<Content>,
-    no_proxy: Vec<String>,
+    pub(crate) proxy: Option<Content>,
+    pub(crate) no_proxy: Vec<String>,
     /// In PEM.
-    cas: String,
+    pub(crate) cas: String,
 }
 
 impl Egress {

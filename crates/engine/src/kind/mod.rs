@@ -1,4 +1,4 @@
-//! The traits that kinds and stages implement, and the registry that finds a kind by its name.
+//! The traits that kinds and stages implement.
 //!
 //! Each follows one pattern: `query` does the I/O and returns a view; the view's `plan` is pure.
 
@@ -6,7 +6,6 @@ mod backups;
 mod cluster;
 mod hosts;
 mod provider;
-mod registry;
 mod workload;
 
 use std::path::PathBuf;
@@ -16,11 +15,12 @@ pub use backups::*;
 pub use cluster::*;
 pub use hosts::*;
 pub use provider::*;
-pub use registry::*;
 pub use workload::*;
 
 use crate::memory::Memory;
-use crate::names::Owner;
+use crate::mistake::Place;
+use crate::model::Flags;
+use crate::names::{NodePath, Owner};
 
 /// What every query and plan is given.
 #[derive(Clone)]
@@ -30,4 +30,15 @@ pub struct Env {
     /// May be lost at any time, and never holds a secret. Only steps write to it.
     pub cache_dir: PathBuf,
     pub now: jiff::Timestamp,
+}
+
+/// One adapted node.
+#[derive(Clone)]
+pub struct Entry<T> {
+    pub path: NodePath,
+    pub kind: String,
+    pub place: Place,
+    /// Its own and those it inherits.
+    pub flags: Flags,
+    pub node: T,
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Env;
+use super::{Entry, Env};
 use crate::mistake::Mistake;
 use crate::model::{ApiAccess, Blueprint};
 use crate::names::NodePath;
 use crate::plan::Plan;
-use crate::tree::Entry;
 
 /// `Any` lets the stage find what its own kinds know beyond their blueprints.
 pub trait Workload: Any + Send + Sync {

@@ -8,7 +8,6 @@ use crate::kind::{Env, WorkloadSet};
 use crate::model::{Flags, Machine};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::Goal;
-use crate::report::describe_hold;
 use crate::tree::Orb;
 
 pub struct Intent<'a> {
@@ -59,7 +58,7 @@ impl Intent<'_> {
     }
 
     fn hold(&self, key: &str) -> Option<Wait> {
-        describe_hold(&self.env.memory, key, self.env.now).map(Wait::Paused)
+        self.env.memory.describe_hold(key, self.env.now).map(Wait::Paused)
     }
 
     /// The pools that a cluster lists, and those it is remembered to use.

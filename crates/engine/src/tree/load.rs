@@ -5,17 +5,16 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::adapt::Loading;
-use super::{Adapt, Entry, Orb, Source, handover};
+use super::{Adapt, Adapter, Entry, Orb, Registry, Source, handover};
 use crate::egress::Egress;
 use crate::files::FileError;
-use crate::kind::{Adapter, Registry};
 use crate::mistake::{Mistake, Place};
 use crate::model::Flags;
 use crate::names::{Name, NodePath};
 use crate::secret::scrub;
 use crate::yaml::{self, At, Node};
 
-const FILE_NAMES: [&str; 2] = ["orb.yml", "orb.yaml"];
+pub const FILE_NAMES: [&str; 2] = ["orb.yml", "orb.yaml"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {

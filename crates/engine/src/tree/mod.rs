@@ -3,6 +3,8 @@
 mod adapt;
 mod handover;
 mod load;
+mod proxy;
+mod registry;
 mod source;
 mod template;
 #[cfg(test)]
@@ -12,15 +14,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use adapt::Adapt;
-pub use load::{LoadError, egress, load, orb_name};
+pub use load::{FILE_NAMES, LoadError, egress, load, orb_name};
+pub use proxy::{ProxySpec, read_cas};
+pub use registry::{Adapter, Registry};
 use schemars::JsonSchema;
 use serde::Deserialize;
 pub use source::Source;
 pub use template::isolate_templates;
 
-use crate::egress::{Egress, ProxySpec};
+use crate::egress::Egress;
+pub use crate::kind::Entry;
 use crate::kind::{Cluster, Provider, WorkloadEntry};
-use crate::mistake::Place;
 use crate::model::Flags;
 use crate::names::{Name, NodePath};
 use crate::secret::Secret;
@@ -45,17 +49,6 @@ pub struct Orb {
     pub machines: Vec<Name>,
     /// Kept so that the scrubber knows them for as long as the tree is in use.
     _secrets: Vec<Secret>,
-}
-
-/// One adapted node.
-#[derive(Clone)]
-pub struct Entry<T> {
-    pub path: NodePath,
-    pub kind: String,
-    pub place: Place,
-    /// Its own and those it inherits.
-    pub flags: Flags,
-    pub node: T,
 }
 
 /// The Orb's own `spec`, which every kind can read.

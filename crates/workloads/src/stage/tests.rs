@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use async_trait::async_trait;
 use orbiter_engine::files::MemoryFiles;
-use orbiter_engine::kind::{Cluster, ClusterView, Env, Registry, WorkloadSet, Workloads};
+use orbiter_engine::kind::{Cluster, ClusterView, Env, WorkloadSet, Workloads};
 use orbiter_engine::memory::{Acquired, Change, Memory, Store};
 use orbiter_engine::model::{ApiAccess, Fleet};
 use orbiter_engine::names::{NodePath, OrbId, Owner};
 use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
-use orbiter_engine::tree::{self, Source};
+use orbiter_engine::tree::{self, Registry, Source};
 use orbiter_testkit::control_plane::{ControlPlane, free_ports};
 
 use super::Stage;

@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::Egress;
+use super::Adapt;
+use crate::egress::Egress;
 use crate::secret::{Content, Secret, SecretRef};
-use crate::tree::Adapt;
 use crate::yaml::{At, OneOrMany, ScalarOr};
 
 const EXAMPLE: &str = "write it as http://proxy.example.org:3128";

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Cluster, Provider, Workload};
-use crate::tree::Adapt;
+use super::Adapt;
+use crate::kind::{Cluster, Provider, Workload};
 
 /// Parses one node, without I/O beyond the repository. `None` only after it has reported a mistake.
 pub type Adapter<T> = fn(&mut Adapt<'_>) -> Option<Arc<T>>;
