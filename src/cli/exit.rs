@@ -7,9 +7,10 @@ use orbiter_engine::names::NodePath;
 use orbiter_engine::report::{Report, State};
 use orbiter_engine::secret::scrub;
 use orbiter_engine::tree::LoadError;
+use orbiter_engine::words::count;
 use serde_json::json;
 
-use crate::view::{count, print_json};
+use crate::view::print_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {

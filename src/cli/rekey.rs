@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use orbiter_engine::names::{NodePath, SecretName};
 use orbiter_engine::tree::Orb;
+use orbiter_engine::words::count;
 use orbiter_repo::{Identity, Readership};
 use serde::Serialize;
 
 use super::Exit;
 use crate::bastion::Bastion;
-use crate::view::{count, print, print_json, printable};
+use crate::view::{print, print_json, printable};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

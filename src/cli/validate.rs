@@ -2,9 +2,11 @@
 
 use serde_json::json;
 
+use orbiter_engine::words::count;
+
 use super::Exit;
 use crate::bastion::Bastion;
-use crate::view::{count, print, print_json, printable};
+use crate::view::{print, print_json, printable};
 
 pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     let loaded = bastion.load_sealed(&bastion.draft().await?).await?;

@@ -46,6 +46,6 @@ impl Review<'_> {
 }
 
 fn sealed(files: &dyn Files, dir: &RepoPath) -> anyhow::Result<BTreeMap<SecretName, Vec<u8>>> {
-    let read = |name: SecretName| Ok((name.clone(), files.read(&dir.join(&format!("secrets/{name}.age"))?)?));
+    let read = |name: SecretName| Ok((name.clone(), files.read(&SecretFolder::path_in(dir, &name)?)?));
     SecretFolder::list_in(files, dir)?.into_iter().map(read).collect()
 }

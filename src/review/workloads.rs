@@ -8,14 +8,11 @@ use orbiter_engine::model::{Chart, Generator};
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::{Action, Impact};
 use orbiter_engine::tree::Orb;
-use orbiter_workloads::{Key, Stage, Usage, kind_of, pod_spec, usage};
+use orbiter_workloads::{Key, NEEDS_DESTROY, Stage, Usage, kind_of, pod_spec, usage};
 use serde_json::Value;
 
 use super::fields::{self, Fields};
 use super::{Review, pairs};
-
-/// An annotation that says why an object outlasts its manifest.
-const NEEDS_DESTROY: &str = "orbiter/needs-destroy";
 
 /// One cluster, as one tree has it.
 #[derive(Default)]

@@ -6,9 +6,10 @@ use orbiter_engine::mistake::Mistake;
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::Impact;
 use orbiter_engine::report::Report;
+use orbiter_engine::words::count;
 
+use super::printable;
 use super::tree::totals;
-use super::{count, printable};
 
 /// GitHub takes 65,536 characters.
 const LONGEST: usize = 60_000;

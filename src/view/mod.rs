@@ -39,8 +39,3 @@ pub fn shorten(text: &str, limit: usize) -> String {
     let line = text.replace(char::is_control, " ");
     if line.chars().count() <= limit { line } else { line.chars().take(limit - 1).chain(['…']).collect() }
 }
-
-/// `1 step`, `2 steps`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}

@@ -6,8 +6,9 @@ use console::{Style, measure_text_width, pad_str};
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::Impact;
 use orbiter_engine::report::{NodeLine, Report, StepLine};
+use orbiter_engine::words::count;
 
-use super::{count, printable};
+use super::printable;
 
 const WIDEST_TARGETS: usize = 24;
 const LONGEST_JOINED: usize = 72;

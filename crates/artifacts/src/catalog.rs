@@ -31,7 +31,6 @@ pub enum Source {
 pub enum Program {
     Kubeadm,
     Kubelet,
-    Kubectl,
     Etcdutl,
 }
 
@@ -40,7 +39,6 @@ impl Program {
         match self {
             Self::Kubeadm => "kubeadm",
             Self::Kubelet => "kubelet",
-            Self::Kubectl => "kubectl",
             Self::Etcdutl => "etcdutl",
         }
     }

@@ -26,4 +26,5 @@ pub mod span;
 pub mod stored;
 pub mod text;
 pub mod tree;
+pub mod words;
 pub mod yaml;

@@ -13,3 +13,4 @@ pub mod s3;
 pub mod states;
 
 pub use machines::Machines;
+pub mod steps;

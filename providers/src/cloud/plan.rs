@@ -11,6 +11,7 @@ use orbiter_engine::kind::{ProviderInput, ProviderView};
 use orbiter_engine::model::{Demand, Inventory, Machine, Power, Requests, SshAccess, Wishes};
 use orbiter_engine::names::{Name, NodePath, PoolRef};
 use orbiter_engine::plan::{Action, Goal, Impact, Outlook, Plan, Reason, Target};
+use orbiter_engine::words;
 
 use super::ensure::Machines;
 use super::journal::{self, Verb};
@@ -19,7 +20,6 @@ use super::parts::{Change, Pending};
 use super::spec::Cloud;
 use super::{Key, Layout, Needs, Server, State, Tier};
 use crate::pools::{self, Decision, Instance};
-use crate::spec::count_of_machines;
 
 enum Waiting {
     Part(Pending),
@@ -82,7 +82,7 @@ impl ProviderView for CloudView {
     fn plan(&self, input: &ProviderInput<'_>) -> Plan {
         let (cloud, mut plan) = (self.cloud(), Plan::default());
         let node = &cloud.node;
-        plan.summary(node, format!("{} in {}", count_of_machines(self.live().count()), cloud.region.name));
+        plan.summary(node, format!("{} in {}", words::count(self.live().count(), "machine"), cloud.region.name));
         let mut decision = self.decide(input);
 
         let mut layout = Layout::new(&self.listing.parts);

@@ -8,12 +8,12 @@ use orbiter_engine::kind::{ProviderInput, ProviderView};
 use orbiter_engine::model::{Inventory, Machine, SshAccess, Wishes};
 use orbiter_engine::names::{Name, NodePath, PoolRef};
 use orbiter_engine::plan::{Action, Goal, Impact, Outlook, Plan, Reason, Target};
+use orbiter_engine::words;
 
 use super::lab::LabMachine;
 use super::observe::LocalView;
 use super::{ensure, lab};
 use crate::pools::{self, Change, Driver, Instance};
-use crate::spec::count_of_machines;
 
 enum Waiting {
     LabNotReady(Change),
@@ -55,7 +55,7 @@ impl ProviderView for LocalView {
         let (node, mut plan) = (&self.spec.node, Plan::default());
         let mut decision = pools::decide(&self.spec.name, &self.spec.pools, &self.machines, input);
         let place = self.network.map(|network| format!(" in {network}")).unwrap_or_default();
-        plan.summary(node, format!("{}{place}", count_of_machines(self.machines.len())));
+        plan.summary(node, format!("{}{place}", words::count(self.machines.len(), "machine")));
 
         let boots = |(_, change): &(_, Change)| !matches!(change, Change::Delete { .. });
         if input.goal == Goal::Absent {

@@ -91,8 +91,3 @@ pub fn known_pools(adapt: &mut Adapt<'_>, offer: Option<&Offer>, names: &[At<Nam
     }
     names.iter().map(|name| name.value.clone()).collect()
 }
-
-/// `1 machine`, `5 machines`.
-pub fn count_of_machines(count: usize) -> String {
-    format!("{count} machine{}", if count == 1 { "" } else { "s" })
-}

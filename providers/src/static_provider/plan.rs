@@ -8,9 +8,9 @@ use orbiter_engine::kind::{ProviderInput, ProviderView};
 use orbiter_engine::model::{Demand, Host, Inventory, Wishes};
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::{Goal, Outlook, Plan, Reason};
+use orbiter_engine::words;
 
 use super::Listing;
-use crate::spec::count_of_machines;
 
 impl ProviderView for Listing {
     fn inventory(&self) -> Inventory {
@@ -23,7 +23,7 @@ impl ProviderView for Listing {
 
     fn plan(&self, input: &ProviderInput<'_>) -> Plan {
         let mut plan = self.traffic.plan(input);
-        plan.summary(&self.node, count_of_machines(self.machines.len()));
+        plan.summary(&self.node, words::count(self.machines.len(), "machine"));
         for host in self.machines.iter().filter_map(|machine| input.fleet.hosts.get(&machine.name)) {
             if let Some(reason) = Irreplaceable::of(host, input) {
                 plan.wait(&self.node, host.name(), &reason);

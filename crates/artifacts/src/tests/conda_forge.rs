@@ -69,11 +69,9 @@ async fn the_images_are_those_that_kubeadm_asks_for() {
 
 #[tokio::test]
 async fn the_binaries_run_on_the_host() {
-    for (program, arguments, expected) in [
-        (Program::Kubelet, &["--version"][..], "v1.34.3"),
-        (Program::Kubectl, &["version", "--client"], "v1.34.3"),
-        (Program::Etcdutl, &["version"], "3.5.16"),
-    ] {
+    for (program, arguments, expected) in
+        [(Program::Kubelet, &["--version"][..], "v1.34.3"), (Program::Etcdutl, &["version"], "3.5.16")]
+    {
         let binary = shared().fetch(&catalog(SOURCE, "1.34.3").binary(program), &drop).await.unwrap();
         assert!(output(Command::new(binary.path).args(arguments)).contains(expected), "{program:?}");
     }

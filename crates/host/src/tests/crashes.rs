@@ -22,7 +22,7 @@ impl Rig {
         let steps = self.plan(wishes).await.plan.steps;
         self.run(&format!("echo {program} >/run/fuse"));
         for step in steps {
-            if (step.work)(StepContext::new(Arc::new(NoStore), drop)).await.is_err() {
+            if (step.work)(steps::context()).await.is_err() {
                 break;
             }
         }

@@ -106,7 +106,7 @@ async fn a_plan_is_not_carried_out_on_another_installation() {
     rig.converge(&Wishes::default()).await;
     let step = rig.plan(&with_files(&[("/a", "1")])).await.plan.steps.remove(0);
     rig.machines.wipe("m1");
-    assert_fails((step.work)(StepContext::new(Arc::new(NoStore), drop)).await, "mark changed");
+    assert_fails((step.work)(steps::context()).await, "mark changed");
     assert_eq!(rig.machines.read("m1", "/a"), None);
 
     rig.machines.write("m1", crate::records::MARK, "{");

@@ -12,15 +12,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
 use orbiter_engine::kind::{Env, HostInput, HostPlan, HostView, Hosts};
-use orbiter_engine::memory::{Acquired, Change, Memory, Store};
+use orbiter_engine::memory::Memory;
 use orbiter_engine::model::{Demand, FileWish, Host, Machine, Power, Sight, SshAccess, Survey, Wishes};
 use orbiter_engine::names::{NodePath, OrbId, Owner, PoolRef};
-use orbiter_engine::plan::{Goal, StepContext};
+use orbiter_engine::plan::Goal;
 use orbiter_engine::secret::Content;
 use orbiter_engine::shell::{Command, Shell};
-use orbiter_testkit::{Machines, hostile};
+use orbiter_testkit::{Machines, hostile, steps};
 use proptest::strategy::Strategy;
 
 use crate::SshHosts;
@@ -92,7 +91,7 @@ impl Rig {
         anyhow::ensure!(plan.errors.is_empty(), "{}", plan.errors[0].text);
         let mut done = Vec::new();
         for step in plan.steps {
-            (step.work)(StepContext::new(Arc::new(NoStore), drop)).await?;
+            (step.work)(steps::context()).await?;
             done.extend(step.actions.into_iter().map(|action| action.text));
         }
         Ok(done)
@@ -146,35 +145,5 @@ async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     while !holds().await {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-}
-
-/// The hosts stage remembers nothing on the state branch.
-struct NoStore;
-
-#[async_trait]
-impl Store for NoStore {
-    fn memory(&self) -> Arc<Memory> {
-        unreachable!()
-    }
-
-    async fn refresh(&self) -> anyhow::Result<bool> {
-        unreachable!()
-    }
-
-    async fn acquire(&self, _: &str, _: Change) -> anyhow::Result<Acquired> {
-        unreachable!()
-    }
-
-    async fn change(&self, _: &str, _: Change) -> anyhow::Result<()> {
-        unreachable!()
-    }
-
-    async fn release(&self, _: &str, _: Change) -> anyhow::Result<()> {
-        unreachable!()
-    }
-
-    async fn lease_lost(&self) -> String {
-        unreachable!()
     }
 }

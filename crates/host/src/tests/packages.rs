@@ -56,7 +56,7 @@ async fn the_holder_of_a_package_lock_is_named_and_waited_for() {
         assert!(remark.text.contains("socat") && remark.text.contains(lock) && outlook == Outlook::Soon, "{remark:?}");
 
         // A step that was planned before the lock was taken waits too.
-        let mut work = (early.work)(StepContext::new(Arc::new(NoStore), drop));
+        let mut work = (early.work)(steps::context());
         assert!(tokio::time::timeout(Duration::from_secs(3), &mut work).await.is_err());
         rig.run("systemctl is-active holder; systemctl stop holder; systemctl reset-failed");
         work.await.unwrap();

@@ -40,7 +40,7 @@ fn apply(shell: &Arc<LocalShell>, inventory: &mut Inventory, changes: Vec<Change
     batch.changes.iter().for_each(|change| change.record(inventory));
     let owner = Owner { id: "0a".parse().unwrap(), name: "test".parse().unwrap() };
     let job = Job { shell: shell.clone(), owner, machine: None, check: None };
-    futures::executor::block_on(job.apply(batch, StepContext::new(Arc::new(NoStore), drop))).unwrap();
+    futures::executor::block_on(job.apply(batch, steps::context())).unwrap();
     assert_eq!(
         serde_json::from_slice::<Inventory>(&fs::read(shell.records.join("host/inventory")).unwrap()).unwrap(),
         *inventory

@@ -41,7 +41,7 @@ impl Upstream {
         let [ours, official] =
             [Source::CondaForge, Source::Upstream].map(|s| Artifacts::from(s).catalog(parsed, machine));
         let cache = Cache::new(&shared_cache_dir()?);
-        for program in [Program::Kubeadm, Program::Kubelet, Program::Kubectl] {
+        for program in [Program::Kubeadm, Program::Kubelet] {
             let binary = cache.fetch(&ours.binary(program), &drop).await?;
             self.mirror.release(version, program.name(), &fs::read(binary.path)?);
         }

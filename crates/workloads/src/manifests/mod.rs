@@ -8,6 +8,7 @@ use orbiter_engine::files::RepoPath;
 use orbiter_engine::kind::Workload;
 use orbiter_engine::model::{Generator, Manifest};
 use orbiter_engine::tree::Adapt;
+use orbiter_engine::words::count;
 use orbiter_engine::yaml::At;
 
 use crate::common::workload_spec;
@@ -48,8 +49,7 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<dyn Workload>> {
         let suggestion = "add a .yaml, .yml or .json file with one, or remove the workload";
         node.mistake(&spec.path.place, format!("{path} holds no object"), suggestion);
     }
-    let count = blueprint.manifests.len();
-    Some(workload(format!("{count} object{}", if count == 1 { "" } else { "s" }), blueprint))
+    Some(workload(count(blueprint.manifests.len(), "object"), blueprint))
 }
 
 fn is_manifest(path: &str) -> bool {

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_engine::kind::Validation;
 use orbiter_engine::mistake::Mistake;
+use orbiter_engine::words::table;
 use serde_json::Value;
 
 use super::Amounts;
 use super::demand::{Setting, has_ended};
 use super::pod::Admission;
 use crate::object::{HOOK, Json, Key, Object, Quantity, Role, pod_spec};
-use crate::table::table;
 
 const RUNTIME_CLASS: &str = "RuntimeClass.node.k8s.io";
 const UNSET_ADVICE: &str = "set it, or give the Workspace `defaultRequests`";

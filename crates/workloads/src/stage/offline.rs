@@ -9,6 +9,7 @@ use futures::future::join_all;
 use orbiter_engine::kind::{Validation, WorkloadEntry, WorkloadSet};
 use orbiter_engine::mistake::Mistake;
 use orbiter_engine::model::{Chart, Generator, Origin};
+use orbiter_engine::words::table;
 use orbiter_kube::Catalog;
 use serde::Serialize;
 use serde_json::Value;
@@ -19,7 +20,6 @@ use crate::helm::cache;
 use crate::helm::program::Subject;
 use crate::object::{Json, Object};
 use crate::quota;
-use crate::table::table;
 
 #[derive(Serialize)]
 pub struct Rendered {

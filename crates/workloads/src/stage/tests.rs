@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use async_trait::async_trait;
 use orbiter_engine::files::MemoryFiles;
 use orbiter_engine::kind::{Cluster, ClusterView, Env, WorkloadSet, Workloads};
-use orbiter_engine::memory::{Acquired, Change, Memory, Store};
+use orbiter_engine::memory::Memory;
 use orbiter_engine::model::{ApiAccess, Fleet};
 use orbiter_engine::names::{NodePath, OrbId, Owner};
-use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_engine::tree::{self, Registry, Source};
 use orbiter_testkit::control_plane::{ControlPlane, free_ports};
+use orbiter_testkit::steps;
 
 use super::Stage;
 
-/// Stands in for the parts of the engine that workloads never use.
+/// A cluster that only holds workloads.
 struct Unused;
 
 #[async_trait]
@@ -27,33 +27,6 @@ impl Cluster for Unused {
     }
 
     fn kubeconfig(&self, _: &Env, _: &Fleet, _: std::time::Duration) -> anyhow::Result<Secret> {
-        unreachable!()
-    }
-}
-
-#[async_trait]
-impl Store for Unused {
-    fn memory(&self) -> Arc<Memory> {
-        unreachable!()
-    }
-
-    async fn refresh(&self) -> anyhow::Result<bool> {
-        unreachable!()
-    }
-
-    async fn acquire(&self, _: &str, _: Change) -> anyhow::Result<Acquired> {
-        unreachable!()
-    }
-
-    async fn change(&self, _: &str, _: Change) -> anyhow::Result<()> {
-        unreachable!()
-    }
-
-    async fn release(&self, _: &str, _: Change) -> anyhow::Result<()> {
-        unreachable!()
-    }
-
-    async fn lease_lost(&self) -> String {
         unreachable!()
     }
 }
@@ -121,7 +94,7 @@ async fn objects_and_helm_go_through_a_tunnel_and_through_the_next_when_it_dies(
         let workload = format!("a: {{kind: HelmRelease, spec: {{chart: chart, values: {{by: {by}}}}}}}");
         let set = load("{}", &workload, files.clone()).unwrap();
         for step in stage.query(&env, &api, &set).await.unwrap().plan(&env, &set).steps {
-            (step.work)(StepContext::new(Arc::new(Unused), drop)).await.unwrap();
+            (step.work)(steps::context()).await.unwrap();
         }
         assert_eq!(cluster.get("default", "configmap/tunnelled")["data"]["by"], by);
         let opened = tunnel.opened.load(Ordering::Relaxed);

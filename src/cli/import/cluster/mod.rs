@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use orbiter_cluster::kubeadm::adopt::{ControlPlane, Draft};
 use orbiter_engine::model::Facts;
 use orbiter_engine::names::Name;
+use orbiter_engine::words::count;
 use serde_json::{Map, Value, json};
 
 use self::login::Destination;
@@ -19,7 +20,7 @@ use super::outcome::{mistakes_in, print_list};
 use crate::bastion::Bastion;
 use crate::cli::exit::Usage;
 use crate::cli::{Exit, Global};
-use crate::view::{count, print, print_json};
+use crate::view::{print, print_json};
 
 const PROVIDER: &str = "dc";
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 use orbiter_engine::model::{Health, Opening, PoolNeed, Standing};
+use orbiter_engine::words;
 
 use super::Planner;
 use super::lineup::Lineup;
@@ -96,7 +97,7 @@ impl Planner<'_> {
         let (count, wanted) = (roster.members().count(), self.config.version);
         self.out.summary = match roster.members().filter_map(Seat::version).filter(|version| *version != wanted).min() {
             Some(version) => format!("{version} → {wanted}"),
-            None => format!("{wanted}, {count} node{}", if count == 1 { "" } else { "s" }),
+            None => format!("{wanted}, {}", words::count(count, "node")),
         };
     }
 }

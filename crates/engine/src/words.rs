@@ -1,6 +1,11 @@
-//! Text in aligned columns.
+//! Small pieces of the text that people read.
 
-/// A line per row, with no newline at the end.
+/// Such as `1 machine` or `2 machines`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Aligned columns: a line per row, with no newline at the end.
 pub fn table<const N: usize>(indent: &str, rows: &[[String; N]]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
     let widths: [usize; N] = std::array::from_fn(width);
