@@ -128,7 +128,9 @@ fn bad_input_and_a_wrong_key_write_nothing() {
     project.write("orb.yml", "# not committed\n");
     import(&project, &tree, &[]).exits(2).says("not committed");
     assert_eq!(project.read("orb.yml"), "# not committed\n");
+    project.write("orb.new", "a draft");
     import(&project, &tree, &["--force"]).exits(0).says("needs the master key");
+    assert_eq!(project.read("orb.new"), "a draft");
 }
 
 #[test]

@@ -111,12 +111,14 @@ impl WorkTree {
         Ok(self.on_disk(&resolve(self, path)?.0))
     }
 
-    /// Gives a file new content, whole or not at all, and keeps its mode.
-    pub fn rewrite(&self, path: &RepoPath, content: &[u8]) -> anyhow::Result<()> {
+    /// Whole or not at all. A file that is there already keeps its mode.
+    pub fn write(&self, path: &RepoPath, content: &[u8]) -> anyhow::Result<()> {
         let place = self.locate(path)?;
         let write = || {
-            let staged = stage(folder_of(&place), content, 0o600)?;
-            staged.as_file().set_permissions(fs::metadata(&place)?.permissions())?;
+            fs::create_dir_all(folder_of(&place))?;
+            let kept = fs::metadata(&place).map(|old| old.permissions()).ok();
+            let staged = stage(folder_of(&place), content, if kept.is_some() { 0o600 } else { 0o666 })?;
+            kept.map_or(Ok(()), |kept| staged.as_file().set_permissions(kept))?;
             staged.persist(&place).map(drop).map_err(|failure| failure.error)
         };
         write().map_err(|error| anyhow::anyhow!("cannot write {path}: {}", check_permissions(error)))

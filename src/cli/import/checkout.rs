@@ -1,8 +1,6 @@
 //! The checkout that an import writes to.
 
-use std::fs;
-
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use orbiter_engine::files::{Files, RepoPath};
 use orbiter_engine::names::Name;
 use orbiter_engine::yaml;
@@ -56,18 +54,10 @@ impl<'a> Checkout<'a> {
         let identity_path = global.identity_path()?;
         let (identity, _) = Identity::load_or_create(&identity_path)?;
         tracing::info!("The secrets are for the identity {}. Keep a copy of it.", identity_path.display());
-        self.write(&path, &init::recipients_of(&identity))
+        self.work_tree.write(&path, init::recipients_of(&identity).as_bytes())
     }
 
     pub fn write_tree(&self, text: &str) -> anyhow::Result<()> {
-        self.write(&self.tree_path, text)
-    }
-
-    fn write(&self, path: &RepoPath, text: &str) -> anyhow::Result<()> {
-        let place = self.work_tree.locate(path)?;
-        let staged = place.with_extension("new");
-        let folder = place.parent().map_or(Ok(()), fs::create_dir_all);
-        let written = folder.and_then(|()| fs::write(&staged, text)).and_then(|()| fs::rename(&staged, &place));
-        written.with_context(|| format!("cannot write {path}"))
+        self.work_tree.write(&self.tree_path, text.as_bytes())
     }
 }

@@ -45,7 +45,7 @@ pub async fn run(bastion: &Bastion, name: &str, key: &str, json: bool) -> anyhow
     spot.path.push(key.into());
     let edited = edit::set(&files.read(&spot.file)?, &spot.path, &time.to_string());
     let edited = edited.map_err(|refusal| by_hand(format!("cannot edit {}: {refusal}", spot.file)))?;
-    work_tree.rewrite(&spot.file, edited.as_bytes())?;
+    work_tree.write(&spot.file, edited.as_bytes())?;
     tokio::time::sleep(Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default()).await;
 
     if json {
