@@ -87,7 +87,7 @@ fn the_master_key_turns_secrets_into_age_files() {
         project.git(&["init", "--quiet"]);
         project.write(
             "../key",
-            if option == "--orbconfig" { format!("masterkey: |\n  {key}\n") } else { format!("{key}\n") },
+            if option == "--orbconfig" { format!("masterkey: |\n  {key}\n") } else { format!("\u{feff}{key}\r\n") },
         );
         let run = import(&project, &static_tree(BALANCERS[2], value), &[option, "../key"]).exits(0);
         assert!(!run.output().contains(plain) && !run.output().contains(key));

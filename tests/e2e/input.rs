@@ -147,6 +147,8 @@ fn what_cannot_be_read_names_its_place_and_cause() {
     for (path, content, cause) in [
         ("values.yml", "color: red\n---\ncolor: blue\n", "values.yml:3:1: a second YAML document"),
         ("values.yml", "tag: 1.30\n", "put it in quotes"),
+        ("motd.j2", "{{\u{a0}greeting }}", "no-break spaces on this line"),
+        ("清单/größe.yml", &OBJECTS.replace("NAME", "plain").replace("Map", "map"), "write ConfigMap"),
         ("orb.yml", &TREE.replace("values.yml", "values.yaml"), "values.yaml does not exist; did you mean values.yml?"),
         ("orb.yml", &TREE.replace("yml.j2", "yaml.j2"), "did you mean teile/zürich.yml.j2?"),
         ("orb.yml", &TREE.replace("teile/", "teile\\"), "did you mean teile/zürich.yml.j2?"),

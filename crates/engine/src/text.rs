@@ -34,6 +34,11 @@ pub fn needs_decoding(bytes: &[u8]) -> bool {
     Encoding::for_bom(bytes).is_some() || unmarked_encoding(bytes) != UTF_8
 }
 
+/// Whether it holds what word processors and web pages put in place of plain quotes and spaces.
+pub fn is_typeset(line: &str) -> bool {
+    line.contains(['\u{a0}', '“', '”', '‘', '’'])
+}
+
 /// YAML's rule: a file starts with an ASCII character, whose zero byte gives UTF-16 away.
 fn unmarked_encoding(bytes: &[u8]) -> &'static Encoding {
     match bytes {

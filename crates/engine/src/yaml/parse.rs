@@ -128,7 +128,7 @@ impl Builder {
             "remove the byte order mark, which joining two files leaves behind"
         } else if line.starts_with("```") {
             "remove the Markdown fence"
-        } else if text.lines().take(place.line).any(|line| line.contains(['\u{a0}', '“', '”', '‘', '’'])) {
+        } else if text.lines().take(place.line).any(crate::text::is_typeset) {
             "replace the typographic quotes or no-break spaces here or above with plain ones"
         } else {
             "check the indentation, quotes and brackets here and just above"

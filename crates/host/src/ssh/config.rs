@@ -156,6 +156,11 @@ impl SshConfig {
             "{} has a byte order mark or is UTF-16, which ssh cannot read; save it as UTF-8 without the mark",
             file.display()
         );
+        ensure!(
+            bytes.contains(&b'\n') || !bytes.trim_ascii().contains(&b'\r'),
+            "{} ends its lines with carriage returns alone, which ssh cannot read; save it with line feeds",
+            file.display()
+        );
         let (mut applies, mut found) = (true, false);
         for line in String::from_utf8_lossy(&bytes).lines().map(str::trim).filter(|line| !line.starts_with('#')) {
             let (keyword, rest) = line.split_once([' ', '\t', '=']).unwrap_or((line, ""));

@@ -6,7 +6,7 @@ use orbiter_engine::model::Manifest;
 use orbiter_engine::yaml::{self, Node, Value as Yaml};
 use serde_json::Value;
 
-use super::{Json, fields, kind_of, marks};
+use super::{Json, fields, kind_of, marks, scope};
 use crate::common::{DnsLabel, manifest};
 
 /// What the server writes, and `kubectl get -o yaml` leaves in a copy.
@@ -113,6 +113,11 @@ fn check(node: &Node, body: &Value, mistakes: &mut Vec<Mistake>) {
     let kind = kind_of(body);
     if kind.ends_with(".kustomize.config.k8s.io") {
         return report(&[], "a kustomization lies among plain manifests", "set `path` to the folder that holds it");
+    }
+    // Offline, it would pass for a custom kind, and so get past the quota.
+    if let Some(known) = scope::built_in(&kind).filter(|known| *known != kind) {
+        let spelling = known.split('.').next().unwrap_or(known);
+        return report(&["kind"], "Kubernetes spells this kind otherwise", &format!("write {spelling}"));
     }
     let name = body["metadata"]["name"].text();
     if ["", ".", ".."].contains(&name) || name.contains(['/', '%']) {

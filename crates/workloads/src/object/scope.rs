@@ -8,6 +8,12 @@ use orbiter_kube::Catalog;
 use super::{defined_kind, kind_of};
 
 const CLUSTER_WIDE: &str = include_str!("cluster-wide-kinds.txt");
+const NAMESPACED: &str = include_str!("namespaced-kinds.txt");
+
+/// How Kubernetes spells a kind of its own that is given in any case.
+pub fn built_in(kind: &str) -> Option<&'static str> {
+    CLUSTER_WIDE.lines().chain(NAMESPACED.lines()).find(|known| known.eq_ignore_ascii_case(kind))
+}
 
 pub struct Scopes<'a> {
     catalog: &'a Catalog,

@@ -11,10 +11,8 @@ pub struct MasterKey([u8; 32]);
 
 impl MasterKey {
     /// Line feeds at either end do not count, and zeros fill the rest.
-    pub fn new(mut bytes: &[u8]) -> Option<Self> {
-        while let Some(rest) = bytes.strip_prefix(b"\n").or_else(|| bytes.strip_suffix(b"\n")) {
-            bytes = rest;
-        }
+    pub fn new(text: &str) -> Option<Self> {
+        let bytes = text.trim_matches('\n').as_bytes();
         let mut key = [0; 32];
         key.get_mut(..bytes.len())?.copy_from_slice(bytes);
         (!bytes.is_empty()).then_some(Self(key))
@@ -28,7 +26,9 @@ impl MasterKey {
         Decryptor::<Aes256>::new(&self.0.into(), &(*iv).into()).decrypt(text);
         // The format has no other check.
         let secret = Secret::new(text);
-        secret.expose_text().map_err(|_| ("the master key does not open this secret", "use the key of this orb"))?;
+        secret.expose_text().map_err(|_| {
+            ("the master key does not open this secret", "use the key of this orb, with no space added")
+        })?;
         Ok(secret)
     }
 }

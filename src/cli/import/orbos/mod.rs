@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use orbiter_engine::names::Name;
+use orbiter_engine::text;
 use orbiter_engine::tree::LoadError;
 use orbiter_engine::yaml::{self, Node};
 use serde_json::json;
@@ -107,13 +108,15 @@ fn parse(file: &Path) -> anyhow::Result<Node> {
 }
 
 fn master_key(args: &Args) -> anyhow::Result<Option<MasterKey>> {
-    let bytes = match (&args.master_key_file, &args.orbconfig) {
-        (Some(file), _) => read(file)?,
+    let key = match (&args.master_key_file, &args.orbconfig) {
+        (Some(file), _) => {
+            text::decode(&read(file)?).map_err(|error| Usage(format!("{}: {error}", file.display())))?.into_owned()
+        }
         (None, Some(file)) => {
             let missing = || Usage(format!("{} has no `masterkey`; name the orbconfig of this orb", file.display()));
-            parse(file)?.get("masterkey").and_then(Node::text).ok_or_else(missing)?.into()
+            parse(file)?.get("masterkey").and_then(Node::text).ok_or_else(missing)?.to_owned()
         }
         (None, None) => return Ok(None),
     };
-    Ok(Some(MasterKey::new(&bytes).ok_or_else(|| Usage("a master key has 1 to 32 bytes; check the file".to_owned()))?))
+    Ok(Some(MasterKey::new(&key).ok_or_else(|| Usage("a master key has 1 to 32 bytes; check the file".to_owned()))?))
 }

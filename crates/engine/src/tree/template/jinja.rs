@@ -53,7 +53,15 @@ impl Job {
                 (format!("`{culprit}` is undefined"), suggestion)
             }
             ErrorKind::OutOfFuel => (format!("the template runs over {FUEL} steps"), "shorten its loops".to_owned()),
-            kind => (format!("{kind}: {}", error.detail().unwrap_or(culprit)), "correct the template".to_owned()),
+            kind => {
+                let line = error.line().and_then(|number| self.template.lines().nth(number.checked_sub(1)?));
+                let suggestion = if kind == ErrorKind::SyntaxError && line.is_some_and(crate::text::is_typeset) {
+                    "correct the template; it may be the typographic quotes or no-break spaces on this line"
+                } else {
+                    "correct the template"
+                };
+                (format!("{kind}: {}", error.detail().unwrap_or(culprit)), suggestion.to_owned())
+            }
         };
         Fault { line: error.line().unwrap_or(1), message, suggestion }
     }
