@@ -46,7 +46,10 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
         }
         Ok(_) => {}
         Err(_) if tree::FILE_NAMES.iter().all(is_absent) => review.notice(&root, "", "the orb is new"),
-        Err(error) => review.notice(&root, "", format!("all shows as new, since the base is not valid:\n{error}")),
+        Err(error) => {
+            review.notice(&root, "", format!("all shows as new, since the base is not valid:\n{error}"));
+            review.step(&root, "", Action::new(Impact::Destructive, "remove what is left out, which cannot be shown"));
+        }
     }
     review.secrets(&*base.files, files, dir)?;
     let orb =

@@ -9,9 +9,9 @@ use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::{Action, Impact};
 use orbiter_engine::tree::Orb;
 use orbiter_workloads::{Key, NEEDS_DESTROY, Stage, Usage, kind_of, pod_spec, usage};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::fields::{self, Fields};
+use super::fields::{self, Difference, Fields};
 use super::{Review, pairs};
 
 /// One cluster, as one tree has it.
@@ -51,10 +51,11 @@ impl<'a> Side<'a> {
 
 impl Object<'_> {
     /// The values of a Secret that the tree spells out, which the body masks.
-    fn hidden(&self, key: &Key) -> Option<[&Value; 2]> {
+    fn hidden(&self, key: &Key) -> Fields {
         let mut manifests = self.entry.node.blueprint().manifests.iter().map(|manifest| &*manifest.body);
-        let own = manifests.find(|body| body["kind"] == key.kind && body["metadata"]["name"] == key.name)?;
-        (key.kind == "Secret").then(|| [&own["data"], &own["stringData"]])
+        let own = manifests.find(|body| body["kind"] == key.kind && body["metadata"]["name"] == key.name);
+        let values = |own: &Value| fields::of_json(&json!({"data": own["data"], "stringData": own["stringData"]}));
+        own.filter(|_| key.kind == "Secret").map(values).unwrap_or_default()
     }
 }
 
@@ -93,12 +94,15 @@ impl Review<'_> {
             (old.map(|old| fields::of_json(&old.body)).unwrap_or_default(), fields::of_json(&new.body));
         let mut differences = fields::differences(&before, &after);
         differences.retain(|it| old.is_some() || !is_identity(it.path));
+        let hidden = (old.map(|old| old.hidden(key)).unwrap_or_default(), new.hidden(key));
+        let changed = fields::differences(&hidden.0, &hidden.1).into_iter().filter(|it| it.old.and(it.new).is_some());
+        differences.extend(changed.map(|it| Difference { old: None, new: Some("(a new value)"), ..it }));
         let pods =
             |object: &'_ Object<'_>| pod_spec(&key.kind, &object.body).map(|_| object.body["spec"]["template"].clone());
         let text = match old {
             None => format!("create {key}"),
             Some(old) if pods(old) != pods(new) => format!("update {key}, which replaces its pods"),
-            Some(old) if !differences.is_empty() || old.hidden(key) != new.hidden(key) => format!("update {key}"),
+            Some(_) if !differences.is_empty() || hidden.0 != hidden.1 => format!("update {key}"),
             Some(_) if self.is_resealed(new.body.to_string().as_bytes()) => {
                 format!("update {key} and restart the pods that use it, if its secret has a new value")
             }

@@ -102,7 +102,7 @@ clusters:
         "safe shop: update Secret default/b",
     ];
     assert_eq!(steps(&project, &[]), expected);
-    assert!(!offline(&project, &[]).exits(0).output().contains("-two"));
+    assert!(!offline(&project, &[]).exits(0).says("+ data.key: (a new value)").output().contains("-two"));
 }
 
 #[test]
@@ -164,6 +164,7 @@ fn a_base_that_is_unknown_broken_or_without_the_orb_is_told_apart() {
     project.commit_tree("broken: [");
     project.write("orb.yml", tree);
     offline(&project, &[]).exits(0).says("the base is not valid").says("install nginx");
+    assert!(steps(&project, &[])[0].starts_with("destructive orb: remove what is left out"));
     project.write("other/orb.yml", "kind: Orb\nname: other\n");
     offline(&project, &["--dir", "other"]).exits(0).says("the orb is new");
 }
