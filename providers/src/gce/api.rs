@@ -1,5 +1,7 @@
 //! Compute Engine's lists and operations. Links in replies are cut down to paths, and never followed.
 
+use std::time::{Duration, Instant};
+
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
@@ -9,6 +11,7 @@ use crate::cloud::{Credentials, Region};
 
 const URL: &str = "https://compute.googleapis.com";
 const ROOT: &str = "/compute/v1/";
+const LONGEST_OPERATION: Duration = Duration::from_mins(30);
 
 pub struct Api {
     base: String,
@@ -74,7 +77,12 @@ impl Api {
     /// Starts an operation and waits for its end.
     pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> anyhow::Result<()> {
         let mut operation = self.call(method, path, &[("requestId", request_id())], body).await?;
+        let began = Instant::now();
         while operation["status"] != "DONE" {
+            if began.elapsed() > LONGEST_OPERATION {
+                let message = format!("GCE has not finished its work on {path}; look at the project's operations");
+                return Err(Failure { fault: Fault::Unsure, message }.into());
+            }
             let link = operation["selfLink"].as_str().ok_or_else(|| garbled("an operation"))?;
             let next = self.call(Method::POST, &format!("{link}/wait"), &[], None).await;
             // The operation goes on, whatever became of the question.

@@ -14,6 +14,8 @@ use super::machine_name;
 use super::requests::{PerMachine, PoolRequests};
 use crate::spec::{HostLayer, HostReader, HostSpec, Moment, RolloutSpec, add_requests};
 
+const MOST_MACHINES: u32 = 10_000;
+
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct PoolSpec {
@@ -54,6 +56,10 @@ pub fn read(
         if adapt.name().is_some_and(|provider| machine_name(&provider, &name, 99_999).is_none()) {
             let message = "machines are named PROVIDER-POOL-NUMBER, which would be over 63 characters";
             adapt.mistake(&name.place, message, "shorten the name of the pool or of the provider");
+        }
+        if let Some(count) = spec.count.filter(|count| *count > MOST_MACHINES) {
+            let message = format!("the pool counts {count} machines, and one holds at most {MOST_MACHINES}");
+            adapt.mistake(&name.place, message, "lower its `count`");
         }
         let size = spec.count.map(|count| count as usize);
         let offer = PoolOffer { size, rollout: spec.rollout.with(spec.maintenance) };

@@ -173,6 +173,7 @@ fn a_local_provider_refuses_what_a_lab_cannot_hold() {
     assert_mistakes(&local("{network: 198.18.0.0/16, pools: {}}"), &["not a private IPv4 /24"]);
     assert_mistakes(&local("{network: 198.20.0.0/24, pools: {}}"), &["not a private IPv4 /24"]);
     assert_mistakes(&local("{pools: {a: {count: 155}}}"), &["a lab holds 154"]);
+    assert_mistakes(&local("{pools: {a: {count: 4000000000}}}"), &["holds at most 10000", "a lab holds 154"]);
     assert_mistakes(&local(&format!("{{pools: {{{}: {{}}}}}}", "a".repeat(60))), &["over 63 characters"]);
 }
 
