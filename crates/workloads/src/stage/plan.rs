@@ -236,8 +236,13 @@ impl<'a> Planner<'a> {
             return Some(Reason::Terminating(key));
         }
         match (self.seen.live.get(&key), self.wanted.get(&key)) {
-            (None, None) if self.uncertainty().is_none() => return Some(Reason::NoNamespace(namespace.to_owned())),
-            (None, None) => return self.uncertainty().map(Reason::Dependency),
+            (None, None) => {
+                let namespace = namespace.to_owned();
+                return Some(match self.uncertainty() {
+                    Some(unknown) => Reason::NamespaceInDoubt { namespace, unknown },
+                    None => Reason::NoNamespace(namespace),
+                });
+            }
             (None, Some((workload, _))) if *workload != name => {
                 return Some(Reason::Provider { workload: (*workload).to_owned(), of: key });
             }

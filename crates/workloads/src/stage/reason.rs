@@ -27,6 +27,11 @@ pub enum Reason {
     AdoptedAway(String),
     DetachedMidRollout,
     NoNamespace(String),
+    /// The namespace is missing, but may yet come from a workload, or kind, that is unknown.
+    NamespaceInDoubt {
+        namespace: String,
+        unknown: String,
+    },
     NotServed {
         kind: String,
         api_version: String,
@@ -73,6 +78,9 @@ impl fmt::Display for Reason {
         match self {
             Self::NotObserved => f.write_str("it has not been compared with the cluster yet"),
             Self::Dependency(name) => write!(f, "it depends on {name}, which is not ready"),
+            Self::NamespaceInDoubt { namespace, unknown } => {
+                write!(f, "the namespace {namespace} is missing, and nothing is known yet of {unknown}")
+            }
             Self::DependencyDestroyed(name) => {
                 write!(f, "it depends on {name}, which is destroyed; remove it from `dependsOn`")
             }
@@ -131,6 +139,7 @@ impl Why for Reason {
         match self {
             Self::NotObserved | Self::Unready(_) | Self::Terminating(_) | Self::ReleaseBusy(_) => Outlook::Soon,
             Self::Dependency(_)
+            | Self::NamespaceInDoubt { .. }
             | Self::Network(_)
             | Self::Provider { .. }
             | Self::Uncertain(_)
