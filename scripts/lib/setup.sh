@@ -31,6 +31,7 @@ need_packages() {
 
 # need_server PACKAGE UNIT...: for a program that tests start themselves. Debian would leave it listening to the world.
 need_server() {
+  local unit
   is_installed "$1" && return
   need_packages "$1"
   shift

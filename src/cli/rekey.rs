@@ -45,9 +45,10 @@ struct OldBackup {
 
 pub async fn run(bastion: &Bastion, identity: &Identity, json: bool) -> anyhow::Result<Exit> {
     let folder = bastion.repository.secrets()?;
+    let keys = folder.recipients()?.keys();
     let mut report = Report { secrets: folder.rekey(identity)?, ..Report::default() };
     // The files are written, so nothing from here on may make the command fail.
-    if let Err(error) = report.look_back(bastion, identity, &folder.recipients()?.keys()).await {
+    if let Err(error) = report.look_back(bastion, identity, &keys).await {
         report.unchecked.push(format!("git's history: {error:#}"));
     }
     if json { print_json(&report) } else { print(printable(&report.lines().join("\n"))) }.map(|()| Exit::Done)

@@ -83,10 +83,8 @@ async fn comes_up_behind_a_jump_host_and_leaves_the_hosts_clean() {
     project.run(&["plan"]).says("belongs to a cluster that Orbiter did not make");
     let takeoff = project.start(&mut project.command(&["takeoff", "-vv"]));
     takeoff.wait_until_it_says("run kubeadm init", Duration::from_mins(5));
-    while !machines.succeeds("m2", "test -e /etc/kubernetes/manifests/etcd.yaml") {
-        assert!(!takeoff.log().contains("exit status"), "{}", takeoff.log());
-        std::thread::sleep(Duration::from_millis(200));
-    }
+    let has_etcd = || machines.succeeds("m2", "test -e /etc/kubernetes/manifests/etcd.yaml");
+    assert!(holds_within(Duration::from_mins(2), has_etcd), "{}", takeoff.log());
     assert!(!takeoff.log().contains("PRIVATE KEY"));
     drop(takeoff);
     assert_eq!(machines.run("m4", "cat /etc/kubernetes/kubelet.conf; rm -r /etc/kubernetes"), "theirs");

@@ -41,9 +41,12 @@ async fn debian(job: &Job<'_>, suite: &str, names: &BTreeSet<String>) -> anyhow:
     command.arg(format!("--include={}", strings::<Vec<_>>(names).join(",")));
     command.arg(suite).arg(&job.output).env("TMPDIR", scratch).env("LC_ALL", "C");
     let advice = [
-        ("Unable to locate package", "Debian 13 lacks one of these packages; correct its name"),
-        ("was not found", "Debian 13 lacks one of these versions; correct it, or leave it out"),
-        ("NO_PUBKEY", "the keys of Debian 13 are unknown here; install debian-archive-keyring 2023.3 or newer"),
+        ("Unable to locate package", "this release of Debian lacks one of these packages; correct its name"),
+        ("was not found", "this release of Debian lacks one of these versions; correct it, or leave it out"),
+        (
+            "NO_PUBKEY",
+            "the keys of this release of Debian are unknown here; install debian-archive-keyring 2023.3 or newer",
+        ),
         ("Failed to fetch", "Debian's archive cannot be reached; check the network, or set the Orb's `proxy`"),
     ];
     run(&mut command, job, "install it with `apt install mmdebstrap`", &advice).await

@@ -115,7 +115,7 @@ async fn says_what_the_packages_lack() {
     assert!(said.contains("1.34.999") && said.contains("conda-forge lacks this package or version"), "{said}");
     let extra = |keys: &str| image(&catalog(&format!("images: [{{name: localhost/x:1, {keys}}}]"), "1.34.3"), "/x:");
     let said = failure(&cache, &extra("packages: [busybox=0.0]")).await;
-    assert!(said.contains("Debian 13 lacks one of these versions"), "{said}");
+    assert!(said.contains("Debian lacks one of these versions"), "{said}");
     let said = failure(&shared(), &extra("packages: [busybox, curl], programs: [vim]")).await;
     assert!(said.contains("the packages have no program vim"), "{said}");
 }

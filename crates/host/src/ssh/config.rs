@@ -264,6 +264,9 @@ mod tests {
             let error = config.resolve(&access("web")).await.unwrap_err().to_string();
             assert!(error.contains("/.ssh/more has a byte order mark or is UTF-16"), "{error}");
         }
+        std::fs::write(home.path().join(".ssh/more"), "Host web\r  User ops\r").unwrap();
+        let error = config.resolve(&access("web")).await.unwrap_err().to_string();
+        assert!(error.contains("/.ssh/more ends its lines with carriage returns alone"), "{error}");
     }
 
     #[tokio::test]

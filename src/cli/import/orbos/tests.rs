@@ -46,7 +46,7 @@ fn without_nulls(value: Value) -> Value {
 /// Whether it came to a tree.
 fn import(file: &[u8]) -> bool {
     let Some(source) = node(file) else { return false };
-    match orb::translate(&source, &"prod".parse().unwrap(), MasterKey::new(b"test-masterkey")) {
+    match orb::translate(&source, &"prod".parse().unwrap(), MasterKey::new("test-masterkey")) {
         Ok((tree, translation)) => {
             let text = layout::to_yaml(&tree).unwrap();
             assert_eq!(data(&text), without_nulls(tree));
