@@ -1,4 +1,4 @@
-# Every kind of workload, on a cluster of two nodes on this computer.
+# Every kind of workload but TemporalWorker, on a cluster of two nodes on this computer.
 # For a cluster that exists already, use instead:
 #   kind: ExternalCluster
 #   spec: {kubeconfig: {secret: kubeconfig}}

@@ -1,4 +1,4 @@
-# Production. It differs from ../staging/orb.yml only in these values; all else is in ../shared.
+# Production. It differs from ../staging/orb.yml only in these values; all else is in ../common.
 kind: Orb
 name: production
 spec:
