@@ -1,7 +1,8 @@
 //! `spec.backup` and the two commands, as far as they need no machine.
 
+use orbiter_testkit::ports::closed_port;
 use orbiter_testkit::project::Project;
-use orbiter_testkit::s3::{S3, closed_port};
+use orbiter_testkit::s3::S3;
 
 const KEYS: &str = "accessKey: {secret: id}, secretKey: {secret: key}";
 const FOREIGN: &str = "main-0123456789abcdef-20270102T030000Z.tar.age";

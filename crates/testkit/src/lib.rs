@@ -13,4 +13,5 @@ pub mod s3;
 pub mod states;
 
 pub use machines::Machines;
+pub mod ports;
 pub mod steps;

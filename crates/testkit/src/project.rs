@@ -110,6 +110,15 @@ pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> boo
     true
 }
 
+/// Like [`holds_within`] a minute, in an async test that fails otherwise.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_mins(1);
+    while !holds().await {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
 impl Project {
     /// Nothing but a home and an empty folder for the checkout.
     pub fn blank() -> Self {

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use serde_json::json;
 use tempfile::TempDir;
-use tokio::net::TcpSocket;
 
-use crate::control_plane::free_ports;
+use crate::ports::free_ports;
 use crate::project::{finish, holds_within};
 
 pub struct S3 {
@@ -72,14 +71,6 @@ impl S3 {
         curl.current_dir(&self.folder).args(["-q", "--silent", "--fail", "--fail-early", "--noproxy", "*"]);
         finish(curl.args(["--max-time", "20"]).args(arguments), b"").code == Some(0)
     }
-}
-
-/// A port of loopback that refuses connections, and that nothing else can take while the socket lives.
-pub fn closed_port() -> (TcpSocket, u16) {
-    let socket = TcpSocket::new_v4().expect("a socket");
-    socket.bind(([127, 0, 0, 1], 0).into()).expect("a free port");
-    let port = socket.local_addr().expect("it is bound").port();
-    (socket, port)
 }
 
 impl Drop for S3 {

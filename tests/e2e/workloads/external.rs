@@ -1,4 +1,4 @@
-use orbiter_testkit::control_plane::free_ports;
+use orbiter_testkit::ports::free_ports;
 use serde_json::{Value, json};
 
 use super::*;

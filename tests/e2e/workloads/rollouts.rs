@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use orbiter_testkit::control_plane::free_ports;
+use orbiter_testkit::ports::free_ports;
 use orbiter_testkit::project::finish;
 use serde_json::json;
 

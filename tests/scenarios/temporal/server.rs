@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use orbiter_testkit::control_plane::{ControlPlane, free_ports};
+use orbiter_testkit::control_plane::ControlPlane;
+use orbiter_testkit::ports::free_ports;
 use orbiter_testkit::project::{finish, holds_within};
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -10,7 +10,7 @@ mod transport;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use orbiter_engine::kind::{Env, HostInput, HostPlan, HostView, Hosts};
 use orbiter_engine::memory::Memory;
@@ -19,6 +19,7 @@ use orbiter_engine::names::{NodePath, OrbId, Owner, PoolRef};
 use orbiter_engine::plan::Goal;
 use orbiter_engine::secret::Content;
 use orbiter_engine::shell::{Command, Shell};
+use orbiter_testkit::project::eventually;
 use orbiter_testkit::{Machines, hostile, steps};
 use proptest::strategy::Strategy;
 
@@ -138,12 +139,4 @@ async fn text(shell: &Arc<dyn Shell>, script: &str) -> String {
 fn assert_fails<T>(result: anyhow::Result<T>, cause: &str) {
     let message = format!("{:#}", result.err().unwrap_or_else(|| panic!("no error, where {cause:?} was expected")));
     assert!(message.contains(cause), "{cause:?} is not in {message:?}");
-}
-
-async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !holds().await {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
 }

@@ -65,7 +65,7 @@ async fn renewals_outlast_the_term_and_a_pause_and_leave_no_trace_in_the_log() {
     let holder = holding(&world, TERM).await;
     let contender = world.state("b").await;
     let mut tips = BTreeSet::new();
-    eventually(async || {
+    eventually("the lease is renewed", async || {
         assert!(!contender.refresh().await.unwrap(), "a renewal is no change");
         assert!(matches!(contender.acquire("Take over", nothing()).await.unwrap(), Acquired::Taken(_)));
         tips.insert(world.state_tip());
@@ -74,7 +74,7 @@ async fn renewals_outlast_the_term_and_a_pause_and_leave_no_trace_in_the_log() {
     .await;
     assert_eq!(world.state_log(), ["Start", "Renew the lease"]);
     contender.change("Pause", pause()).await.unwrap();
-    eventually(async || holder.memory().holds.len() == 1).await;
+    eventually("the holder sees the pause", async || holder.memory().holds.len() == 1).await;
     assert!(holder.refresh().await.unwrap() && !is_lost(&holder).await);
     holder.release("End", pin("h", "k")).await.unwrap();
     assert_eq!(world.state_log(), ["Start", "Pause", "End"]);
@@ -93,7 +93,7 @@ async fn a_holder_that_cannot_renew_stops_before_a_contender_starts() {
     std::fs::remove_file(&link).unwrap();
 
     let contender = world.state("b").await;
-    eventually(async || attempt(&contender).await == Acquired::Held).await;
+    eventually("the contender has the lease", async || attempt(&contender).await == Acquired::Held).await;
     assert!(is_lost(&holder).await);
     assert!(loss(&holder).await.contains("could not be renewed: cannot reach"));
     std::os::unix::fs::symlink(world.origin.bare(), &link).unwrap();

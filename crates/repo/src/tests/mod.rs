@@ -12,13 +12,14 @@ mod trust;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::memory::{Change, Hold, Memory, Store};
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::secret::Secret;
 use orbiter_testkit::git::{Origin, git};
+use orbiter_testkit::project::eventually;
 use tempfile::TempDir;
 
 use crate::*;
@@ -136,14 +137,6 @@ fn refused<T>(result: Result<T, impl Display>, expected: &str) -> String {
     let message = format!("{error:#}");
     assert!(message.contains(expected), "{message:?} lacks {expected:?}");
     message
-}
-
-async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
-    let start = Instant::now();
-    while !holds().await {
-        assert!(start.elapsed() < Duration::from_secs(60), "it did not happen within a minute");
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
 }
 
 /// Every file below `folder`, sorted.

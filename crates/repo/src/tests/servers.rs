@@ -203,10 +203,10 @@ async fn the_lease_is_renewed_with_or_without_force_pushes_and_lost_in_an_outage
     let state = state_at(over_https(&world, "a", &server), 2 * TERM).await;
     assert_eq!(state.acquire("Start", nothing()).await.unwrap(), Acquired::Held);
     let mut tips = std::collections::BTreeSet::new();
-    eventually(async || tips.insert(world.state_tip()) && tips.len() > 2).await;
+    eventually("the lease is renewed twice", async || tips.insert(world.state_tip()) && tips.len() > 2).await;
     assert_eq!(world.state_log().len(), 2);
     world.git(&["config", "receive.denyNonFastForwards", "true"]);
-    eventually(async || world.state_log().len() > 2).await;
+    eventually("the state branch grows", async || world.state_log().len() > 2).await;
     server.stop();
     let cause = loss(&state).await;
     assert!(cause.contains("could not be renewed: cannot reach"), "{cause}");

@@ -4,7 +4,6 @@
 
 use std::fs;
 use std::io::Write;
-use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
@@ -15,6 +14,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
 use crate::artifacts::sha256;
+use crate::ports::free_ports;
 use crate::project::{Run, finish, holds_within};
 
 const MOST_USERS: usize = 200;
@@ -27,12 +27,6 @@ pub struct ControlPlane {
     users: AtomicUsize,
     /// Its standard input closes when this process ends, and it then ends the three programs.
     supervisor: Child,
-}
-
-/// Ports that were free a moment ago.
-pub fn free_ports<const N: usize>() -> [u16; N] {
-    let listeners: [_; N] = std::array::from_fn(|_| TcpListener::bind("127.0.0.1:0").expect("a free port"));
-    listeners.map(|listener| listener.local_addr().expect("it is bound").port())
 }
 
 impl ControlPlane {

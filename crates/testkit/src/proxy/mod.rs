@@ -11,7 +11,7 @@ use std::time::Duration;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 
-use crate::control_plane::free_ports;
+use crate::ports::free_ports;
 use crate::project::holds_within;
 
 pub struct Proxy {

@@ -12,7 +12,8 @@ use orbiter_engine::names::{NodePath, OrbId, Owner};
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_engine::tree::{self, Registry, Source};
-use orbiter_testkit::control_plane::{ControlPlane, free_ports};
+use orbiter_testkit::control_plane::ControlPlane;
+use orbiter_testkit::ports::free_ports;
 use orbiter_testkit::steps;
 
 use super::Stage;

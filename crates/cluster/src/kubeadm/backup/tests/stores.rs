@@ -2,7 +2,8 @@ use std::io::{Read, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 
 use orbiter_engine::secret::Secret;
-use orbiter_testkit::s3::{S3, closed_port};
+use orbiter_testkit::ports::closed_port;
+use orbiter_testkit::s3::S3;
 use tempfile::TempDir;
 
 use super::{DAILY, day, own};
