@@ -53,7 +53,9 @@ impl Object<'_> {
     /// The values of a Secret that the tree spells out, which the body masks.
     fn hidden(&self, key: &Key) -> Fields {
         let mut manifests = self.entry.node.blueprint().manifests.iter().map(|manifest| &*manifest.body);
-        let own = manifests.find(|body| body["kind"] == key.kind && body["metadata"]["name"] == key.name);
+        let is_in_place = |body: &Value| body["metadata"]["namespace"].as_str().is_none_or(|it| it == key.namespace);
+        let own = manifests
+            .find(|body| body["kind"] == key.kind && body["metadata"]["name"] == key.name && is_in_place(body));
         let values = |own: &Value| fields::of_json(&json!({"data": own["data"], "stringData": own["stringData"]}));
         own.filter(|_| key.kind == "Secret").map(values).unwrap_or_default()
     }

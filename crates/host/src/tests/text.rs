@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use async_trait::async_trait;
 use orbiter_engine::shell::{Input, Output, STATE_FOLDER, Stream};
 use orbiter_testkit::hostile::{self, SHELLS, for_all, names_in, run_script};
 use proptest::collection::btree_map;

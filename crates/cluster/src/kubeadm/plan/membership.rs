@@ -226,9 +226,11 @@ impl<'a> Planner<'a> {
             // While its join runs, they are no old member's but its own.
             return Err(if seat.machine.busy { Wait::OwnWork } else { Wait::Taken(seat.name().to_string()) });
         }
-        let recheck = self.recheck(seat)?;
         if role == Role::ControlPlane {
             self.may_add_member()?;
+        }
+        let recheck = self.recheck(seat)?;
+        if role == Role::ControlPlane {
             self.control_plane_turn = Some(seat.name());
         }
         self.task(seat.name(), Task::Join { member, version, recheck });
