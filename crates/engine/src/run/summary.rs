@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::model::{Fleet, Host, Power, Sight};
 use crate::names::{Name, NodePath};
 use crate::plan::{Goal, Outlook, Plan, Remark, Target};
-use crate::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine, holds};
+use crate::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
 use crate::round::Intent;
 use crate::secret::scrub;
 
@@ -60,7 +60,7 @@ pub fn report(intent: &Intent<'_>, plan: &Plan, running: Vec<StepLine>, is_movin
 fn pauses(intent: &Intent<'_>) -> impl Iterator<Item = MessageLine> {
     let in_tree = intent.orb().outline.iter().filter(|entry| entry.flags.paused);
     let in_tree = in_tree.map(|entry| (&Remark::new(&entry.path, Target::whole(), "paused in the tree")).into());
-    in_tree.chain(holds(&intent.env.memory, intent.env.now))
+    in_tree.chain(intent.env.memory.hold_notices(intent.env.now))
 }
 
 /// A machine, as `node list` and the status page show it.
