@@ -88,6 +88,8 @@ impl<'a> Renderer<'a> {
         }
         if self.user_namespace {
             merge(&mut cri, &json!({"restrict_oom_score_adj": true, "disable_apparmor": true}));
+            // Only real root has a large quota of kernel keys, and runc would take one for each container.
+            cri["containerd"]["runtimes"]["runc"]["options"]["NoNewKeyring"] = true.into();
         }
         let settings =
             merged(json!({"version": 2, "plugins": {"io.containerd.grpc.v1.cri": cri}}), &self.config.containerd);
