@@ -26,7 +26,7 @@ fn the_demo_comes_up_stays_put_and_leaves_nothing() {
     assert_eq!(cluster.ready_nodes(), ["local-masters-1", "local-workers-1", "local-workers-2"]);
     cluster.assert_pods_reach("local-workers-1", "local-workers-2");
     let keys = machines.run("local-workers-1", "cat /proc/keys");
-    assert!(keys.contains("_ses:") && !keys.contains("_ses."), "containers use up the quota of keys:\n{keys}");
+    assert!(keys.contains(" _ses:") && !keys.contains(" _ses."), "containers use up the quota of keys:\n{keys}");
 
     let written = || {
         let files = "find /etc /opt /var/lib/orbiter -type f -printf '%p %T@\\n'; systemctl show -p MainPID kubelet";
