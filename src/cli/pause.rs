@@ -99,7 +99,7 @@ fn show(state: &StateBranch, json: bool) -> anyhow::Result<Exit> {
     let lines: Vec<_> = memory.hold_notices(Timestamp::now()).map(|line| printable(&line.message)).collect();
     match json {
         true => print_json(&json!({"holds": memory.holds}))?,
-        false if lines.is_empty() => print("nothing is paused")?,
+        false if lines.is_empty() => print("nothing is paused now")?,
         false => print(lines.join("\n"))?,
     }
     Ok(Exit::Done)

@@ -89,7 +89,9 @@ pub enum Wait {
     AdoptedAway(String),
     #[error("cannot be detached while a cluster has its pool; detach or destroy that cluster first")]
     InCluster,
-    #[error("the hosts bear this orb's marks, but its state branch is missing; push a copy of it back")]
+    #[error(
+        "the hosts bear this orb's marks, but its state branch is missing; push a copy of it back, or recover a cluster with `orbiter import cluster`"
+    )]
     StateLost,
     #[error(
         "{0} has machines of an orb of this name, but the state branch is missing; push a copy of it back, or if they are another orb's, give this one another name"
