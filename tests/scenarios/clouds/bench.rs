@@ -78,7 +78,7 @@ impl<'a> Bench<'a> {
         let orb = json!({"kind": "Orb", "name": "test", "providers": self.providers});
         let files = MemoryFiles::default().with("orb.yml", orb.to_string());
         let files = Arc::new(files.with("secrets/cloud.age", self.fake.greeting.credentials.clone()));
-        let registry = Registry::default()
+        let registry = tree::Registry::default()
             .provider("GceProvider", orbiter_providers::gce::adapt)
             .provider("Ec2Provider", orbiter_providers::ec2::adapt)
             .provider("CloudscaleProvider", orbiter_providers::cloudscale::adapt);
