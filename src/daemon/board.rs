@@ -1,7 +1,7 @@
 //! What the daemon knows, for the page, `/status` and the metrics. All text on it is scrubbed, and its size is bounded.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -11,6 +11,7 @@ use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::run::{Event, MachineLine, Observer, Turn};
 use orbiter_engine::secret::scrub;
 use orbiter_repo::Commit;
+use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use serde::Serialize;
@@ -118,7 +119,7 @@ impl Board {
     }
 
     pub fn view(&self) -> MutexGuard<'_, View> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// Also logs.

@@ -1,7 +1,7 @@
 //! The tree that `takeoff` keeps up to date on a terminal.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use console::{Term, truncate_str};
@@ -10,6 +10,7 @@ use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::Remark;
 use orbiter_engine::report::Report;
 use orbiter_engine::run::{Event, Observer};
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use super::log;
@@ -48,7 +49,7 @@ impl Live {
         let (shown, canvas) = (screen.clone(), bar.clone());
         let painter = tokio::spawn(async move {
             for frame in SPINNER.into_iter().cycle() {
-                canvas.set_message(shown.lock().unwrap_or_else(PoisonError::into_inner).paint(frame));
+                canvas.set_message(shown.lock().paint(frame));
                 tokio::time::sleep(FRAME).await;
             }
         });
@@ -57,7 +58,7 @@ impl Live {
 
     pub fn observer(&self) -> Observer {
         let screen = self.screen.clone();
-        Arc::new(move |event| screen.lock().unwrap_or_else(PoisonError::into_inner).update(event))
+        Arc::new(move |event| screen.lock().update(event))
     }
 }
 

@@ -1,10 +1,10 @@
 //! Logs on standard error, scrubbed. Only Orbiter's own crates log: libraries may print the replies they get.
 
 use std::io::Write;
-use std::sync::{Mutex, PoisonError};
 
 use indicatif::ProgressBar;
 use orbiter_engine::secret::scrub;
+use parking_lot::Mutex;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -32,7 +32,7 @@ pub fn start(verbosity: u8, format: Format) {
 }
 
 pub fn write_above(bar: Option<ProgressBar>) {
-    *LIVE.lock().unwrap_or_else(PoisonError::into_inner) = bar;
+    *LIVE.lock() = bar;
 }
 
 /// Gathers one event, so that a secret cannot slip through in pieces.
@@ -53,7 +53,7 @@ impl Drop for Line {
         let text = printable(&scrub(&String::from_utf8_lossy(&self.0)));
         // With standard error gone there is nobody left to tell.
         let write = || drop(std::io::stderr().write_all(text.as_bytes()));
-        match &*LIVE.lock().unwrap_or_else(PoisonError::into_inner) {
+        match &*LIVE.lock() {
             Some(bar) => bar.suspend(write),
             None => write(),
         }

@@ -1,13 +1,14 @@
 //! Progress as log lines, for pipes, CI and the daemon. Each wait and error is told once, not once per round.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::Remark;
 use orbiter_engine::report::Report;
 use orbiter_engine::run::{Event, Observer};
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
 /// A wait that is over sooner is not worth a line.
@@ -23,7 +24,7 @@ struct Told {
 
 pub fn observer() -> Observer {
     let told = Mutex::new(Told::default());
-    Arc::new(move |event| told.lock().unwrap_or_else(PoisonError::into_inner).tell(event))
+    Arc::new(move |event| told.lock().tell(event))
 }
 
 fn place(node: &NodePath, target: impl ToString) -> String {

@@ -1,7 +1,7 @@
 //! The Orb's `proxy` and `trustedCas`, with servers that can be reached in no other way.
 
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::Router;
 use axum::http::{StatusCode, Uri};
@@ -9,6 +9,7 @@ use orbiter_testkit::artifacts::Server;
 use orbiter_testkit::git::{HttpsServer, Origin, git};
 use orbiter_testkit::project::{Project, finish};
 use orbiter_testkit::proxy::Proxy;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::hosts::tree;
@@ -50,7 +51,7 @@ fn a_clouds_api_is_asked_through_the_proxy_and_only_with_the_ca() {
     let asked = Arc::<Mutex<Vec<String>>>::default();
     let log = asked.clone();
     let server = Server::start(Router::new().fallback(async move |uri: Uri| {
-        log.lock().unwrap().push(uri.path().to_owned());
+        log.lock().push(uri.path().to_owned());
         (StatusCode::FORBIDDEN, r#"{"detail": "the cloud has heard"}"#)
     }));
     let proxy = Proxy::start(Ipv4Addr::LOCALHOST, &[("cloud", &server.url)]);
@@ -65,7 +66,7 @@ fn a_clouds_api_is_asked_through_the_proxy_and_only_with_the_ca() {
     project.set_secret("token", "a-token");
     project.set_secret("proxy", proxy.url.replace("//", "//user:pass-of-the-proxy@") + "\n");
     assert!(!project.run(&["plan"]).exits(1).says("certificate").output().contains("pass-of-the-proxy"));
-    assert_eq!(asked.lock().unwrap().len(), 0);
+    assert_eq!(asked.lock().len(), 0);
 
     project.commit("Add the secrets");
     tree["spec"]["trustedCas"] = json!(["ca.pem"]);

@@ -7,11 +7,11 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use orbiter_engine::span::Span;
+use parking_lot::Mutex;
 
 use crate::artifact::{Artifact, Recipe};
 use crate::digest::Digest;
@@ -92,7 +92,7 @@ impl Cache {
         Box::pin(async move {
             let (asked, entry) = (Instant::now(), self.entry(artifact));
             let _lock = lock(&entry, || progress(format!("wait for {artifact}"))).await.map_err(|e| self.explain(e))?;
-            let finding = findings().get(&entry).cloned();
+            let finding = FINDINGS.lock().get(&entry).cloned();
             match finding {
                 Some((at, Finding::Failed(cause))) if at > asked => bail!(cause),
                 Some((at, Finding::Sound(then, fetched)))
@@ -107,7 +107,7 @@ impl Cache {
                 Ok(fetched) => Finding::Sound(stamp(&fetched.path)?, fetched.clone()),
                 Err(error) => Finding::Failed(format!("{error:#}")),
             };
-            findings().insert(entry, (Instant::now(), finding));
+            FINDINGS.lock().insert(entry, (Instant::now(), finding));
             outcome
         })
     }
@@ -175,10 +175,6 @@ impl Cache {
             _ => error,
         }
     }
-}
-
-fn findings() -> MutexGuard<'static, BTreeMap<PathBuf, (Instant, Finding)>> {
-    FINDINGS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The kernel lets go of the lock when the file is closed, also after a crash.

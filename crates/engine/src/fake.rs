@@ -1,11 +1,12 @@
 //! A stateful fake of everything around the engine: machines that hold one setting, a cluster, and a store.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use async_trait::async_trait;
+use parking_lot::{Mutex, MutexGuard};
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
@@ -160,7 +161,7 @@ pub struct FakeHosts(Arc<Mutex<BTreeMap<Name, FakeMachine>>>);
 
 impl FakeHosts {
     pub fn with<T>(&self, machine: &str, change: impl FnOnce(&mut FakeMachine) -> T) -> T {
-        change(self.0.lock().unwrap().entry(name(machine)).or_default())
+        change(self.0.lock().entry(name(machine)).or_default())
     }
 }
 
@@ -275,12 +276,15 @@ impl FakeStore {
     }
 
     fn on(branch: Arc<Mutex<Branch>>, writer: &'static str) -> Arc<Self> {
-        let seen = branch.lock().map(|branch| (Arc::new(branch.memory.clone()), branch.commits.len())).unwrap();
+        let seen = {
+            let branch = branch.lock();
+            (Arc::new(branch.memory.clone()), branch.commits.len())
+        };
         Arc::new(Self { writer, branch, seen: Mutex::new(seen), lose_lease: Notify::new() })
     }
 
     pub fn branch(&self) -> MutexGuard<'_, Branch> {
-        self.branch.lock().unwrap()
+        self.branch.lock()
     }
 
     fn commit(&self, why: &str, change: &Change, holder: impl FnOnce(Option<&'static str>) -> Option<&'static str>) {
@@ -290,7 +294,7 @@ impl FakeStore {
         branch.holder = holder(branch.holder);
         if before != (branch.memory.clone(), branch.holder) {
             branch.commits.push(why.to_owned());
-            *self.seen.lock().unwrap() = (Arc::new(branch.memory.clone()), branch.commits.len());
+            *self.seen.lock() = (Arc::new(branch.memory.clone()), branch.commits.len());
         }
     }
 }
@@ -298,21 +302,21 @@ impl FakeStore {
 #[async_trait]
 impl Store for FakeStore {
     fn memory(&self) -> Arc<Memory> {
-        self.seen.lock().unwrap().0.clone()
+        self.seen.lock().0.clone()
     }
 
     async fn refresh(&self) -> anyhow::Result<bool> {
         let branch = self.branch();
         ensure!(!branch.is_unreachable, "the remote is unreachable");
         let now = (Arc::new(branch.memory.clone()), branch.commits.len());
-        Ok(std::mem::replace(&mut *self.seen.lock().unwrap(), now).1 != branch.commits.len())
+        Ok(std::mem::replace(&mut *self.seen.lock(), now).1 != branch.commits.len())
     }
 
     async fn acquire(&self, why: &str, change: Change) -> anyhow::Result<Acquired> {
         if let Some(holder) = self.branch().holder {
             return Ok(Acquired::Taken(holder.to_owned()));
         }
-        if self.branch().commits.len() != self.seen.lock().unwrap().1 {
+        if self.branch().commits.len() != self.seen.lock().1 {
             return Ok(Acquired::Stale);
         }
         self.commit(why, &change, |_| Some(self.writer));

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::io::{Read, Write};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretSlice, SecretString};
 use serde::Deserialize;
@@ -35,7 +36,7 @@ impl Secret {
     pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
         let bytes = bytes.into();
         let inner = Arc::new(Inner { spellings: spellings(&bytes), bytes: bytes.into() });
-        let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut live = LIVE.lock();
         live.retain(|secret| secret.strong_count() > 0);
         live.push(Arc::downgrade(&inner));
         Self(inner)
@@ -102,7 +103,7 @@ fn spellings(bytes: &[u8]) -> Vec<SecretString> {
 
 /// Replaces every live secret in `text`. All that is shown or recorded passes through here.
 pub fn scrub(text: &str) -> String {
-    let live: Vec<_> = LIVE.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
+    let live: Vec<_> = LIVE.lock().iter().filter_map(Weak::upgrade).collect();
     let spellings = live.iter().flat_map(|secret| &secret.spellings).map(ExposeSecret::expose_secret);
     let mut found: Vec<&str> = spellings.filter(|spelling| text.contains(spelling)).collect();
     // Longest first, or a secret that is part of another would leave the rest of that one readable.

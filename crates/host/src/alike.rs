@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::ssh::lock;
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Alike<T>(Mutex<HashSet<Arc<T>>>);
@@ -12,7 +12,7 @@ pub struct Alike<T>(Mutex<HashSet<Arc<T>>>);
 impl<T: Eq + Hash> Alike<T> {
     /// Swaps `value` for an equal one that is in use already.
     pub fn share(&self, value: &mut Arc<T>) {
-        let mut known = lock(&self.0);
+        let mut known = self.0.lock();
         match known.get(value) {
             Some(same) => *value = same.clone(),
             None => {
@@ -37,6 +37,6 @@ mod tests {
         [&mut first, &mut same, &mut other].into_iter().for_each(|value| alike.share(value));
         assert!(Arc::ptr_eq(&first, &same) && *other == 2);
         (3..1000).for_each(|number| alike.share(&mut Arc::new(number)));
-        assert!(lock(&alike.0).len() < 20 && lock(&alike.0).contains(&first));
+        assert!(alike.0.lock().len() < 20 && alike.0.lock().contains(&first));
     }
 }

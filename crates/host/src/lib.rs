@@ -14,7 +14,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use orbiter_engine::kind::{Env, Handover, HostInput, HostPlan, HostView, Hosts};
@@ -22,11 +22,12 @@ use orbiter_engine::model::{Facts, Machine, Survey};
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Plan};
 use orbiter_engine::shell::Shell;
+use parking_lot::Mutex;
 
 use crate::alike::Alike;
 use crate::observe::{Files, Seen};
 use crate::records::Inventory;
-use crate::ssh::{Network, Remote, lock};
+use crate::ssh::{Network, Remote};
 
 pub struct SshHosts {
     network: Arc<Network>,
@@ -44,7 +45,7 @@ impl SshHosts {
 
     fn remote(&self, env: &Env, machine: &Machine) -> Arc<Remote> {
         self.network.follow_pins(env);
-        let mut remotes = lock(&self.remotes);
+        let mut remotes = self.remotes.lock();
         if let Some(remote) = remotes.get(&machine.name).filter(|remote| remote.hop.access == machine.ssh) {
             return remote.clone();
         }
@@ -61,7 +62,7 @@ impl Hosts for SshHosts {
     }
 
     fn retain(&self, machines: &BTreeSet<Name>) {
-        let mut remotes = lock(&self.remotes);
+        let mut remotes = self.remotes.lock();
         for (_, gone) in remotes.extract_if(.., |name, _| !machines.contains(name)) {
             gone.hop.forget_first_contact();
         }

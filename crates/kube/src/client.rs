@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::error::Error;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -18,6 +18,7 @@ use orbiter_engine::model::ApiAccess;
 use orbiter_engine::secret::{Secret, scrub};
 use orbiter_engine::shell::Shell;
 use orbiter_engine::span::Span;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::runtime;
 use tokio::sync::Semaphore;
@@ -50,7 +51,7 @@ pub struct Connection {
 /// Does no I/O. The same kubeconfig gets the same connections, and the tunnels that were named last.
 pub fn connect(access: &ApiAccess) -> anyhow::Result<Connection> {
     let runtime = runtime::Handle::current().id();
-    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut kept = KEPT.lock();
     let found = kept.iter().position(|(id, kubeconfig, _)| *id == runtime && *kubeconfig == access.kubeconfig);
     let connection = match found.and_then(|index| kept.remove(index)) {
         Some((_, _, connection)) => connection,
@@ -111,7 +112,7 @@ impl Transport {
     async fn exchange(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         let _slot = self.slots.acquire().await?;
         let patience = if request.method() == Method::GET { READ_TIMEOUT } else { WRITE_TIMEOUT };
-        let pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let pool = self.pool.lock().clone();
         let (head, body) = self.within(patience, pool.send(request)).await?.into_parts();
         let bytes = self.within(BODY_TIMEOUT, collect(body)).await?;
         let body = if head.status.is_success() { Body::from(bytes) } else { Body::from(scrubbed(&bytes)) };
@@ -128,7 +129,7 @@ impl Transport {
             }
         };
         // The idle connections most likely took the same dead way.
-        *self.pool.lock().unwrap_or_else(PoisonError::into_inner) = pool(&self.kubeconfig, &self.route)?;
+        *self.pool.lock() = pool(&self.kubeconfig, &self.route)?;
         Err(failure)
     }
 }

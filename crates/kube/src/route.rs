@@ -2,8 +2,8 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
 use orbiter_engine::shell::{Shell, Stream};
 use orbiter_engine::span::Span;
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,11 +36,11 @@ impl Route {
     }
 
     pub fn set_tunnels(&self, tunnels: &[Arc<dyn Shell>]) {
-        *self.tunnels.lock().unwrap_or_else(PoisonError::into_inner) = tunnels.to_vec();
+        *self.tunnels.lock() = tunnels.to_vec();
     }
 
     pub fn tunnels(&self) -> Vec<Arc<dyn Shell>> {
-        self.tunnels.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.tunnels.lock().clone()
     }
 
     /// After a connection went silent, another way gets the head start.

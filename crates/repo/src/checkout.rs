@@ -1,10 +1,11 @@
 //! A person's checkout: the remote and branch that it stands for, and how far it differs from them.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use git2::{ErrorCode, Repository, StatusOptions};
 use orbiter_engine::files::RepoPath;
+use parking_lot::Mutex;
 
 use crate::commit::Commit;
 use crate::error::RepoError;

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use git2::{ErrorCode, FileMode, ObjectType, Oid};
 use jiff::Timestamp;
 use orbiter_engine::files::{FileError, Files, RepoPath};
+use parking_lot::Mutex;
 
 use crate::error::{RepoError, cause, one_line};
 use crate::files::{self, Entry, Tree};
@@ -32,7 +33,7 @@ impl Commit {
 
     /// `cached` is the remote whose clone `objects` is, unless it is a checkout.
     pub(crate) fn read(objects: &Objects, cached: Option<&Arc<Remote>>, oid: Oid) -> Result<Self, RepoError> {
-        let clone = objects.lock().unwrap_or_else(PoisonError::into_inner);
+        let clone = objects.lock();
         let commit = clone.find_commit(oid)?;
         let subject = one_line(&String::from_utf8_lossy(commit.summary_bytes().unwrap_or_default()));
         let time = Timestamp::from_second(commit.time().seconds()).unwrap_or_default();
@@ -61,7 +62,7 @@ impl CommitFiles {
         path: &RepoPath,
         look: impl FnOnce(&git2::Repository, Oid, i32) -> Result<T, git2::Error>,
     ) -> Result<Option<T>, String> {
-        let clone = self.clone.lock().unwrap_or_else(PoisonError::into_inner);
+        let clone = self.clone.lock();
         let mut found = (self.root, i32::from(FileMode::Tree));
         let looked = (|| {
             for part in Path::new(path.as_str()) {

@@ -4,13 +4,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use git2::{FileMode, Oid};
 use jiff::Timestamp;
 use orbiter_engine::files::{Files, RepoPath};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::{Secret, Vault};
+use parking_lot::Mutex;
 
 use crate::commit::{Commit, Objects};
 use crate::git::{HEADS, STATE_PREFIX};
@@ -153,7 +154,7 @@ fn history(
 ) -> anyhow::Result<Vec<Commit>> {
     let objects: Objects = Arc::new(Mutex::new(git));
     let mut walk = || {
-        let git = objects.lock().unwrap_or_else(PoisonError::into_inner);
+        let git = objects.lock();
         let (mut walk, mut ids) = (git.revwalk()?, Vec::new());
         walk.set_sorting(git2::Sort::TOPOLOGICAL)?;
         walk.push(tip)?;

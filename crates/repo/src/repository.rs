@@ -1,12 +1,13 @@
 //! The repository that a command works on: a remote, one branch of it and the orb's folder, perhaps with a checkout.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use git2::Oid;
 use orbiter_engine::files::RepoPath;
+use parking_lot::Mutex;
 
 use crate::checkout::{Checkout, Upstream};
 use crate::commit::Commit;
@@ -152,7 +153,7 @@ impl Repository {
         if self.0.branch.set(branch.clone()).is_ok() {
             self.0.remote.cache.with(|clone| Ok(git::write_note(clone, DEFAULT_BRANCH_NOTE, &branch)?))?;
         }
-        *self.0.last_fetch.lock().unwrap_or_else(PoisonError::into_inner) = Some((started, branches));
+        *self.0.last_fetch.lock() = Some((started, branches));
         Ok(tip)
     }
 
@@ -226,7 +227,7 @@ impl Repository {
     /// When a fetch that has just ended began, and what it saw. It is handed out once.
     pub(crate) fn just_fetched(&self) -> Option<(Instant, Branches)> {
         const FRESH_FOR: Duration = Duration::from_secs(2);
-        let last = self.0.last_fetch.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let last = self.0.last_fetch.lock().take();
         last.filter(|(started, _)| started.elapsed() < FRESH_FOR)
     }
 

@@ -1,9 +1,11 @@
 //! A client that asks one URL over and over, and keeps the longest time that it went without an answer.
 
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -25,11 +27,11 @@ impl Poller {
             Arc::new(Mutex::new(Answers { last: Instant::now(), longest_gap: Duration::ZERO, is_wanted: true }));
         let shared = answers.clone();
         let thread = std::thread::spawn(move || {
-            while lock(&shared).is_wanted {
+            while shared.lock().is_wanted {
                 let mut curl = Command::new("curl");
                 curl.args(["-q", "-sfk", "--noproxy", "*", "--max-time", "1", &url]).stdout(Stdio::null());
                 if curl.status().expect("curl is installed").success() {
-                    let mut answers = lock(&shared);
+                    let mut answers = shared.lock();
                     answers.longest_gap = answers.longest_gap.max(answers.last.elapsed());
                     answers.last = Instant::now();
                 }
@@ -46,18 +48,14 @@ impl Poller {
 
     /// Since the last call.
     pub fn longest_gap(&self) -> Duration {
-        let mut answers = lock(&self.answers);
+        let mut answers = self.answers.lock();
         std::mem::take(&mut answers.longest_gap).max(answers.last.elapsed())
     }
 }
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        lock(&self.answers).is_wanted = false;
+        self.answers.lock().is_wanted = false;
         let _ = self.thread.take().map(JoinHandle::join);
     }
-}
-
-fn lock(answers: &Mutex<Answers>) -> MutexGuard<'_, Answers> {
-    answers.lock().expect("no panic holds it")
 }

@@ -1,10 +1,11 @@
 //! Results of slow work, kept in memory by a digest of its input.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 const UNUSED_FOR: Duration = Duration::from_mins(30);
@@ -42,7 +43,7 @@ impl<T> Memo<T> {
                 let outcome = work.await.map(Arc::new).map_err(|error| format!("{error:#}"));
                 let expires = Instant::now() + if outcome.is_ok() { UNUSED_FOR } else { FAILURE_KEPT_FOR };
                 let entry = Entry { outcome: outcome.clone(), expires };
-                self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(input, entry);
+                self.0.lock().insert(input, entry);
                 outcome
             }
         };
@@ -50,7 +51,7 @@ impl<T> Memo<T> {
     }
 
     fn recall(&self, input: &str) -> Option<Result<Arc<T>, String>> {
-        let (mut entries, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut entries, now) = (self.0.lock(), Instant::now());
         entries.retain(|_, entry| entry.expires > now);
         let entry = entries.get_mut(input)?;
         if entry.outcome.is_ok() {

@@ -1,8 +1,10 @@
 //! What a cloud lists for a provider, and the last listing, which queries reuse and steps discard.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::journal::Journal;
 use super::{Parts, Server};
@@ -22,7 +24,7 @@ pub struct Kept {
 
 impl LastListing {
     pub fn with<T>(&self, work: impl FnOnce(&mut (u64, Option<Kept>)) -> T) -> T {
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        work(&mut self.0.lock())
     }
 
     pub fn forget(&self) {

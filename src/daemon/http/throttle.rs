@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{ConnectInfo, Request, State};
@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 const MOST_REFUSALS: u32 = 100;
@@ -26,7 +27,7 @@ struct Window {
 
 impl Throttle {
     fn window(&self) -> MutexGuard<'_, Window> {
-        let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut window = self.0.lock();
         if window.start.is_none_or(|start| start.elapsed() >= WINDOW) {
             *window = Window { start: Some(Instant::now()), refusals: HashMap::new() };
         }

@@ -7,7 +7,7 @@ mod courier;
 mod forge;
 mod slack;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use courier::Courier;
@@ -17,6 +17,7 @@ use orbiter_engine::names::NodePath;
 use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::secret::scrub;
 use orbiter_repo::StateBranch;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 pub use slack::Slack;
@@ -142,10 +143,10 @@ async fn claim(state: &StateBranch, verdict: &Verdict, is_settled: bool) -> anyh
         if is_news {
             memory.records.insert(NodePath::root(), json!({"announced": verdict}));
         }
-        *won.lock().unwrap_or_else(PoisonError::into_inner) = is_news.then_some(before);
+        *won.lock() = is_news.then_some(before);
     };
     state.change(&why, Box::new(change)).await?;
-    Ok(outcome.lock().unwrap_or_else(PoisonError::into_inner).take())
+    Ok(outcome.lock().take())
 }
 
 impl Verdict {

@@ -2,12 +2,13 @@
 //! told, and refuses what they refuse.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::post;
 use axum::{Json, Router};
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
 use super::support::RUNTIME;
@@ -48,7 +49,7 @@ impl Receivers {
     }
 
     pub fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.kept.lock().unwrap()
+        self.kept.lock()
     }
 
     fn is_out(&self) -> bool {

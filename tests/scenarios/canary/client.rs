@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use orbiter_testkit::project::holds_within;
+use parking_lot::Mutex;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(10);
@@ -36,27 +37,23 @@ impl Client {
         self.thread = Some(std::thread::spawn(move || {
             while !is_dropped.load(Ordering::Relaxed) {
                 let answer = get(server, path, "");
-                answers.lock().expect("no panic holds it").push(answer);
+                answers.lock().push(answer);
                 std::thread::sleep(PAUSE);
             }
         }));
     }
 
     pub fn next_answers(&self, count: usize) -> Vec<String> {
-        let first = self.answers().len();
-        assert!(holds_within(Duration::from_mins(1), || self.answers().len() >= first + count), "no answers come");
-        self.answers()[first..first + count].to_vec()
+        let first = self.answers.lock().len();
+        assert!(holds_within(Duration::from_mins(1), || self.answers.lock().len() >= first + count), "no answers come");
+        self.answers.lock()[first..first + count].to_vec()
     }
 
     /// How often each answer came since the last call.
     pub fn take_counts(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
-        self.answers().drain(..).for_each(|answer| *counts.entry(answer).or_default() += 1);
+        self.answers.lock().drain(..).for_each(|answer| *counts.entry(answer).or_default() += 1);
         counts
-    }
-
-    fn answers(&self) -> MutexGuard<'_, Vec<String>> {
-        self.answers.lock().expect("no panic holds it")
     }
 }
 

@@ -1,7 +1,7 @@
 //! The real engine and providers, with a state kept in memory, and hosts that are never connected to.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -17,6 +17,7 @@ use orbiter_engine::run::{Engine, Job, Mode, Parts};
 use orbiter_engine::secret::{Secret, Vault};
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_engine::tree::{self, Source};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::fake::Fake;
@@ -38,10 +39,6 @@ struct World {
     logins: Arc<Mutex<BTreeMap<String, SshAccess>>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
-}
-
 impl<'a> Bench<'a> {
     /// With the provider `cloud`, whose pool `web` has `count` machines behind the port 443.
     pub fn new(fake: &'a Fake, count: usize) -> Self {
@@ -55,7 +52,7 @@ impl<'a> Bench<'a> {
 
     /// So that it is not taken for an orb that has lost its state.
     pub fn with_earlier_commit(self) -> Self {
-        Arc::make_mut(&mut lock(&self.world.memory)).applied = Some("zero".to_owned());
+        Arc::make_mut(&mut self.world.memory.lock()).applied = Some("zero".to_owned());
         self
     }
 
@@ -70,7 +67,7 @@ impl<'a> Bench<'a> {
     }
 
     pub fn logins(&self) -> BTreeMap<String, SshAccess> {
-        lock(&self.world.logins).clone()
+        self.world.logins.lock().clone()
     }
 
     /// One life of an Orbiter. If the fake calls for a crash, all its tasks end where they stand, and there is no report.
@@ -150,7 +147,7 @@ impl Vault for World {
 #[async_trait]
 impl Store for World {
     fn memory(&self) -> Arc<Memory> {
-        lock(&self.memory).clone()
+        self.memory.lock().clone()
     }
 
     async fn refresh(&self) -> anyhow::Result<bool> {
@@ -162,7 +159,7 @@ impl Store for World {
     }
 
     async fn change(&self, _: &str, change: Change) -> anyhow::Result<()> {
-        change(Arc::make_mut(&mut lock(&self.memory)));
+        change(Arc::make_mut(&mut self.memory.lock()));
         Ok(())
     }
 
@@ -185,7 +182,7 @@ impl Hosts for World {
 
     async fn probe(&self, env: &Env, it: &Machine, _: &Survey, _: Option<&str>) -> anyhow::Result<Arc<dyn HostView>> {
         assert!(it.ssh.host_key.is_some(), "{} is met with no host key", it.name);
-        lock(&self.logins).insert(it.name.to_string(), it.ssh.clone());
+        self.logins.lock().insert(it.name.to_string(), it.ssh.clone());
         let mark = Mark { owner: env.owner.clone(), machine: it.name.as_str().parse()? };
         Ok(Arc::new(ConvergedHost(Arc::new(Facts { mark: Some(mark), ..Facts::default() }))))
     }

@@ -1,11 +1,11 @@
 //! The cache under concurrency, damage and a disk that fails.
 
 use std::path::Path;
-use std::sync::Mutex;
 use std::{env, fs};
 
 use futures::future::join_all;
 use orbiter_testkit::artifacts::{Mirror, sha256};
+use parking_lot::Mutex;
 use tokio::process::Command;
 
 use super::{binaries_at, catalog, empty_cache, failure, kubeadm_at, mirror_of};
@@ -81,7 +81,7 @@ async fn a_dropped_fetch_frees_its_entry_and_progress_is_told() {
     let ((_mirror, kubeadm), (_folder, cache)) = (mirror_of(&vec![7; 30_000_000]), empty_cache());
     let (told, begun) = (Mutex::new(Vec::new()), tokio::sync::Notify::new());
     let progress = |text| {
-        told.lock().unwrap().push(text);
+        told.lock().push(text);
         begun.notify_one();
     };
     tokio::select! {
@@ -89,7 +89,7 @@ async fn a_dropped_fetch_frees_its_entry_and_progress_is_told() {
         () = begun.notified() => {}
         _ = cache.fetch(&kubeadm, &progress) => panic!("it ended without a word"),
     }
-    assert_eq!(told.lock().unwrap()[0], "download kubeadm v1.34.3: 4 of 30 MB");
+    assert_eq!(told.lock()[0], "download kubeadm v1.34.3: 4 of 30 MB");
     assert_eq!(cache.fetch(&kubeadm, &drop).await.unwrap().size, 30_000_000);
 }
 

@@ -30,7 +30,7 @@ mod world;
 
 use std::any::Any;
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -42,6 +42,7 @@ use orbiter_engine::model::{ApiAccess, Fleet, Health, Host, Power, Survey};
 use orbiter_engine::names::PoolRef;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::tree::Adapt;
+use parking_lot::Mutex;
 pub use spec::Spec;
 
 use self::birth::Birth;
@@ -82,7 +83,7 @@ struct Issued {
 
 impl Shared {
     fn own_kubeconfig(&self, keys: &Keys, birth: &Birth, now: Timestamp) -> anyhow::Result<Secret> {
-        let mut issued = self.issued.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut issued = self.issued.lock();
         let server = birth.server();
         let is_fresh = |old: &Issued| now.duration_since(old.at).unsigned_abs() < OWN_LIFETIME / 2;
         if let Some(old) = issued.as_ref().filter(|old| old.keys == *keys && old.server == server && is_fresh(old)) {

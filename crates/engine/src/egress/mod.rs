@@ -7,11 +7,12 @@ mod reply;
 mod tests;
 
 use std::path::Path;
-use std::sync::{Arc, LazyLock, PoisonError, RwLock};
+use std::sync::{Arc, LazyLock};
 use std::{env, fs, io};
 
 use hyper_util::client::proxy::matcher::Matcher;
 use ipnet::IpNet;
+use parking_lot::RwLock;
 pub use reply::read_reply;
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy};
 
@@ -37,11 +38,11 @@ pub struct Egress {
 
 impl Egress {
     pub fn in_force() -> Arc<Self> {
-        IN_FORCE.read().unwrap_or_else(PoisonError::into_inner).clone()
+        IN_FORCE.read().clone()
     }
 
     pub fn put_in_force(&self) {
-        *IN_FORCE.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(self.clone());
+        *IN_FORCE.write() = Arc::new(self.clone());
     }
 
     pub fn bypassing(mut self, networks: &[IpNet], names: impl IntoIterator<Item = String>) -> Self {

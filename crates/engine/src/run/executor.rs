@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
@@ -81,32 +82,28 @@ impl Executor {
         Self { shared: Arc::default(), store, observer, wake }
     }
 
-    fn shared(&self) -> MutexGuard<'_, Shared> {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn now(&self) -> Tick {
-        self.shared().now
+        self.shared.lock().now
     }
 
     pub fn lanes(&self) -> BTreeMap<LaneId, Lane> {
-        let mut lanes = self.shared().lanes.clone();
+        let mut lanes = self.shared.lock().lanes.clone();
         let failures = lanes.values_mut().filter_map(|lane| lane.failure.as_mut());
         failures.for_each(|failure| failure.is_due = failure.retry_at <= Instant::now());
         lanes
     }
 
     pub fn is_idle(&self) -> bool {
-        self.shared().tasks.is_empty()
+        self.shared.lock().tasks.is_empty()
     }
 
     pub fn take_finished(&self) -> Vec<Finished> {
-        std::mem::take(&mut self.shared().finished)
+        std::mem::take(&mut self.shared.lock().finished)
     }
 
     /// For lanes that were seen with nothing left to do: whatever went wrong there is over.
     pub fn settle(&self, settled: &[LaneId]) {
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         for id in settled {
             shared.repeats.remove(id);
             if shared.rests_until(id).is_none() {
@@ -117,7 +114,7 @@ impl Executor {
 
     /// The plans that lanes follow are out of date: each stops at its next safe point, and may be tried again at once.
     pub fn supersede(&self) {
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         shared.generation += 1;
         shared.outdated.send_replace(());
         shared.repeats.clear();
@@ -127,7 +124,7 @@ impl Executor {
 
     /// Drops every running step where it stands.
     pub fn abort(&self) {
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         shared.generation += 1;
         shared.tasks.values().for_each(AbortHandle::abort);
     }
@@ -137,7 +134,7 @@ impl Executor {
         for step in steps {
             by_lane.entry(LaneId::of(&step.node, &step.target)).or_default().push(step);
         }
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         for (id, mut steps) in by_lane {
             // The gate's word is good for now, not for after other steps: such a step waits for the next round.
             let is_gated = |step: &Step| matches!(id, LaneId::Machine(_)) && step.impact() != Impact::Safe;
@@ -159,7 +156,7 @@ impl Executor {
         let repair = steps.first().map(|first| Remark::new(&first.node, first.target.clone(), scrub(&first.summary())));
         let mut failed = None;
         for (index, step) in steps.into_iter().enumerate() {
-            if index > 0 && self.shared().generation != generation {
+            if index > 0 && self.shared.lock().generation != generation {
                 break;
             }
             let about = Remark::new(&step.node, step.target.clone(), scrub(&step.summary()));
@@ -172,7 +169,7 @@ impl Executor {
             failed = Some((Remark { text: format!("{}: {problem}", about.text), ..about }, impact));
             break;
         }
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         let is_current = shared.generation == generation;
         // Failures in a row have a back-off of their own.
         let is_retry = failed.is_some() && shared.lanes.get(id).is_some_and(|lane| lane.failure.is_some());
@@ -194,7 +191,7 @@ impl Executor {
     fn count_repeat(&self, id: &LaneId, step: &Step) -> u32 {
         let mut hasher = DefaultHasher::new();
         step.actions.iter().for_each(|action| (&action.text, &action.diff).hash(&mut hasher));
-        let mut shared = self.shared();
+        let mut shared = self.shared.lock();
         let has_failed = shared.lanes.get(id).is_some_and(|lane| lane.failure.is_some());
         let entry = shared.repeats.entry(id.clone()).or_default();
         *entry = (hasher.finish(), if entry.0 == hasher.finish() { entry.1 + u32::from(!has_failed) } else { 1 });
@@ -209,7 +206,7 @@ impl Executor {
         outdated: watch::Receiver<()>,
     ) -> Result<(), String> {
         let lines = StepLine::all_of(&step);
-        if let Some(lane) = self.shared().lanes.get_mut(id) {
+        if let Some(lane) = self.shared.lock().lanes.get_mut(id) {
             (lane.node, lane.running) = (step.node.clone(), Some(lines.clone()));
         }
         (self.observer)(Event::Started(about.clone()));
@@ -220,7 +217,7 @@ impl Executor {
         let outcome = guarded(async move { (step.work)(context).await }, STEP_DEADLINE).await;
         let error = outcome.clone().err();
         (self.observer)(Event::Finished { step: about.clone(), took: start.elapsed(), error: error.clone() });
-        self.shared().finished.push(Finished { lines, error });
+        self.shared.lock().finished.push(Finished { lines, error });
         outcome
     }
 }
@@ -233,7 +230,7 @@ struct Ending {
 
 impl Drop for Ending {
     fn drop(&mut self) {
-        let mut shared = self.executor.shared();
+        let mut shared = self.executor.shared.lock();
         shared.now.advance();
         let now = shared.now;
         shared.tasks.remove(&self.id);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -15,13 +15,13 @@ use orbiter_engine::model::SshAccess;
 use orbiter_engine::process;
 use orbiter_engine::shell::Stream;
 use orbiter_engine::span::Span;
+use parking_lot::Mutex;
 use tokio::io::DuplexStream;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::config::{Destination, SshConfig};
 use super::driver::{Connection, OpenError, Purpose};
-use super::lock;
 use super::login::{self, Login};
 use super::trust::Trust;
 use super::wire::Wire;
@@ -49,11 +49,11 @@ impl Network {
     }
 
     pub fn follow_pins(&self, env: &Env) {
-        lock(&self.trust).follow(env);
+        self.trust.lock().follow(env);
     }
 
     fn jump(self: &Arc<Self>, access: &SshAccess, depth: usize) -> Arc<Hop> {
-        let mut jumps = lock(&self.jumps);
+        let mut jumps = self.jumps.lock();
         jumps.retain(|jump| jump.strong_count() > 0);
         // The depth is part of the match so that a loop of jumps ends at `MOST_JUMPS`, and not in a deadlock.
         let known = jumps.iter().filter_map(Weak::upgrade).find(|jump| jump.access == *access && jump.depth == depth);
@@ -97,28 +97,28 @@ impl Hop {
 
     /// The connection, if there is one and its key is still the one to trust.
     pub fn current(&self) -> Option<Arc<Link>> {
-        let link = lock(&self.link).clone().filter(|link| !link.connection.is_lost())?;
+        let link = self.link.lock().clone().filter(|link| !link.connection.is_lost())?;
         let key = link.keys.get(&link.route)?;
-        lock(&self.network.trust).verify(&link.route, self.access.host_key.as_deref(), key).ok()?;
+        self.network.trust.lock().verify(&link.route, self.access.host_key.as_deref(), key).ok()?;
         Some(link)
     }
 
     /// Makes the next user connect anew. Channels that are open carry on.
     pub fn retire(&self, link: &Link) {
-        lock(&self.link).take_if(|current| current.connection.is(&link.connection));
+        self.link.lock().take_if(|current| current.connection.is(&link.connection));
     }
 
     pub fn new_host_keys(&self) -> BTreeMap<String, String> {
-        let mut keys = lock(&self.link).as_ref().map(|link| link.keys.clone()).unwrap_or_default();
-        let trust = lock(&self.network.trust);
+        let mut keys = self.link.lock().as_ref().map(|link| link.keys.clone()).unwrap_or_default();
+        let trust = self.network.trust.lock();
         keys.retain(|route, key| trust.is_news(route, key));
         keys
     }
 
     /// For a machine that is gone: another may get its address.
     pub fn forget_first_contact(&self) {
-        if let Some(link) = lock(&self.link).as_ref() {
-            lock(&self.network.trust).forget(&link.route);
+        if let Some(link) = self.link.lock().as_ref() {
+            self.network.trust.lock().forget(&link.route);
         }
     }
 
@@ -133,7 +133,7 @@ impl Hop {
         }
         let connected = self.connect().await.map(Arc::new);
         match &connected {
-            Ok(link) => *lock(&self.link) = Some(link.clone()),
+            Ok(link) => *self.link.lock() = Some(link.clone()),
             Err(error) => *last_failure = Some((Instant::now(), format!("{error:#}"))),
         }
         connected
@@ -144,14 +144,14 @@ impl Hop {
             ensure!(self.depth <= MOST_JUMPS, "the jump hosts form a loop; correct `jump` or ProxyJump");
             let to = self.network.config.resolve(&self.access).await?;
             let jump = to.jump.as_ref().map(|access| self.network.jump(access, self.depth + 1));
-            lock(&self.jump).clone_from(&jump);
+            self.jump.lock().clone_from(&jump);
             let (mut route, mut keys) = (place(&to.host, to.port), BTreeMap::new());
             if let Some(jump) = &jump {
                 let link = jump.link().await.with_context(|| format!("jump host {}", jump.access.address))?;
                 (route, keys) = (format!("{route} via {}", link.route), link.keys.clone());
             }
             let (mut wire, key, started) = self.greet(&to, jump.as_deref(), &route).await?;
-            lock(&self.network.trust).verify(&route, self.access.host_key.as_deref(), &key)?;
+            self.network.trust.lock().verify(&route, self.access.host_key.as_deref(), &key)?;
             let login = timeout(LOGIN_DEADLINE, login::log_in(&mut wire, &to, &self.access.keys)).await;
             let login = login
                 .map_err(|_| anyhow!("the login to {route} took over {}; read sshd's log", Span(LOGIN_DEADLINE)))??;
@@ -170,7 +170,7 @@ impl Hop {
         jump: Option<&Hop>,
         route: &str,
     ) -> anyhow::Result<(Wire, String, Instant)> {
-        let expected = lock(&self.network.trust).expected(route, self.access.host_key.as_deref());
+        let expected = self.network.trust.lock().expected(route, self.access.host_key.as_deref());
         let mut pauses = CROWDED_PAUSES_MILLISECONDS.into_iter();
         loop {
             let stream = match (jump, &to.proxy_command) {

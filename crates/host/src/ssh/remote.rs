@@ -1,7 +1,7 @@
 //! A machine's `Shell`. The root shell of a probe is kept, so the next probe is one round trip and no login or sudo.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -9,10 +9,10 @@ use async_trait::async_trait;
 use orbiter_engine::model::SshAccess;
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_engine::span::Span;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::hop::{Hop, Link, Network};
-use super::lock;
 use super::login::Login;
 use super::terminal::{Gate, NotStarted, Terminal, WrongPassword};
 
@@ -48,11 +48,11 @@ impl Remote {
     }
 
     async fn open_terminal(&self, link: &Link) -> anyhow::Result<Terminal> {
-        if let Some((_, refusal)) = lock(&self.refusal).clone().filter(|(at, _)| at.elapsed() < PASSWORD_PAUSE) {
+        if let Some((_, refusal)) = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < PASSWORD_PAUSE) {
             bail!(refusal);
         }
         Terminal::open(link, self.hop.access.sudo_password.as_ref()).await.inspect_err(|error| {
-            *lock(&self.refusal) = error.downcast_ref().cloned().map(|refusal| (Instant::now(), refusal));
+            *self.refusal.lock() = error.downcast_ref().cloned().map(|refusal| (Instant::now(), refusal));
         })
     }
 
@@ -62,7 +62,7 @@ impl Remote {
             let (link, mut terminal) = self.start(script, None).await?;
             let output = terminal.output().await?;
             if self.waiting.load(Ordering::SeqCst) == 0 {
-                *lock(&self.kept) = Some((link, terminal));
+                *self.kept.lock() = Some((link, terminal));
             }
             Ok(output)
         })
@@ -71,7 +71,7 @@ impl Remote {
 
     /// Tries the kept shell, then the kept connection, then a new one.
     async fn start(&self, script: &str, gate: Option<Gate>) -> anyhow::Result<(Arc<Link>, Terminal)> {
-        let kept = lock(&self.kept).take();
+        let kept = self.kept.lock().take();
         let is_current = |link: &Arc<Link>| self.hop.current().is_some_and(|current| Arc::ptr_eq(&current, link));
         if let Some((link, mut terminal)) = kept.filter(|(link, _)| is_current(link)) {
             match timeout(KEPT_SHELL_DEADLINE, terminal.start(script, gate)).await {

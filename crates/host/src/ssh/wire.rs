@@ -10,14 +10,13 @@ use std::future::poll_fn;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use orbiter_engine::shell::Stream;
+use parking_lot::Mutex;
 use ssh2::{ErrorCode, Session};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-use super::lock;
 
 /// How much may wait in either direction before its source is held back.
 const BACKLOG: usize = 256 * 1024;
@@ -76,16 +75,16 @@ impl Wire {
     }
 
     pub fn has_room(&self) -> bool {
-        lock(&self.plug.buffers).outbound.len() < BACKLOG
+        self.plug.buffers.lock().outbound.len() < BACKLOG
     }
 
     pub fn unread(&self) -> usize {
-        lock(&self.plug.buffers).inbound.len()
+        self.plug.buffers.lock().inbound.len()
     }
 
     /// Moves what can be moved now, and says whether anything did. The end of the stream is an error.
     pub fn exchange(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
-        let mut buffers = lock(&self.plug.buffers);
+        let mut buffers = self.plug.buffers.lock();
         let mut moved = false;
         while !buffers.outbound.is_empty() {
             let Poll::Ready(sent) = Pin::new(&mut self.stream).poll_write(cx, buffers.outbound.as_slices().0)? else {
@@ -131,7 +130,7 @@ impl Wire {
 
 impl Drop for Wire {
     fn drop(&mut self) {
-        lock(&self.plug.buffers).abandoned = true;
+        self.plug.buffers.lock().abandoned = true;
     }
 }
 
@@ -158,7 +157,7 @@ unsafe extern "C" fn send(to: RawFd, data: *mut u8, length: usize, flags: c_int,
         // SAFETY: `data` is a valid slice.
         return or_errno(unsafe { libc::send(to, data.as_ptr().cast(), length, flags | libc::MSG_NOSIGNAL) });
     }
-    let mut buffers = lock(&plug.buffers);
+    let mut buffers = plug.buffers.lock();
     if buffers.abandoned {
         return -(libc::EPIPE as isize);
     }
@@ -183,7 +182,7 @@ unsafe extern "C" fn receive(
             other => other,
         };
     }
-    let mut buffers = lock(&plug.buffers);
+    let mut buffers = plug.buffers.lock();
     // SAFETY: this is the session's own receive buffer, which libssh2 zeroes when it makes the session.
     match buffers.inbound.read(unsafe { std::slice::from_raw_parts_mut(space, length) }) {
         Ok(count @ 1..) => count.cast_signed(),

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use git2::{ObjectType, Oid, Repository, RepositoryInitOptions};
 use orbiter_engine::files::LARGEST_FILE;
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::{Address, Branches, HEADS, STATE_PREFIX};
@@ -59,11 +59,7 @@ impl Cache {
 
     /// Has the next fetch check everything again.
     pub fn suspect(&self) {
-        self.sound().clear();
-    }
-
-    fn sound(&self) -> MutexGuard<'_, BTreeMap<String, Oid>> {
-        self.sound.lock().unwrap_or_else(PoisonError::into_inner)
+        self.sound.lock().clear();
     }
 
     /// Runs a fetch, in a new clone if the present one is missing or damaged.
@@ -129,10 +125,10 @@ impl Cache {
 
     /// Checks that a fetched branch is whole, and notes its tip.
     pub fn record(&self, clone: &Repository, branch: &str, tip: Oid) -> Result<(), RepoError> {
-        let checked = self.sound().get(branch).copied();
+        let checked = self.sound.lock().get(branch).copied();
         if checked != Some(tip) {
             check(clone, tip, checked)?;
-            self.sound().insert(branch.to_owned(), tip);
+            self.sound.lock().insert(branch.to_owned(), tip);
         }
         let name = format!("{HEADS}{branch}");
         // A commit that was force-pushed away may still be the last good one.

@@ -6,12 +6,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use git2::{
     AutotagOption, Direction, ErrorClass, FetchOptions, Oid, ProxyOptions, PushOptions, RemoteConnection, Repository,
 };
 use orbiter_engine::egress::Egress;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::access::Visit;
@@ -150,12 +150,12 @@ fn configure(
     // a home with the keys that we know. The check itself is ours.
     let hints = KnownHosts::load(credentials)?.lines_for(&host_and_port(host, server.ssh_port));
     cache::write_note(clone, ".ssh/known_hosts", &hints)?;
-    let current = HOME.read().unwrap_or_else(PoisonError::into_inner);
+    let current = HOME.read();
     if current.as_deref() == Some(clone.path()) {
         return Ok(Some(current));
     }
     drop(current);
-    let mut current = HOME.write().unwrap_or_else(PoisonError::into_inner);
+    let mut current = HOME.write();
     let path = CString::new(clone.path().as_os_str().as_bytes()).map_err(std::io::Error::from)?;
     // SAFETY: libgit2 is initialised, since a repository is open, and it copies the string. No connection reads it now.
     unsafe { libgit2_sys::git_libgit2_opts(libgit2_sys::GIT_OPT_SET_HOMEDIR as _, path.as_ptr()) };
@@ -178,7 +178,7 @@ fn trust_cas_of_tree(pem: &str) -> Result<(), RepoError> {
 
 fn once_for(key: &[u8], work: impl FnOnce() -> Result<(), RepoError>) -> Result<(), RepoError> {
     static DONE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-    let mut done = DONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut done = DONE.lock();
     if !done.iter().any(|known| known == key) {
         work()?;
         done.push(key.to_owned());

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use axum::Router;
 use axum::body::Bytes;
 use axum::http::{StatusCode, Uri};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{architecture, sha256};
@@ -49,7 +50,7 @@ impl Mirror {
         let state = Arc::<Mutex<State>>::default();
         let served = state.clone();
         let router = Router::new().fallback(async move |uri: Uri| {
-            let mut state = served.lock().expect("no panic");
+            let mut state = served.lock();
             state.requests += 1;
             state.files.get(uri.path()).cloned().ok_or(StatusCode::NOT_FOUND)
         });
@@ -69,10 +70,10 @@ impl Mirror {
     /// Adds or replaces one file of a release.
     pub fn put(&self, version: &str, name: &str, content: &[u8]) {
         let path = format!("/release/v{version}/bin/linux/{}/{name}", architecture());
-        self.state.lock().expect("no panic").files.insert(path, Bytes::copy_from_slice(content));
+        self.state.lock().files.insert(path, Bytes::copy_from_slice(content));
     }
 
     pub fn requests(&self) -> usize {
-        self.state.lock().expect("no panic").requests
+        self.state.lock().requests
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -12,6 +12,7 @@ use axum::http::{HeaderMap, Method, Response, StatusCode, Uri};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use orbiter_engine::process;
+use parking_lot::Mutex;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
@@ -70,26 +71,26 @@ impl HttpsServer {
 
     /// False revokes the token.
     pub fn allow_token(&self, allowed: bool) {
-        self.shared.lock().unwrap().revoked = !allowed;
+        self.shared.lock().revoked = !allowed;
     }
 
     /// Hangs up on every new connection. The port stays ours, so that no other test can get it.
     pub fn stop(&self) {
-        self.shared.lock().unwrap().stopped = true;
+        self.shared.lock().stopped = true;
     }
 
     pub fn start(&self) {
-        self.shared.lock().unwrap().stopped = false;
+        self.shared.lock().stopped = false;
     }
 
     /// The next push is carried out, and then answered with a gateway's error.
     pub fn lose_next_push_reply(&self) {
-        self.shared.lock().unwrap().loses_next_reply = true;
+        self.shared.lock().loses_next_reply = true;
     }
 
     /// How many requests came with credentials that were refused.
     pub fn refused_logins(&self) -> usize {
-        self.shared.lock().unwrap().refused_logins
+        self.shared.lock().refused_logins
     }
 }
 
@@ -121,7 +122,7 @@ impl axum::serve::Listener for Tls {
     async fn accept(&mut self) -> (Self::Io, SocketAddr) {
         loop {
             let (stream, peer) = self.listener.accept().await.unwrap();
-            if !self.shared.lock().unwrap().stopped
+            if !self.shared.lock().stopped
                 && stream.set_nodelay(true).is_ok()
                 && let Ok(Ok(stream)) = tokio::time::timeout(Duration::from_secs(5), self.acceptor.accept(stream)).await
             {
@@ -145,7 +146,7 @@ async fn answer(
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let login = header("authorization").strip_prefix("Basic ").and_then(|login| STANDARD.decode(login).ok());
     let (repository, loses_reply) = {
-        let mut shared = shared.lock().unwrap();
+        let mut shared = shared.lock();
         let password = format!(":{}", HttpsServer::TOKEN);
         if shared.revoked || !login.as_ref().is_some_and(|login| login.ends_with(password.as_bytes())) {
             shared.refused_logins += usize::from(login.is_some());

@@ -51,7 +51,7 @@ pub fn load(spec: &str, workloads: &str, files: MemoryFiles) -> Result<WorkloadS
 struct Tunnel {
     is_dead: AtomicBool,
     opened: AtomicUsize,
-    pumps: std::sync::Mutex<tokio::task::JoinSet<()>>,
+    pumps: parking_lot::Mutex<tokio::task::JoinSet<()>>,
 }
 
 #[async_trait]
@@ -65,10 +65,7 @@ impl Shell for Tunnel {
         self.opened.fetch_add(1, Ordering::Relaxed);
         let mut server = tokio::net::TcpStream::connect((host, ControlPlane::shared().port)).await?;
         let (near, mut far) = tokio::io::duplex(1 << 16);
-        self.pumps
-            .lock()
-            .unwrap()
-            .spawn(async move { drop(tokio::io::copy_bidirectional(&mut far, &mut server).await) });
+        self.pumps.lock().spawn(async move { drop(tokio::io::copy_bidirectional(&mut far, &mut server).await) });
         Ok(Box::new(near))
     }
 }
@@ -104,7 +101,7 @@ async fn objects_and_helm_go_through_a_tunnel_and_through_the_next_when_it_dies(
         }
         assert!(opened > 0 && tunnel.opened.load(Ordering::Relaxed) == opened, "connections are kept");
         tunnel.is_dead.store(true, Ordering::Relaxed);
-        let mut pumps = std::mem::take(&mut *tunnel.pumps.lock().unwrap());
+        let mut pumps = std::mem::take(&mut *tunnel.pumps.lock());
         pumps.shutdown().await;
         tokio::task::yield_now().await;
     }

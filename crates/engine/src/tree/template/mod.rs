@@ -4,9 +4,10 @@ mod jinja;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use jinja::Job;
+use parking_lot::Mutex;
 use worker::Worker;
 pub use worker::isolate_templates;
 
@@ -41,7 +42,7 @@ impl Renderer {
         let secret = move |name: &str| -> Result<String, String> {
             let source = source.as_ref().ok_or("an included file takes {secret: NAME}, not secret()")?;
             let name = name.parse::<SecretName>().map_err(|error| error.to_string())?;
-            let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut log = log.lock();
             let secret = log.entry(name.to_string()).or_insert_with(|| source.secret(&name));
             secret.as_ref().map_or(Ok(""), Secret::expose_text).map(str::to_owned).map_err(|error| error.to_string())
         };
@@ -50,7 +51,7 @@ impl Renderer {
         let text = outcome.map_err(|fault| {
             Mistake::new(&Place { line: fault.line, ..Place::start_of(file) }, fault.message, fault.suggestion)
         });
-        let secrets = std::mem::take(&mut *opened.lock().unwrap_or_else(PoisonError::into_inner));
+        let secrets = std::mem::take(&mut *opened.lock());
         Rendered { text, secrets: secrets.into_values().collect() }
     }
 }

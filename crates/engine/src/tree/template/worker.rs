@@ -8,10 +8,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -53,11 +54,11 @@ fn serve() -> io::Result<std::convert::Infallible> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     limit_memory(MOST_MEMORY)?;
     let shared = Arc::new(Mutex::new(Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into())));
-    let channel = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let channel = || shared.lock();
     loop {
         let (job, shared): (Job, _) = (channel().receive()?, shared.clone());
         let outcome = job.render(move |name| {
-            let mut channel = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut channel = shared.lock();
             let reply = channel.send(&Answer::NeedsSecret(name.to_owned())).and_then(|()| channel.receive());
             reply.unwrap_or_else(|error| Err(error.to_string()))
         });

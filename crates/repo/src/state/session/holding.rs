@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use orbiter_engine::memory::{Acquired, Change};
 
-use super::{Session, locked};
+use super::Session;
 use crate::error::one_line;
 use crate::state::format::State;
 use crate::state::history::RENEWAL;
@@ -35,7 +35,7 @@ impl Session {
     pub fn loss(&self) -> Option<String> {
         let limit = lease::safe_for(self.term());
         if matches!(*self.tenure.borrow(), Tenure::Held { renewed, .. } if renewed.elapsed() >= limit) {
-            let failure = locked(&self.last_failure).clone();
+            let failure = self.last_failure.lock().clone();
             let failure = failure.unwrap_or_else(|| "the remote did not answer in time; check it".into());
             self.lose(format!("it could not be renewed: {failure}"));
         }
@@ -46,12 +46,12 @@ impl Session {
     }
 
     pub fn acquire(&self, why: &str, change: &Change) -> anyhow::Result<Acquired> {
-        let mut turn = locked(&self.turn);
+        let mut turn = self.turn.lock();
         self.require_unlocked()?;
         if self.rival().is_none() && turn.was_free && !turn.unreported {
             let files = self.next_files(change, Some(Some(Lease::new(&self.writer, self.term()))))?;
             if self.push(&mut turn, files, why)? {
-                *locked(&self.last_failure) = None;
+                *self.last_failure.lock() = None;
                 return Ok(Acquired::Held);
             }
         }
@@ -67,7 +67,7 @@ impl Session {
             files.set_lease(Some(Lease::new(&self.writer, self.term())))?;
             Ok(files)
         });
-        *locked(&self.last_failure) = written.as_ref().err().map(|error| format!("{error:#}"));
+        *self.last_failure.lock() = written.as_ref().err().map(|error| format!("{error:#}"));
         if written.is_ok() && self.loss().is_none() {
             self.tenure.send_modify(|tenure| {
                 if is_current(tenure) {

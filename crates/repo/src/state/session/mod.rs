@@ -4,12 +4,13 @@ mod holding;
 mod reading;
 mod writing;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use git2::Oid;
 use orbiter_engine::names::{Name, OrbId};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::StateOptions;
@@ -53,10 +54,6 @@ struct Turn {
     witness_read: Option<Instant>,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Session {
     pub fn new(repository: Repository, name: &Name, options: StateOptions, fresh_id: OrbId) -> anyhow::Result<Self> {
         ensure!(
@@ -84,7 +81,7 @@ impl Session {
     }
 
     pub fn view(&self) -> Arc<View> {
-        locked(&self.view).clone()
+        self.view.lock().clone()
     }
 
     fn witness_files(&self) -> anyhow::Result<WitnessFiles> {
@@ -99,18 +96,18 @@ impl Session {
         if let Some((recipients, identity)) = recipients.as_ref().zip(self.options.identity.as_ref()) {
             recipients.require(identity)?;
         }
-        *locked(&self.recipients) = recipients;
+        *self.recipients.lock() = recipients;
         Ok(())
     }
 
     pub fn cipher(&self) -> anyhow::Result<AgeCipher> {
-        let Some((recipients, identity)) = locked(&self.recipients).clone().zip(self.options.identity.clone()) else {
+        let Some((recipients, identity)) = self.recipients.lock().clone().zip(self.options.identity.clone()) else {
             anyhow::bail!("there is no identity, or no {}; name one with --identity, and list it", Recipients::FILE)
         };
         Ok(AgeCipher { recipients, identity })
     }
 
     pub fn reencryption_due(&self) -> bool {
-        locked(&self.recipients).as_ref().is_some_and(|recipients| self.view().state.reencryption_due(recipients))
+        self.recipients.lock().as_ref().is_some_and(|recipients| self.view().state.reencryption_due(recipients))
     }
 }

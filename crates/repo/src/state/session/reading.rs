@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail, ensure};
 use git2::Oid;
 
-use super::{Session, Turn, View, locked};
+use super::{Session, Turn, View};
 use crate::error::one_line;
 use crate::state::format::{State, StateFiles};
 use crate::state::history::served_by;
@@ -16,7 +16,7 @@ use crate::state::witness::Witness;
 impl Session {
     pub fn open(&self) -> anyhow::Result<()> {
         if self.options.trust.is_some() {
-            let mut turn = locked(&self.turn);
+            let mut turn = self.turn.lock();
             turn.witness = self.witness_files()?.load()?;
             // A process that shares the cache may have moved the witness past any earlier fetch.
             turn.witness_read = turn.witness.is_some().then(Instant::now);
@@ -32,7 +32,7 @@ impl Session {
             Some((started, branches)) => (started, branches.tips.get(&self.history.branch).copied()),
             None => (Instant::now(), self.history.fetch()?),
         };
-        let mut turn = locked(&self.turn);
+        let mut turn = self.turn.lock();
         let tip = if Some(started) > turn.synced.max(turn.witness_read) { tip } else { self.history.fetch()? };
         self.follow(&mut turn, tip)?;
         // A holder that has ended without a word may have changed machines until just now.
@@ -45,7 +45,7 @@ impl Session {
         let tip = self.history.accepted().with_context(|| {
             format!("{} has never been read with this cache; make the repository reachable", self.history.branch)
         })?;
-        self.follow(&mut locked(&self.turn), Some(tip))
+        self.follow(&mut self.turn.lock(), Some(tip))
     }
 
     /// Moves the view to another writer's `tip`, unless that state is refused.
@@ -111,7 +111,7 @@ impl Session {
         let before = self.view();
         let lease_since = if state.lease == before.state.lease { before.lease_since } else { Instant::now() };
         let witness = state.files.header().ok().as_ref().and_then(Witness::of);
-        *locked(&self.view) = Arc::new(View { tip, state, lease_since });
+        *self.view.lock() = Arc::new(View { tip, state, lease_since });
         turn.synced = Some(Instant::now());
         let is_new = std::mem::replace(&mut turn.witness, witness.clone()) != witness;
         tip.map(|tip| self.history.accept(tip)).transpose()?;

@@ -3,7 +3,7 @@
 use anyhow::{anyhow, bail, ensure};
 use orbiter_engine::memory::{Change, Memory};
 
-use super::{Session, Turn, locked};
+use super::{Session, Turn};
 use crate::state::format::{Header, SEAL, State, StateFiles};
 use crate::state::history::{Pushed, served_by};
 use crate::state::lease::Lease;
@@ -23,7 +23,7 @@ impl Session {
 
     /// Pushes what `next` makes of the newest state, unless that is the same.
     pub(super) fn write(&self, why: &str, next: &dyn Fn(&State) -> anyhow::Result<StateFiles>) -> anyhow::Result<()> {
-        let mut turn = locked(&self.turn);
+        let mut turn = self.turn.lock();
         for _ in 0..MOST_RACES {
             let view = self.view();
             let files = next(&view.state)?;
@@ -60,7 +60,7 @@ impl Session {
             identity.is_some() || memory.secrets == old.memory.secrets,
             "generated secrets cannot be stored without an identity; name one with --identity"
         );
-        let mut files = old.encode(&memory, locked(&self.recipients).as_ref())?;
+        let mut files = old.encode(&memory, self.recipients.lock().as_ref())?;
         let header = view.tip.map(|_| old.files.header()).transpose()?;
         let had_id = header.as_ref().is_some_and(|header| header.id.is_some());
         let takes_lease = matches!(lease, Some(Some(_)));
@@ -83,7 +83,7 @@ impl Session {
     }
 
     pub fn adopt(&self) -> anyhow::Result<()> {
-        let (mut turn, branch) = (locked(&self.turn), &self.history.branch);
+        let (mut turn, branch) = (self.turn.lock(), &self.history.branch);
         let served = served_by(&self.history.repository)?;
         let tip = self.history.fetch()?;
         let found = tip.map(|tip| self.history.files(tip)).transpose()?;

@@ -1,11 +1,12 @@
 //! Writes, against a fake that keeps a conflict token and a manager identity as Temporal does.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use orbiter_engine::model::ApiAccess;
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_testkit::control_plane::ControlPlane;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
@@ -80,7 +81,7 @@ impl Fake {
     }
 
     fn register(&self) -> Register {
-        self.held.lock().unwrap().register()
+        self.held.lock().register()
     }
 }
 
@@ -94,8 +95,8 @@ async fn serve(listener: TcpListener, held: Arc<Mutex<Held>>) {
         let mut body = vec![0; length];
         stream.read_exact(&mut body).await.unwrap();
         let last = head.split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
-        let is_done = held.lock().unwrap().write(last, serde_json::from_slice(&body).unwrap());
-        let reply = json!({"conflictToken": held.lock().unwrap().register().token}).to_string();
+        let is_done = held.lock().write(last, serde_json::from_slice(&body).unwrap());
+        let reply = json!({"conflictToken": held.lock().register().token}).to_string();
         let status = if is_done { "200 OK" } else { "400 Bad Request" };
         let reply = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{reply}", reply.len());
         stream.write_all(reply.as_bytes()).await.unwrap();
@@ -114,7 +115,7 @@ async fn the_first_routing_change_claims_the_manager_and_a_stale_one_changes_not
     for stale in [first, second] {
         assert!(client.set_current(&stale, Some(&a)).await.is_err());
     }
-    assert_eq!(fake.held.lock().unwrap().current, "b");
+    assert_eq!(fake.held.lock().current, "b");
     client.release(&fake.register()).await.unwrap();
     assert_eq!(fake.register().manager, None);
 }
@@ -125,7 +126,7 @@ async fn a_gate_is_pinned_to_its_build_lasts_an_hour_and_is_not_repeated() {
     let (build, input) = (BuildId("a".into()), Content::plain(r#"{"order": 42}"#));
     let run = GateRun { id: "test-a", workflow: "Smoke", queue: "orders", build: &build, input: Some(&input) };
     fake.client().start(run).await.unwrap();
-    let run = fake.held.lock().unwrap().workflows["test-a"].clone();
+    let run = fake.held.lock().workflows["test-a"].clone();
     assert_eq!(
         run["versioningOverride"]["pinned"]["version"],
         json!({"deploymentName": "shop_orders", "buildId": "a"})

@@ -1,6 +1,6 @@
 //! TLS and the API key, against a fake that asks for a client certificate and keeps the requests that it gets.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use http::Method;
@@ -8,6 +8,7 @@ use orbiter_engine::model::ApiAccess;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_testkit::control_plane::ControlPlane;
+use parking_lot::Mutex;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::server::WebPkiClientVerifier;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -48,7 +49,7 @@ impl Fake {
                 let Ok(stream) = acceptor.accept(listener.accept().await.unwrap().0).await else { continue };
                 let mut lines = BufReader::new(stream).lines();
                 while let Some(line) = lines.next_line().await.unwrap().filter(|line| !line.is_empty()) {
-                    kept.lock().unwrap().push(line);
+                    kept.lock().push(line);
                 }
                 let mut stream = lines.into_inner();
                 stream.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}").await.unwrap();
@@ -72,7 +73,7 @@ impl Fake {
     }
 
     fn has_seen_the_request(&self) -> bool {
-        let lines = self.lines.lock().unwrap();
+        let lines = self.lines.lock();
         ["GET /api/v1/namespaces/a%20b/x HTTP/1.1", "authorization: Bearer open-sesame"]
             .iter()
             .all(|it| lines.iter().any(|line| line == it))
@@ -107,7 +108,7 @@ async fn the_key_goes_only_to_a_server_with_the_right_certificate() {
     let url = format!("https://127.0.0.1:{}", fake.port);
     for wrong in [other.connection(&url), Connection { server_name: None, ..fake.connection(&url) }] {
         let error = ask(wrong, Vec::new()).await.unwrap_err();
-        assert!(is_final(&error) && fake.lines.lock().unwrap().is_empty(), "{error:#}");
+        assert!(is_final(&error) && fake.lines.lock().is_empty(), "{error:#}");
     }
     ask(fake.connection(&url), Vec::new()).await.unwrap();
     assert!(fake.has_seen_the_request());

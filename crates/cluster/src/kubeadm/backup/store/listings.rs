@@ -1,8 +1,9 @@
 //! The store's last listing. It is renewed in the background, so that a store which is down holds no round up.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -27,18 +28,14 @@ struct Asked {
 }
 
 impl Listings {
-    fn asked(&self) -> MutexGuard<'_, Option<Asked>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// For whoever has changed the store. An answer that is still on its way is dropped too.
     pub fn forget(&self) {
-        *self.asked() = None;
+        *self.0.lock() = None;
     }
 
     pub async fn of(&self, store: &Store, cluster: &str) -> Listed {
         let (mut answer, is_first) = {
-            let mut asked = self.asked();
+            let mut asked = self.0.lock();
             let last = asked.as_ref().map(|asked| asked.answer.borrow().clone());
             let term = if matches!(last, Some(Some(Err(_)))) { FAILURE_STANDS_FOR } else { FRESH_FOR };
             asked.take_if(|asked| asked.at.elapsed() >= term);
