@@ -11,8 +11,9 @@ use orbiter_engine::stored;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::cache::{Cache, blocking};
+use crate::cache::Cache;
 use crate::digest::Digest;
+use crate::job::blocking;
 
 const INDEX: &str = "bundle.json";
 const LARGEST_INDEX: u64 = 16 << 20;

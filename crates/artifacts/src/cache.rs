@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::artifact::{Artifact, Recipe};
 use crate::digest::Digest;
+use crate::job::{Arrival, Job, Progress, Supply, blocking};
 use crate::{assemble, upstream};
 
 const DEADLINE: Duration = Duration::from_hours(1);
@@ -34,9 +35,6 @@ enum Finding {
 /// Inode, size and change time: any write to a file alters one of them.
 type Stamp = (u64, u64, i64, i64);
 
-/// Is told what a fetch is doing or waiting for.
-pub type Progress<'a> = &'a (dyn Fn(String) + Send + Sync);
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fetched {
     pub path: PathBuf,
@@ -50,23 +48,9 @@ pub struct Cache {
     folder: PathBuf,
 }
 
-/// The making of one file.
-pub(crate) struct Job<'a> {
-    pub artifact: &'a Artifact,
-    /// An empty folder that is removed afterwards.
-    pub scratch: &'a Path,
-    /// The file to write.
-    pub output: PathBuf,
-    pub progress: Progress<'a>,
-    cache: &'a Cache,
-}
-
-impl Job<'_> {
-    /// Another entry that this one is made from.
-    pub async fn input(&self, name: impl ToString, recipe: Recipe) -> anyhow::Result<PathBuf> {
-        let input = Artifact::new(name, self.artifact.architecture, recipe);
-        let mirror = self.artifact.mirror.clone();
-        Ok(self.cache.obtain(&Artifact { mirror, ..input }, self.progress).await?.path)
+impl Supply for Cache {
+    fn path_of<'a>(&'a self, artifact: &'a Artifact, progress: Progress<'a>) -> Arrival<'a> {
+        Box::pin(async move { Ok(self.obtain(artifact, progress).await?.path) })
     }
 }
 
@@ -83,33 +67,26 @@ impl Cache {
         fetched.unwrap_or_else(late).with_context(|| format!("cannot fetch {artifact} ({})", artifact.architecture))
     }
 
-    /// Boxed, because a recipe obtains its inputs in turn.
-    fn obtain<'a>(
-        &'a self,
-        artifact: &'a Artifact,
-        progress: Progress<'a>,
-    ) -> std::pin::Pin<Box<dyn Future<Output = anyhow::Result<Fetched>> + Send + 'a>> {
-        Box::pin(async move {
-            let (asked, entry) = (Instant::now(), self.entry(artifact));
-            let _lock = lock(&entry, || progress(format!("wait for {artifact}"))).await.map_err(|e| self.explain(e))?;
-            let finding = FINDINGS.lock().get(&entry).cloned();
-            match finding {
-                Some((at, Finding::Failed(cause))) if at > asked => bail!(cause),
-                Some((at, Finding::Sound(then, fetched)))
-                    if at.elapsed() < TRUST && stamp(&fetched.path).is_ok_and(|now| now == then) =>
-                {
-                    return Ok(fetched);
-                }
-                _ => {}
+    async fn obtain(&self, artifact: &Artifact, progress: Progress<'_>) -> anyhow::Result<Fetched> {
+        let (asked, entry) = (Instant::now(), self.entry(artifact));
+        let _lock = lock(&entry, || progress(format!("wait for {artifact}"))).await.map_err(|e| self.explain(e))?;
+        let finding = FINDINGS.lock().get(&entry).cloned();
+        match finding {
+            Some((at, Finding::Failed(cause))) if at > asked => bail!(cause),
+            Some((at, Finding::Sound(then, fetched)))
+                if at.elapsed() < TRUST && stamp(&fetched.path).is_ok_and(|now| now == then) =>
+            {
+                return Ok(fetched);
             }
-            let outcome = self.check_or_make(&entry, artifact, progress).await.map_err(|error| self.explain(error));
-            let finding = match &outcome {
-                Ok(fetched) => Finding::Sound(stamp(&fetched.path)?, fetched.clone()),
-                Err(error) => Finding::Failed(format!("{error:#}")),
-            };
-            FINDINGS.lock().insert(entry, (Instant::now(), finding));
-            outcome
-        })
+            _ => {}
+        }
+        let outcome = self.check_or_make(&entry, artifact, progress).await.map_err(|error| self.explain(error));
+        let finding = match &outcome {
+            Ok(fetched) => Finding::Sound(stamp(&fetched.path)?, fetched.clone()),
+            Err(error) => Finding::Failed(format!("{error:#}")),
+        };
+        FINDINGS.lock().insert(entry, (Instant::now(), finding));
+        outcome
     }
 
     /// Each mirror has entries of its own, so that one orb's mirror cannot supply another orb.
@@ -139,7 +116,7 @@ impl Cache {
         fs::create_dir_all(&work)?;
         let scratch = tempfile::tempdir_in(&work)?;
         let output = scratch.path().join("output");
-        let job = Job { artifact, scratch: scratch.path(), output, progress, cache: self };
+        let job = Job { artifact, scratch: scratch.path(), output, progress, supply: self };
         match &artifact.recipe {
             Recipe::Release(tag) => upstream::release(&job, tag).await?,
             Recipe::Pull(image) => upstream::pull(&job, image).await?,
@@ -203,10 +180,4 @@ async fn measure(path: &Path) -> anyhow::Result<Fetched> {
         Ok(Fetched { size: file.metadata()?.len(), sha256: Digest::of_reader(file)?.hex().to_owned(), path })
     })
     .await
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

@@ -9,6 +9,7 @@ pub mod bundle;
 mod cache;
 mod catalog;
 mod digest;
+mod job;
 mod oci;
 mod reference;
 mod spec;
@@ -18,7 +19,8 @@ mod upstream;
 mod version;
 
 pub use artifact::{Architecture, Artifact, is_among};
-pub use cache::{Cache, Fetched, Progress};
+pub use cache::{Cache, Fetched};
 pub use catalog::{Artifacts, Catalog, Program, Quirks, Role, Source};
+pub use job::Progress;
 pub use spec::{ArtifactsSpec, Mirror};
 pub use version::Version;

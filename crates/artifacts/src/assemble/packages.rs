@@ -12,7 +12,7 @@ use orbiter_engine::shell::last_lines;
 use orbiter_engine::span::Span;
 
 use crate::artifact::{Architecture, Packages, strings};
-use crate::cache::{Job, blocking};
+use crate::job::{Job, blocking};
 use crate::oci::Tar;
 
 const DEADLINE: Duration = Duration::from_mins(20);

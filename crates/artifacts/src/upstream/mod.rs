@@ -11,8 +11,8 @@ use url::Url;
 
 use self::http::{Http, Request, below};
 pub use self::registry::{LARGEST_IMAGE, pull};
-use crate::cache::Job;
 use crate::digest::Digest;
+use crate::job::Job;
 
 const RELEASES: &str = "https://dl.k8s.io";
 const LARGEST_BINARY: u64 = 1 << 30;

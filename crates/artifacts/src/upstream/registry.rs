@@ -9,8 +9,8 @@ use url::Url;
 
 use super::http::{Failure, Http, Request, below, is_downgrade};
 use crate::artifact::Architecture;
-use crate::cache::{Job, blocking};
 use crate::digest::Digest;
+use crate::job::{Job, blocking};
 use crate::oci::{self, Blobs, Descriptor, Document, Platform};
 use crate::reference::{DOCKER_HUB, Pin, Reference};
 

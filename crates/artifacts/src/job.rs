@@ -1,0 +1,41 @@
+//! What a recipe is given to make one file.
+
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+
+use crate::artifact::{Artifact, Recipe};
+
+/// Is told what a fetch is doing or waiting for.
+pub type Progress<'a> = &'a (dyn Fn(String) + Send + Sync);
+
+/// Boxed, because an input may have inputs in turn.
+pub(crate) type Arrival<'a> = Pin<Box<dyn Future<Output = anyhow::Result<PathBuf>> + Send + 'a>>;
+
+pub(crate) struct Job<'a> {
+    pub artifact: &'a Artifact,
+    /// An empty folder that is removed afterwards.
+    pub scratch: &'a Path,
+    /// The file to write.
+    pub output: PathBuf,
+    pub progress: Progress<'a>,
+    pub supply: &'a dyn Supply,
+}
+
+/// Where a job gets the files that its own is made from.
+pub(crate) trait Supply: Sync {
+    fn path_of<'a>(&'a self, artifact: &'a Artifact, progress: Progress<'a>) -> Arrival<'a>;
+}
+
+impl Job<'_> {
+    pub async fn input(&self, name: impl ToString, recipe: Recipe) -> anyhow::Result<PathBuf> {
+        let input = Artifact::new(name, self.artifact.architecture, recipe);
+        let mirror = self.artifact.mirror.clone();
+        self.supply.path_of(&Artifact { mirror, ..input }, self.progress).await
+    }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
