@@ -1,6 +1,7 @@
 //! Fixtures for the workspace's tests and benchmarks. Most start a real program, which `scripts/test` installs.
 
 pub mod artifacts;
+mod authority;
 pub mod cluster;
 pub mod control_plane;
 pub mod git;

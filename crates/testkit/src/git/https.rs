@@ -13,7 +13,6 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use orbiter_engine::process;
 use parking_lot::Mutex;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -95,18 +94,12 @@ impl HttpsServer {
 }
 
 fn acceptor(ca_file: &Path) -> TlsAcceptor {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    // OpenSSL finds a CA by its name, and one process may trust several of these.
-    authority.distinguished_name.push(DnType::CommonName, ca_file.to_str().unwrap());
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    fs::write(ca_file, authority.pem()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    let issued = crate::authority::issue(ca_file.to_str().unwrap(), "127.0.0.1").unwrap();
+    fs::write(ca_file, issued.ca_pem).unwrap();
     #[allow(deprecated, reason = "ring is the one provider in the workspace")]
     let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    Arc::new(builder.with_single_cert(vec![certificate.into()], key.into()).unwrap()).into()
+    Arc::new(builder.with_single_cert(vec![issued.certificate.into()], issued.key.into()).unwrap()).into()
 }
 
 struct Tls {

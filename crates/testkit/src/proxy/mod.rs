@@ -8,7 +8,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 
 use crate::ports::free_ports;
@@ -29,7 +28,9 @@ impl Proxy {
         let (folder, [port, tls_port]) = (TempDir::new().expect("a folder"), free_ports());
         // squid gives up root.
         fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o777)).expect("our own folder");
-        let (path, (ca, identity)) = (folder.path().display(), certificates().expect("certificates"));
+        let issued = crate::authority::issue("The site's CA", "*.site.test").expect("certificates");
+        let (ca, identity) = (issued.ca_pem, issued.certificate.pem() + &issued.key.serialize_pem());
+        let path = folder.path().display();
         let backend = |(name, url): &(&str, &str)| {
             let (scheme, rest) = url.split_once("://").expect("a URL");
             let tls = if scheme == "https" { "ssl verify none" } else { "" };
@@ -85,14 +86,4 @@ impl Drop for Proxy {
             let _ = process.wait();
         }
     }
-}
-
-/// The CA, and the servers' certificate with its key.
-fn certificates() -> Result<(String, String), rcgen::Error> {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "The site's CA");
-    let (authority, key) = (CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?, KeyPair::generate()?);
-    let certificate = CertificateParams::new(["*.site.test".to_owned()])?.signed_by(&key, &authority)?;
-    Ok((authority.pem(), certificate.pem() + &key.serialize_pem()))
 }
