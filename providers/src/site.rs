@@ -3,7 +3,6 @@
 use orbiter_engine::kind::ProviderInput;
 use orbiter_engine::model::{Demand, Host};
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::Goal;
 
 pub struct Site<'a> {
     pub input: &'a ProviderInput<'a>,
@@ -16,11 +15,8 @@ impl Site<'_> {
         self.input.demands.get(pool).unwrap_or(&Demand::Free)
     }
 
-    /// Whether all that is left to do is to delete the machine, or to take our files off it.
     pub fn is_leaving(&self, host: &Host) -> bool {
-        let demand = self.demand(&host.machine.pool.pool);
-        let is_unwanted = host.goal == Goal::Absent || (host.machine.disposable && *demand != Demand::Free);
-        is_unwanted && demand.lets_go(host.name())
+        host.is_leaving(self.demand(&host.machine.pool.pool))
     }
 
     pub fn pool(&self, pool: &Name) -> impl Iterator<Item = &Host> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Facts, Inventory, Machine};
+use super::{Demand, Facts, Inventory, Machine};
 use crate::names::{Name, PoolRef};
 use crate::plan::Goal;
 use crate::shell::Shell;
@@ -66,6 +66,12 @@ pub enum Sight {
 impl Host {
     pub fn name(&self) -> &Name {
         &self.machine.name
+    }
+
+    /// Whether nothing needs the machine any more, so that it is only left to be cleaned or deleted.
+    pub fn is_leaving(&self, demand: &Demand) -> bool {
+        let is_unwanted = self.goal == Goal::Absent || (self.machine.disposable && *demand != Demand::Free);
+        is_unwanted && demand.lets_go(self.name())
     }
 
     pub fn facts(&self) -> Option<&Facts> {

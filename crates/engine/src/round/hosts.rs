@@ -16,11 +16,11 @@ pub struct Hosts {
     pub health: BTreeMap<Name, Health>,
 }
 
-/// Whether nothing needs the machine any more, so that it is only left to be cleaned, deleted or detached.
+/// Whether the orb is about to be rid of the machine. One that no cluster uses also leaves by being detached.
 pub fn is_leaving(host: &Host, demands: &BTreeMap<PoolRef, Demand>) -> bool {
     match demands.get(&host.machine.pool) {
-        None => host.goal == Goal::Absent || host.machine.flags.detach,
-        Some(demand) => demand.lets_go(host.name()) && (host.goal == Goal::Absent || host.machine.disposable),
+        None => host.is_leaving(&Demand::Free) || host.machine.flags.detach,
+        Some(demand) => host.is_leaving(demand),
     }
 }
 
