@@ -10,7 +10,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use orbiter_engine::egress::{Egress, read_reply};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode};
-use url::{Host, Url};
+use url::Url;
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// Google holds a wait for an operation for up to two minutes.
@@ -66,19 +66,6 @@ pub fn if_there<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
         Err(error) if error.downcast_ref().is_some_and(|it: &Failure| it.fault == Fault::Missing) => Ok(None),
         outcome => outcome.map(Some),
     }
-}
-
-pub fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        _ => false,
-    }
-}
-
-/// Whether credentials may be sent there.
-pub fn is_private_channel(url: &Url) -> bool {
-    url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,10 +1,11 @@
 //! Calls to cloudscale's API. Its lists come whole, in one reply.
 
+use orbiter_engine::egress::is_loopback;
 use orbiter_engine::secret::Secret;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
-use crate::cloud::http::{Fault, Http, Repeat, garbled, is_loopback};
+use crate::cloud::http::{Fault, Http, Repeat, garbled};
 use crate::cloud::{Credentials, Region, Scope};
 
 const URL: &str = "https://api.cloudscale.ch";

@@ -5,11 +5,12 @@ use std::time::SystemTime;
 
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
+use orbiter_engine::egress::is_loopback;
 use reqwest::StatusCode;
 use serde_json::Value;
 
 use super::auth::{Keyring, Keys};
-use crate::cloud::http::{Fault, Http, Repeat, garbled, is_loopback, paged};
+use crate::cloud::http::{Fault, Http, Repeat, garbled, paged};
 use crate::cloud::{Credentials, Region};
 
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use orbiter_engine::egress::is_loopback;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
 use super::auth::Tokens;
-use crate::cloud::http::{Failure, Fault, Http, Repeat, garbled, is_loopback, paged, request_id};
+use crate::cloud::http::{Failure, Fault, Http, Repeat, garbled, paged, request_id};
 use crate::cloud::{Credentials, Region};
 
 const URL: &str = "https://compute.googleapis.com";

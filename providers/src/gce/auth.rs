@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use orbiter_engine::egress::{is_loopback, is_private_channel};
 use orbiter_engine::secret::Secret;
 use reqwest::StatusCode;
 use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
@@ -16,7 +17,7 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use crate::cloud::Credentials;
-use crate::cloud::http::{Fault, Http, Repeat, garbled, is_loopback, is_private_channel};
+use crate::cloud::http::{Fault, Http, Repeat, garbled};
 
 const METADATA: &str = "http://metadata.google.internal/computeMetadata/v1/instance/service-accounts/default/token";
 const MARGIN: Duration = Duration::from_mins(5);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use orbiter_engine::egress::Egress;
+use orbiter_engine::egress::{Egress, is_loopback};
 use orbiter_engine::secret::scrub;
 use prometheus_client::metrics::counter::Counter;
 use reqwest::header::HeaderMap;
@@ -79,7 +79,7 @@ fn client(is_direct: bool) -> Result<Client, String> {
 
 async fn deliver(letter: &Letter) -> Result<(), String> {
     // A credential may go to this machine in clear, so never by way of `http_proxy`.
-    let (client, mut cause) = (client(super::is_loopback(&letter.url))?, String::new());
+    let (client, mut cause) = (client(is_loopback(&letter.url))?, String::new());
     for pause in PAUSES {
         tokio::time::sleep(Duration::from_secs(pause)).await;
         match post(&client, letter).await {

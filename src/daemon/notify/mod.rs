@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use courier::Courier;
 pub use forge::{Forge, ForgeKind};
+use orbiter_engine::egress::is_private_channel;
 use orbiter_engine::memory::Store;
 use orbiter_engine::names::NodePath;
 use orbiter_engine::report::{MessageLine, Report, State};
@@ -190,19 +191,10 @@ impl News {
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(url::Host::Domain(name)) => name == "localhost",
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        None => false,
-    }
-}
-
 /// Refuses an address to which a credential would travel in the clear.
 fn require_private(url: &Url, what: &str) -> anyhow::Result<()> {
     anyhow::ensure!(
-        url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url)),
+        is_private_channel(url),
         "{what} would carry a credential in the clear; use https, or http on this machine"
     );
     Ok(())

@@ -2,6 +2,7 @@
 //!
 //! A process serves one orb, so one way is in force for all of it, as with the variables that it takes the place of.
 
+mod channel;
 mod reply;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::{env, fs, io};
 
+pub use channel::{is_loopback, is_private_channel};
 use hyper_util::client::proxy::matcher::Matcher;
 use ipnet::IpNet;
 use parking_lot::RwLock;

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use orbiter_engine::egress::is_loopback;
 use orbiter_engine::secret::Secret;
 use percent_encoding::percent_decode_str;
-use url::{Host, Url};
+use url::Url;
 
 use crate::error::RepoError;
 
@@ -70,11 +71,7 @@ impl Server {
             ))
         };
         let mut url = Url::parse(text).map_err(|error| bad(format!("is not valid ({error})")))?;
-        let is_loopback = match url.host().ok_or_else(|| bad("has no host".into()))? {
-            Host::Domain(name) => name == "localhost",
-            Host::Ipv4(address) => address.is_loopback(),
-            Host::Ipv6(address) => address.is_loopback(),
-        };
+        url.host().ok_or_else(|| bad("has no host".into()))?;
         let (mut login, mut ssh_host, mut ssh_port) = (None, None, SSH_PORT);
         match url.scheme() {
             "ssh" | "git+ssh" | "ssh+git" => {
@@ -89,7 +86,7 @@ impl Server {
             other => return Err(bad(format!("has the unknown scheme {other}"))),
         }
         let _ = url.set_password(None);
-        Ok(Self { overheard: url.scheme() == "http" && !is_loopback, url: url.into(), ssh_host, ssh_port, login })
+        Ok(Self { overheard: url.scheme() == "http" && !is_loopback(&url), url: url.into(), ssh_host, ssh_port, login })
     }
 }
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Net};
+use orbiter_engine::egress::is_private_channel;
 use orbiter_engine::mistake::Place;
 use orbiter_engine::model::{Endpoint, Flags, Offer, Requests, SshAccess};
 use orbiter_engine::names::{Name, NodePath};
@@ -25,7 +26,6 @@ pub use credentials::Credentials;
 pub use pool::Shape;
 
 use super::Driver;
-use super::http::is_private_channel;
 use super::journal::LONGEST_LAG;
 use crate::firewall::{Firewall, FirewallSpec};
 use crate::pools::Pool;
