@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use http::Method;
 use serde_json::Value;
 
-use crate::Connection;
+use crate::{Connection, Json};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
 
@@ -62,30 +62,22 @@ impl Catalog {
     }
 
     fn add(&mut self, group: &Value) {
-        let name = text(&group["metadata"]["name"]);
-        for version in items(&group["versions"]) {
+        let name = group["metadata"]["name"].text();
+        for version in group["versions"].items() {
             if version["freshness"] == "Stale" {
                 self.stale.insert(name.to_owned());
             }
-            let api_version = format!("{name}/{}", text(&version["version"])).trim_start_matches('/').to_owned();
-            for resource in items(&version["resources"]) {
-                let kind = qualified_kind(&api_version, text(&resource["responseKind"]["kind"]));
+            let api_version = format!("{name}/{}", version["version"].text()).trim_start_matches('/').to_owned();
+            for resource in version["resources"].items() {
+                let kind = qualified_kind(&api_version, resource["responseKind"]["kind"].text());
                 self.kinds.entry(kind).or_default().push(Resource {
                     api_version: api_version.clone(),
-                    plural: text(&resource["resource"]).to_owned(),
+                    plural: resource["resource"].text().to_owned(),
                     namespaced: resource["scope"] == "Namespaced",
                 });
             }
         }
     }
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 impl Connection {
@@ -96,7 +88,7 @@ impl Connection {
         for list in <[Value; 2]>::from(lists) {
             let is_aggregated = list["kind"] == "APIGroupDiscoveryList";
             ensure!(is_aggregated, "the server has no aggregated discovery; use Kubernetes 1.30 or later");
-            items(&list["items"]).iter().for_each(|group| catalog.add(group));
+            list["items"].items().iter().for_each(|group| catalog.add(group));
         }
         Ok(catalog)
     }

@@ -6,6 +6,8 @@ use orbiter_engine::secret::Secret;
 use orbiter_engine::yaml::{self, Node, Value as Yaml};
 use serde_json::{Value, json};
 
+use crate::Json;
+
 const INLINE_FILES: &str = "put the files into it with `kubectl config view --minify --flatten`";
 const USE_TOKEN: &str = "use a service account's token or a client certificate";
 const SWITCHES: [&str; 2] = ["disable-compression", "insecure-skip-tls-verify"];
@@ -127,7 +129,7 @@ fn to_json(node: &Node) -> Value {
 }
 
 fn named<'a>(root: &'a Value, what: &str, name: &Value) -> anyhow::Result<&'a Value> {
-    let entry = root[format!("{what}s")].as_array().into_iter().flatten().find(|entry| entry["name"] == *name);
+    let entry = root[format!("{what}s")].items().iter().find(|entry| entry["name"] == *name);
     let found = entry.map(|entry| &entry[what]).filter(|found| found.is_object());
     found.with_context(|| format!("the kubeconfig has no {what} named {name}; check it with kubectl"))
 }

@@ -3,6 +3,7 @@
 mod catalog;
 mod client;
 mod forward;
+mod json;
 mod kubeconfig;
 mod objects;
 mod proxy;
@@ -10,6 +11,7 @@ mod route;
 
 pub use catalog::{Catalog, Resource, qualified_kind};
 pub use client::{Connection, connect, explain};
+pub use json::Json;
 pub use kubeconfig::Kubeconfig;
 pub use objects::{Address, Detail};
 pub use proxy::ServicePort;

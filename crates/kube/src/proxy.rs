@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::forward::with_loopback_port;
 use crate::objects::escape;
-use crate::{Address, Connection, Resource, explain};
+use crate::{Address, Connection, Json, Resource, explain};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many machines try at once.
@@ -48,7 +48,7 @@ impl Connection {
             && refusal["kind"] == "Status"
             && refusal["apiVersion"] == "v1"
         {
-            bail!("{failure}: {}", refusal["message"].as_str().unwrap_or_default());
+            bail!("{failure}: {}", refusal["message"].text());
         }
         Ok(Response::from_parts(head, body))
     }
