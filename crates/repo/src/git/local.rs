@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use git2::{ErrorCode, Oid, Repository};
 
+use super::ref_lock::{ABANDONED_AFTER, RefLock};
 use super::{Branches, HEADS, Swap, Wanted};
 use crate::error::{RepoError, cause};
 
@@ -95,15 +96,15 @@ pub fn swap(path: &Path, clone: &Repository, swap: &Swap<'_>) -> Result<bool, Re
 }
 
 fn move_ref(origin: &Repository, name: &str, swap: &Swap<'_>) -> Result<bool, git2::Error> {
-    const LOCK_TRIES: u32 = 200;
-    let mut tries = 0;
+    let (mut lock, start) = (RefLock::of(origin, name), Instant::now());
+    let expected = swap.expected.unwrap_or(Oid::ZERO_SHA1);
     loop {
-        tries += 1;
-        match origin.reference_matching(name, swap.new, true, swap.expected.unwrap_or(Oid::ZERO_SHA1), "orbiter") {
+        match lock.as_writer(|| origin.reference_matching(name, swap.new, true, expected, "orbiter")) {
             Ok(_) => return Ok(true),
             Err(error) if matches!(error.code(), ErrorCode::Modified | ErrorCode::NotFound) => return Ok(false),
-            Err(error) if error.code() == ErrorCode::Locked && tries < LOCK_TRIES => {
+            Err(error) if error.code() == ErrorCode::Locked && start.elapsed() < 2 * ABANDONED_AFTER => {
                 std::thread::sleep(Duration::from_millis(10));
+                lock.remove_if_abandoned();
             }
             Err(error) => return Err(error),
         }

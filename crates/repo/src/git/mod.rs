@@ -6,6 +6,7 @@ mod cache;
 mod known_hosts;
 mod local;
 mod network;
+mod ref_lock;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -156,3 +156,21 @@ async fn a_fetch_from_before_our_own_write_does_not_undo_it() {
     assert!(!state.refresh().await.unwrap());
     assert_eq!(state.memory().host_keys.len(), 1);
 }
+
+#[tokio::test]
+async fn a_ref_lock_is_removed_once_its_writer_is_dead_and_not_before() {
+    let world = World::new();
+    let state = world.state("a").await;
+    state.change("First", pin("a", "k")).await.unwrap();
+    let lock = world.origin.bare().join(format!("refs/heads/{STATE}.lock"));
+    std::fs::write(&lock, "").unwrap();
+    let stalled_writer = std::fs::File::open(world.origin.bare()).unwrap();
+    stalled_writer.lock_shared().unwrap();
+    refused(state.change("Refused", pin("b", "k")).await, "prod.lock");
+    assert!(lock.exists());
+
+    drop(stalled_writer);
+    state.change("Second", pin("c", "k")).await.unwrap();
+    assert_eq!(world.state_log(), ["First", "Second"]);
+    assert!(!lock.exists());
+}
