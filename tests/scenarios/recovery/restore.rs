@@ -84,6 +84,19 @@ fn a_cluster_whose_every_control_plane_is_wiped_is_restored() {
 }
 
 #[test]
+fn a_running_cluster_is_taken_back_and_its_services_answer() {
+    let (cluster, _) = backed_up(1, 0, Value::Null);
+    cluster.kubectl("delete configmap before");
+    restore(&cluster, &["--yes"]).exits(0);
+
+    let address = cluster.kubectl("get service kubernetes -o jsonpath={.spec.clusterIP}");
+    let ask = format!("curl -fsk --max-time 2 https://{}/livez", address.trim());
+    assert!(holds_within(PATIENCE, || cluster.machines.succeeds("lab-cp-1", &ask)), "the API's Service is dead");
+    assert_is_back(&cluster, "taken back");
+    cluster.assert_settled();
+}
+
+#[test]
 fn a_cluster_without_quorum_is_restored_and_an_old_member_that_returns_is_stopped() {
     const STOP: &str = "stop the control plane from before the restore";
     let (cluster, _) = backed_up(3, 0, Value::Null);
