@@ -162,6 +162,8 @@ wipe() {
     systemctl stop containerd
   fi
   systemctl stop kubepods.slice 2>/dev/null || true
+  # kube-proxy empties the chain of an endpoint that went, and the next kube-proxy takes a chain that exists for whole.
+  for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || true; done
   # A volume that stays mounted would lose its data below.
   mounts() { grep -oE ' (/var/lib/kubelet/|/run/netns/cni-|/run/containerd/[^ ]*(k8s.io|grpc.v1.cri)/)[^ ]*' /proc/mounts; }
   mounts | sort -r | while read -r path; do umount "$path" 2>/dev/null || umount --lazy "$path" || true; done

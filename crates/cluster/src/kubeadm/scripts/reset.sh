@@ -12,7 +12,6 @@ fi
 systemctl disable --quiet orbiter-pod-network 2>/dev/null || true
 for family in -4 -6; do ip $family route flush proto 111 2>/dev/null || true; done
 [ ! -e /etc/cni/net.d/10-orbiter.conflist ] || ip link delete cni0 2>/dev/null || true
-for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || true; done
 for tool in iptables ip6tables; do
   if rules=$($tool-save 2>/dev/null) && echo "$rules" | grep -qE 'KUBE-|CNI-|ORBITER-PODS'; then
     echo "$rules" | grep -vE 'KUBE-|CNI-|ORBITER-PODS' | $tool-restore
