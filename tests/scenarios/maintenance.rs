@@ -44,7 +44,14 @@ fn nodes_are_drained_rebooted_and_let_back_in_and_a_worker_is_replaced() {
     let of_workers = steps.iter().filter(is_move).filter_map(|step| step.strip_prefix("lab-w-"));
     let moves: Vec<_> = of_workers.map(|step| step.split(' ').take(2).collect::<String>()).collect();
     assert_eq!(moves, ["1:drain", "1:reboot", "1:uncordon", "2:drain", "2:reboot", "2:uncordon"]);
-    assert_eq!(targets(&steps, "reboot"), NODES);
+    // Any control plane may be next, as one that ails for a moment goes first. But their turns never overlap.
+    let mut rebooted = targets(&steps, "reboot");
+    let turns =
+        rebooted[..3].iter().flat_map(|name| ["drain", "reboot", "uncordon"].map(|verb| format!("{name}: {verb}")));
+    let of_control_planes = steps.iter().filter(is_move).filter(|step| step.starts_with("lab-cp-")).cloned();
+    assert_eq!(of_control_planes.collect::<Vec<_>>(), turns.collect::<Vec<_>>());
+    rebooted[..3].sort_unstable();
+    assert_eq!(rebooted, NODES);
     assert!(boot_ids().iter().all(|id| !before.contains(id)));
     assert_eq!(cluster.ready_nodes(), NODES);
 

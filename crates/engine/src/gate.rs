@@ -99,7 +99,7 @@ impl Gate {
             return Ok(None);
         }
         let quorum = self.quorums.iter().find(|members| members.contains_key(machine.as_str()));
-        let note = quorum.map(|members| self.check_quorum(members, machine, impact)).transpose()?.flatten();
+        let note = quorum.map(|members| self.check_quorum(members, machine, impact, planner)).transpose()?.flatten();
         if let Some(pool) = self.pool_of.get(machine).and_then(|reference| self.pools.get(reference)) {
             self.check_budget(pool, machine, planner)?;
         }
@@ -112,14 +112,20 @@ impl Gate {
         members: &BTreeMap<String, Health>,
         machine: &Name,
         impact: Impact,
+        planner: Planner,
     ) -> Result<Option<String>, Held> {
-        let own = members.get(machine.as_str()).copied().unwrap_or(Health::Unknown);
-        if own == Health::Down {
+        let is_down = members.get(machine.as_str()) == Some(&Health::Down);
+        // A cluster's own planner makes such a member wait for one that restarts or reboots.
+        if is_down && planner == Planner::Cluster {
             return Ok(None);
         }
         let others = || members.iter().filter(|(name, _)| *name != machine.as_str());
         if let Some((first, _)) = others().find(|(name, _)| self.busy.contains(*name)) {
             return Err(Held::OneAtATime(first.clone()));
+        }
+        // Only now does "down" mean broken: when a leader stops, the others read as down until they have voted.
+        if is_down {
+            return Ok(None);
         }
         if members.len() == 1 && impact == Impact::Disruptive {
             return Ok(Some("the only control plane: the API is down meanwhile".to_owned()));
@@ -238,6 +244,16 @@ mod tests {
         let held = control_plane(&[Healthy, Healthy, Down]).admit(&name(0), Disruptive, Planner::Cluster);
         assert_eq!(held, Err(Held::WouldLoseQuorum { healthy: 1, needed: 2 }));
         assert_eq!(admitted(&mut control_plane(&[Down; 3]), 3, Planner::Cluster), [0, 1, 2]);
+    }
+
+    #[test]
+    fn a_member_that_reads_as_down_while_another_reboots_is_not_rebooted_too() {
+        let reboot = |other_is_busy| {
+            let mut machines = pool(&[Healthy; 3], 9);
+            machines.members.get_mut(&name(0)).unwrap().busy = other_is_busy;
+            gate(machines, &[Unknown, Healthy, Down]).admit(&name(2), Disruptive, Planner::Provider)
+        };
+        assert_eq!([true, false].map(reboot), [Err(Held::OneAtATime("m0".to_owned())), Ok(None)]);
     }
 
     #[test]

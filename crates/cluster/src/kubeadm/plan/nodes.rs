@@ -18,7 +18,7 @@ impl<'a> Planner<'a> {
             if let (Some(api), Some(node)) = (self.api(), seat.node) {
                 self.route(api, seat, node);
                 self.label(seat, node);
-                self.cordon(seat, node);
+                self.cordon(seat, node, lineup);
             }
             self.report(seat, self.readiness(seat));
         }
@@ -91,7 +91,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Drains a node that the hosts stage waits to take down, and lets pods back on one that is done.
-    fn cordon(&mut self, seat: &Seat<'a>, node: &Node) {
+    fn cordon(&mut self, seat: &Seat<'a>, node: &Node, lineup: Option<&Lineup<'a>>) {
         let (Some(host), Some(install)) = (seat.machine.host(), seat.machine.install()) else { return };
         if install.unfinished || self.tasks_of(seat).any(|task| matches!(task, Task::Refresh(_))) {
             return;
@@ -100,7 +100,10 @@ impl<'a> Planner<'a> {
             if self.may_go_down(seat) {
                 return;
             }
-            let turn = if seat.is_control_plane() { self.may_restart(seat) } else { self.may_follow_maintenance() };
+            let turn = match seat.is_control_plane() {
+                true => self.may_restart(seat).and(self.check_none_returns(lineup)),
+                false => self.may_follow_maintenance(),
+            };
             match self.may_drain(seat).and(turn) {
                 Ok(()) => return self.change(seat, Task::Drain { node: node.name.clone(), for_good: false }),
                 Err(reason) => self.wait(seat.name(), reason),
@@ -109,6 +112,18 @@ impl<'a> Planner<'a> {
         if node.absence.is_some() && node.is_ready() && seat.has_reported() && install.ailing.is_none() {
             self.task(seat.name(), Task::Uncordon { node: node.name.clone() });
         }
+    }
+
+    /// A control plane keeps its turn until it is uncordoned. One that has yet to go down or leave may need the
+    /// others cured first, so it holds nobody up.
+    fn check_none_returns(&self, lineup: Option<&Lineup<'a>>) -> Result<(), Wait> {
+        let returns = |seat: &&Seat<'_>| {
+            let is_done = seat.machine.host().is_some_and(|host| !host.maintenance_due)
+                && seat.machine.install().is_some_and(|install| !install.unfinished);
+            let stays = lineup.is_none_or(|lineup| !lineup.leaves(seat));
+            seat.absence() == Some(Absence::Drained) && is_done && stays && !seat.machine.paused
+        };
+        self.roster.control_planes().find(returns).map_or(Ok(()), |first| Err(Wait::Rollout(first.name().clone())))
     }
 
     /// Workers wait for the control planes, as a drain needs the API.

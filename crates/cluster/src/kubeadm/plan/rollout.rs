@@ -138,6 +138,11 @@ impl<'a> Planner<'a> {
         if let Some(other) = self.control_plane_turn {
             return Err(Wait::Rollout(other.clone()));
         }
+        // While one reboots, the others may read as down only because they elect a leader.
+        let is_rebooting = |other: &&Seat<'_>| other.machine.rebooting && other.name() != seat.name();
+        if let Some(other) = self.roster.control_planes().find(is_rebooting) {
+            return Err(Wait::Rollout(other.name().clone()));
+        }
         if seat.etcd_health() == Health::Down {
             return Ok(());
         }

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use orbiter_artifacts::Role;
+use orbiter_engine::model::Health;
 use orbiter_engine::plan::Goal;
 
 use super::simulator::{Simulator, YEAR};
 use super::{name, pool};
 use crate::kubeadm::checks::Unfit;
 use crate::kubeadm::plan::{Recheck, Task, Wait, decide};
-use crate::kubeadm::world::{RemovedApi, Sight, World};
+use crate::kubeadm::world::{Absence, RemovedApi, Sight, World};
 
 fn running() -> Simulator {
     let mut fleet = Simulator::new(0, 3, 2, false);
@@ -214,6 +215,38 @@ fn nodes_are_drained_and_rebooted_one_at_a_time_with_control_planes_first() {
     }
     let position = |step: &str| steps.iter().position(|found| found == step).unwrap();
     assert!(position("cp3: Reboot") < position("w6: Drain"));
+}
+
+/// The tasks of cp3 once its etcd reads as down, as it does during an election.
+fn tasks_of_leaderless_cp3(fleet: &Simulator, is_cp1_rebooting: bool) -> usize {
+    let mut world = fleet.world();
+    world.machines[0].rebooting = is_cp1_rebooting;
+    let Sight::Seen(host) = &mut world.machines[2].sight else { panic!("cp3 answers") };
+    let install = host.install.as_mut().unwrap();
+    (install.etcd, install.ailing) = (Health::Down, Some(("etcd", Health::Down)));
+    decide(&fleet.config, &world, Goal::Present).tasks.iter().filter(|(target, _)| target.to_string() == "cp3").count()
+}
+
+#[test]
+fn a_control_plane_that_reads_as_down_is_not_drained_or_restarted_while_another_reboots() {
+    let (mut to_drain, mut to_restart) = (running(), running());
+    to_drain.computer("cp3").host.maintenance_due = true;
+    to_restart.computer("cp3").host.install.as_mut().unwrap().control_settings_differ = true;
+    for fleet in [to_drain, to_restart] {
+        assert_eq!([true, false].map(|is_rebooting| tasks_of_leaderless_cp3(&fleet, is_rebooting)), [0, 1]);
+    }
+}
+
+#[test]
+fn a_control_plane_is_not_drained_until_the_last_is_let_back_in() {
+    let mut fleet = running();
+    fleet.computer("cp3").host.maintenance_due = true;
+    fleet.api.nodes.iter_mut().find(|node| node.name == "cp1").unwrap().absence = Some(Absence::Drained);
+    assert_eq!(tasks_of_leaderless_cp3(&fleet, false), 0);
+
+    // cp1 has yet to go down, and cannot until cp3 is cured.
+    fleet.computer("cp1").host.maintenance_due = true;
+    assert_eq!(tasks_of_leaderless_cp3(&fleet, false), 1);
 }
 
 #[test]
