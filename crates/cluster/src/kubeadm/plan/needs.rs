@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
+use orbiter_artifacts::Role;
 use orbiter_engine::model::{Health, Opening, PoolNeed, Standing};
 use orbiter_engine::words;
 
@@ -67,6 +68,7 @@ impl Planner<'_> {
                 need.withdrawn.extend(is_withdrawn.then(|| seat.name().clone()));
                 let may_go_down = match seat.status {
                     Status::Outsider => is_free,
+                    Status::Member(Role::ControlPlane) if self.check_no_other_reboots(seat).is_err() => false,
                     Status::Member(_) => lineup.is_some_and(|lineup| !lineup.leaves(seat)) && self.may_go_down(seat),
                     Status::Former | Status::Released => false,
                 };

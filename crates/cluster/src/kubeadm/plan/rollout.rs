@@ -138,11 +138,7 @@ impl<'a> Planner<'a> {
         if let Some(other) = self.control_plane_turn {
             return Err(Wait::Rollout(other.clone()));
         }
-        // While one reboots, the others may read as down only because they elect a leader.
-        let is_rebooting = |other: &&Seat<'_>| other.machine.rebooting && other.name() != seat.name();
-        if let Some(other) = self.roster.control_planes().find(is_rebooting) {
-            return Err(Wait::Rollout(other.name().clone()));
-        }
+        self.check_no_other_reboots(seat)?;
         if seat.etcd_health() == Health::Down {
             return Ok(());
         }
@@ -153,6 +149,12 @@ impl<'a> Planner<'a> {
         }
         let member = seat.etcd.ok_or(Wait::Membership)?;
         if self.roster.voters().len() == 1 { Ok(()) } else { self.roster.check_quorum_without(member, false) }
+    }
+
+    /// While one control plane reboots, the others may read as down only because they elect a leader.
+    pub(super) fn check_no_other_reboots(&self, seat: &Seat<'_>) -> Result<(), Wait> {
+        let reboots = |other: &&Seat<'_>| other.machine.rebooting && other.name() != seat.name();
+        self.roster.control_planes().find(reboots).map_or(Ok(()), |other| Err(Wait::Rollout(other.name().clone())))
     }
 
     fn may_follow(&self, seat: &Seat<'_>, refresh: &Refresh, control_plane: Option<&Seat<'_>>) -> Result<(), Wait> {

@@ -238,6 +238,19 @@ fn a_control_plane_that_reads_as_down_is_not_drained_or_restarted_while_another_
 }
 
 #[test]
+fn a_drained_control_plane_may_not_go_down_while_another_reboots() {
+    let mut fleet = running();
+    fleet.computer("cp3").host.maintenance_due = true;
+    fleet.api.nodes.iter_mut().find(|node| node.name == "cp3").unwrap().absence = Some(Absence::Drained);
+    let may_go_down = |is_cp1_rebooting| {
+        let mut world = fleet.world();
+        world.machines[0].rebooting = is_cp1_rebooting;
+        decide(&fleet.config, &world, Goal::Present).pools[&pool(Role::ControlPlane)].may_go_down.contains(&name("cp3"))
+    };
+    assert_eq!([true, false].map(may_go_down), [false, true]);
+}
+
+#[test]
 fn a_control_plane_is_not_drained_until_the_last_is_let_back_in() {
     let mut fleet = running();
     fleet.computer("cp3").host.maintenance_due = true;
