@@ -24,7 +24,7 @@ class Request:
 @dataclass
 class Faults:
     page_size: int = 500
-    # Every nth request is throttled.
+    # Every nth request is throttled, and the first, which may be for a token.
     throttle: int = 0
     # A read gets the reply of an earlier one for this many seconds.
     lag: float = 0

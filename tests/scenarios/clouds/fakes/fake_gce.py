@@ -51,7 +51,10 @@ class Fake(Cloud):
     def lists_machines(self, request):
         return request.path.endswith("/aggregated/instances")
 
-    def throttled(self, _):
+    def throttled(self, request):
+        # Tokens come from an OAuth server, which does not use Compute Engine's form of errors.
+        if request.path == "/token":
+            return 429, json.dumps({"error": "temporarily_unavailable", "error_description": "Too many requests"})
         return Refusal(403, "rateLimitExceeded", "Rate Limit Exceeded").reply()
 
     def serve(self, request):

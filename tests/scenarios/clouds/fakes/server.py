@@ -35,7 +35,7 @@ class Front:
         if self.is_crashed:
             return self.hang()
         self.requests += 1
-        if faults.throttle and self.requests % faults.throttle == 0:
+        if faults.throttle and (not self.throttled or self.requests % faults.throttle == 0):
             self.throttled += 1
             return cloud.throttled(request)
         essence = cloud.essence(request)
