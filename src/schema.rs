@@ -91,6 +91,13 @@ fn node(generator: &mut SchemaGenerator, shapes: &[Shape], mut properties: Value
         ("destroy", switch("Tear it down, children first.")),
         ("detach", switch("Take Orbiter's marks off it, and leave it running.")),
         ("adopt", switch("Take over what bears another owner's mark.")),
+        (
+            "discard",
+            json!({
+                "anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}],
+                "description": "Things that may be deleted with their data, as the blocked line of `plan` names them.",
+            }),
+        ),
     ];
     for (key, schema) in common {
         properties[key] = schema;

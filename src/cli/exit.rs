@@ -26,7 +26,7 @@ impl From<State> for Exit {
     fn from(state: State) -> Self {
         match state {
             State::Converged => Self::Done,
-            State::Pending | State::Blocked => Self::NotConverged,
+            State::Pending | State::Blocked | State::Degraded => Self::NotConverged,
             State::Failed => Self::Failed,
         }
     }

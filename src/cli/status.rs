@@ -24,7 +24,7 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
         (report.commit != tip.id).then(|| format!("commit {:.7} has not been applied", tip.id)),
         state.holder().map(|holder| format!("{holder} holds the lease")),
     ];
-    let note = |message| MessageLine { node: NodePath::root(), target: String::new(), message };
+    let note = |message| MessageLine::new(NodePath::root(), "", message);
     report.notices.extend(notes.into_iter().flatten().map(note).chain(memory.hold_notices(Timestamp::now())));
 
     if json {

@@ -63,7 +63,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
 }
 
 impl<'a> Review<'a> {
-    fn step(&mut self, node: &NodePath, target: &str, Action { text, impact, diff }: Action) {
+    fn step(&mut self, node: &NodePath, target: &str, Action { text, impact, diff, .. }: Action) {
         self.report.steps.push(StepLine {
             node: node.clone(),
             target: target.into(),
@@ -75,11 +75,11 @@ impl<'a> Review<'a> {
     }
 
     fn block(&mut self, node: &NodePath, reason: String) {
-        self.report.waiting.push(WaitingLine { node: node.clone(), target: String::new(), reason, blocked: true });
+        self.report.waiting.push(WaitingLine::new(node.clone(), "", "refused", reason, true));
     }
 
     fn notice(&mut self, node: &NodePath, target: &str, message: impl Into<String>) {
-        self.report.notices.push(MessageLine { node: node.clone(), target: target.into(), message: message.into() });
+        self.report.notices.push(MessageLine::new(node.clone(), target, message));
     }
 
     fn nodes(&mut self) {

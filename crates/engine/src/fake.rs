@@ -233,7 +233,9 @@ impl HostView for (FakeHosts, FakeMachine) {
         }
         HostPlan {
             plan,
-            health: if ["bad", "worse"].contains(&&*seen.setting) { Health::Down } else { Health::Healthy },
+            problems: Vec::from_iter(["bad", "worse"].contains(&&*seen.setting).then(|| {
+                crate::disruption::Problem::new(crate::disruption::Severity::Failing, "check", "the check fails")
+            })),
         }
     }
 }

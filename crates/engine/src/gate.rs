@@ -44,7 +44,8 @@ pub enum Planner {
     Cluster,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Held {
     #[error("one control plane at a time: {0} goes first")]
     OneAtATime(String),

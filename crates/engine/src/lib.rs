@@ -2,6 +2,7 @@
 //!
 //! It links no git, SSH or Kubernetes library. `round/mod.rs` shows the stages of a round.
 
+pub mod disruption;
 pub mod egress;
 #[cfg(test)]
 mod fake;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::disruption::Trials;
 use crate::names::{MachineId, Name, NodePath, OrbId, PoolRef};
 use crate::report::{MessageLine, Report};
 use crate::secret::{Cipher, Secret};
@@ -23,6 +24,7 @@ pub struct Memory {
     /// What a kind cannot observe, in a shape of its own, such as a cluster's birth.
     pub records: BTreeMap<NodePath, serde_json::Value>,
     pub ledger: Ledger,
+    pub trials: Trials,
     /// The brake: each `orbiter pause`, by node path or machine name. Written without the lease.
     pub holds: BTreeMap<String, Hold>,
     /// The commit at which `destroy` was run on a node. The daemon leaves the node alone while that commit is in force.
@@ -46,6 +48,7 @@ impl Memory {
             secrets: BTreeMap::new(),
             records: BTreeMap::new(),
             ledger: Ledger::default(),
+            trials: Trials::default(),
             holds: BTreeMap::new(),
             destroyed: BTreeMap::new(),
             applied: None,
@@ -65,7 +68,7 @@ impl Memory {
     /// A notice for each pause that is on at `now`.
     pub fn hold_notices(&self, now: Timestamp) -> impl Iterator<Item = MessageLine> {
         let messages = self.holds.keys().filter_map(move |key| self.describe_hold(key, now));
-        messages.map(|message| MessageLine { node: NodePath::root(), target: String::new(), message })
+        messages.map(|message| MessageLine::new(NodePath::root(), "", message))
     }
 
     pub(crate) fn describe_hold(&self, key: &str, now: Timestamp) -> Option<String> {
@@ -85,6 +88,9 @@ pub struct Ledger {
     pub clusters: BTreeMap<Name, BTreeSet<PoolRef>>,
     /// Listed machines only: a provider finds those that it made by their tags.
     pub machines: BTreeMap<MachineId, KnownMachine>,
+    /// For each entry of `discard`, the id of the thing that it consented to. It covers no later thing of that name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub discarded: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,6 +147,11 @@ pub trait Store: Send + Sync {
     /// Ends, with the cause, once the lease that we took is no longer safe to act on, which is before any contender
     /// may take it. Never ends while we hold none.
     async fn lease_lost(&self) -> String;
+
+    /// The number of the lease that we hold. Each taking of the lease has a higher one than all before it.
+    fn lease_number(&self) -> Option<u64> {
+        None
+    }
 
     /// For what is kept elsewhere, and is as secret as the state's secrets.
     fn cipher(&self) -> anyhow::Result<Arc<dyn Cipher>> {

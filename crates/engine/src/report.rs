@@ -11,17 +11,19 @@ pub enum State {
     #[default]
     Pending,
     Blocked,
+    /// Something that once worked has stopped working.
+    Degraded,
     Failed,
 }
 
-/// On a machine, anything but `Safe` must pass the gate.
+/// How a step is shown to the reader of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Impact {
     Safe,
     /// Takes something out of service for a while.
     Disruptive,
-    /// Removes something for good. The gate counts quorum as it will be without the machine.
+    /// Removes something for good.
     Destructive,
 }
 
@@ -35,6 +37,8 @@ pub struct Report {
     pub errors: Vec<MessageLine>,
     pub notices: Vec<MessageLine>,
     pub nodes: Vec<NodeLine>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<TrialLine>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +59,29 @@ pub struct WaitingLine {
     pub target: String,
     pub reason: String,
     pub blocked: bool,
+    /// The kind of reason, such as `window-closed`.
+    #[serde(default)]
+    pub code: String,
+    /// The machines and nodes of the tree that it waits on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on: Vec<String>,
+    /// Something that once worked has stopped working.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub degraded: bool,
+}
+
+impl WaitingLine {
+    pub fn new(node: NodePath, target: impl Into<String>, code: &str, reason: String, blocked: bool) -> Self {
+        Self { node, target: target.into(), reason, blocked, code: code.to_owned(), on: Vec::new(), degraded: false }
+    }
+
+    pub fn state(&self) -> State {
+        match (self.degraded, self.blocked) {
+            (true, _) => State::Degraded,
+            (false, true) => State::Blocked,
+            (false, false) => State::Pending,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +89,39 @@ pub struct MessageLine {
     pub node: NodePath,
     pub target: String,
     pub message: String,
+    /// The last lines of a log. They are read from the machine in each round, and never go to the state branch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<String>,
+}
+
+impl MessageLine {
+    pub fn new(node: NodePath, target: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { node, target: target.into(), message: message.into(), evidence: None }
+    }
+}
+
+/// The course of one change through the machines that are to get it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialLine {
+    pub node: NodePath,
+    /// What changes, such as `/etc/sudoers.d/ops`.
+    pub change: String,
+    pub state: TrialState,
+    /// The machine on which it will be, is being or was tried.
+    pub machine: String,
+    /// The other machines that still lack it, in the order in which they will get it.
+    pub then: Vec<String>,
+    /// In a sentence, what proves the change or how its trial ended.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TrialState {
+    Planned,
+    Trying,
+    Proven,
+    Failed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +138,7 @@ impl State {
             Self::Converged => "converged",
             Self::Pending => "pending",
             Self::Blocked => "blocked",
+            Self::Degraded => "degraded",
             Self::Failed => "failed",
         }
     }

@@ -17,8 +17,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use orbiter_engine::disruption::{Problem, Severity};
 use orbiter_engine::kind::{Env, Handover, HostInput, HostPlan, HostView, Hosts};
-use orbiter_engine::model::{Facts, Machine, Survey};
+use orbiter_engine::model::{Facts, Health, Machine, Survey};
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Plan};
 use orbiter_engine::shell::Shell;
@@ -59,6 +60,10 @@ impl SshHosts {
 impl Hosts for SshHosts {
     fn shell(&self, env: &Env, machine: &Machine) -> Arc<dyn Shell> {
         self.remote(env, machine)
+    }
+
+    fn fence(&self, lease_number: u64) {
+        self.network.fence(lease_number);
     }
 
     fn retain(&self, machines: &BTreeSet<Name>) {
@@ -110,7 +115,13 @@ impl HostView for Seen {
             let (job, own) = (self.job(input), input.host.machine.clone());
             plan.step(node, machine, [work.action()], |context| job.keep_up(work, own, context));
         }
-        HostPlan { plan, health: decision.health }
+        let severity = match decision.health {
+            Health::Healthy => None,
+            Health::Unknown => Some(Severity::Unknown),
+            Health::Down => Some(Severity::Failing),
+        };
+        let problem = severity.map(|severity| Problem::new(severity, "host", "the host is not healthy"));
+        HostPlan { plan, problems: problem.into_iter().collect() }
     }
 
     fn hand_over(&self, input: &HostInput<'_>, handover: Handover) -> Plan {

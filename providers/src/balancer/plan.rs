@@ -22,6 +22,8 @@ pub struct Decision {
     pub plan: Plan,
 }
 
+#[derive(strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 enum Waiting<'a> {
     Turn(&'a Name),
     UnknownToPeer(&'a Name),

@@ -21,6 +21,8 @@ use super::spec::Cloud;
 use super::{Key, Layout, Needs, Server, State, Tier};
 use crate::pools::{self, Decision, Instance};
 
+#[derive(strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 enum Waiting {
     Part(Pending),
     NoNetwork,

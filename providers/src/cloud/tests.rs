@@ -108,7 +108,7 @@ impl Case {
             .steps
             .iter()
             .map(|it| format!("{} {}", it.summary().split(' ').next().unwrap(), short(it.target.to_string())));
-        let waiting = plan.waiting.iter().map(|(it, _)| format!("wait {}", short(it.target.to_string())));
+        let waiting = plan.waiting.iter().map(|it| format!("wait {}", short(it.remark.target.to_string())));
         steps.chain(waiting).collect::<Vec<_>>().join(", ")
     }
 }

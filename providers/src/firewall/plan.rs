@@ -18,6 +18,8 @@ use crate::site::Site;
 /// More than one, since a try may also go unconfirmed because Orbiter was stopped.
 const MOST_TRIES: u32 = 2;
 
+#[derive(strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 enum Waiting {
     NoPackage,
     NoSystemd,

@@ -15,6 +15,8 @@ use super::observe::LocalView;
 use super::{ensure, lab};
 use crate::pools::{self, Change, Driver, Instance};
 
+#[derive(strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 enum Waiting {
     LabNotReady(Change),
     NetworkInUse { has: String },

@@ -18,7 +18,8 @@ pub enum Change {
 }
 
 /// Why a machine that should go stays for now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Hold {
     NotReleased,
     ClusterUnknown,

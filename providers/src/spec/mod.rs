@@ -14,6 +14,7 @@ use ipnet::IpNet;
 use orbiter_engine::mistake::Mistake;
 use orbiter_engine::model::{Budget, Offer, Rollout, Window};
 use orbiter_engine::names::Name;
+use orbiter_engine::span::Span;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
@@ -31,11 +32,14 @@ pub struct RolloutSpec {
     max_unavailable: Budget,
     /// An `sh` command that succeeds on a machine that does its job. A rollout stops while it fails.
     check: Option<String>,
+    /// How long a machine must stay healthy with a new change before others get it. Default: 10s, or 30s in a cluster.
+    settle_time: Option<Span>,
 }
 
 impl RolloutSpec {
     pub fn with(self, maintenance: OneOrMany<Window>) -> Rollout {
-        Rollout { max_unavailable: self.max_unavailable, check: self.check, maintenance: maintenance.0 }
+        let settle_time = self.settle_time.map(|span| span.0);
+        Rollout { max_unavailable: self.max_unavailable, check: self.check, settle_time, maintenance: maintenance.0 }
     }
 }
 

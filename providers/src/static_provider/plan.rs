@@ -51,6 +51,12 @@ impl fmt::Display for Irreplaceable {
     }
 }
 
+impl AsRef<str> for Irreplaceable {
+    fn as_ref(&self) -> &str {
+        "irreplaceable"
+    }
+}
+
 impl Reason for Irreplaceable {
     fn outlook(&self) -> Outlook {
         Outlook::Blocked

@@ -154,7 +154,7 @@ fn a_reload_that_has_not_happened_holds_up_the_other_hosts() {
     let mut world = World::settled(3);
     (world.view, world.stale) = (view(&provider(3, &format!("renamed: {API}"))), vec!["a"]);
     assert_eq!(world.settle(), ["a"]);
-    assert!(world.decide().1.waiting.iter().any(|(remark, _)| remark.text.ends_with("a goes first")));
+    assert!(world.decide().1.waiting.iter().any(|waiting| waiting.remark.text.ends_with("a goes first")));
     world.stale.clear();
     assert_eq!(world.settle(), ["b", "c"]);
 }

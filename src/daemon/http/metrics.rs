@@ -100,7 +100,7 @@ mod tests {
             prometheus_client::encoding::text::encode(&mut text, &registry(&board.view())).unwrap();
             text.contains(r#"_seconds{node="clusters/main",target="cp1",certificate="the \"api\" one"} 1800000000"#)
         };
-        let line = MessageLine { node: node.clone(), target: "cp1".into(), message: "the \"api\" one".into() };
+        let line = MessageLine::new(node.clone(), "cp1", "the \"api\" one");
         let expiries = vec![(line, Timestamp::from_second(1_800_000_000).unwrap())];
         assert!(is_listed_after(&Turn { expiries, ..Turn::default() }));
 

@@ -103,7 +103,7 @@ impl Forge {
             let mark = match now.state {
                 State::Converged => Mark::Success,
                 State::Pending | State::Blocked => Mark::Pending,
-                State::Failed => Mark::Failure,
+                State::Degraded | State::Failed => Mark::Failure,
             };
             let cause = news.causes.first().map(|cause| format!(": {cause}")).unwrap_or_default();
             marks.push((&now.commit, mark, format!("{}{cause}", now.state.as_str())));

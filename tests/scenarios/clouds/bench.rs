@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use orbiter_engine::files::MemoryFiles;
 use orbiter_engine::kind::*;
 use orbiter_engine::memory::{Acquired, Change, Memory, Store};
-use orbiter_engine::model::{ApiAccess, Facts, Health, Machine, Mark, SshAccess, Survey};
+use orbiter_engine::model::{ApiAccess, Facts, Machine, Mark, SshAccess, Survey};
 use orbiter_engine::names::{Name, NodePath, OrbId};
 use orbiter_engine::plan::Plan;
 use orbiter_engine::report::{Report, State};
@@ -196,7 +196,7 @@ impl HostView for ConvergedHost {
     }
 
     fn plan(&self, _: &HostInput<'_>) -> HostPlan {
-        HostPlan { plan: Plan::default(), health: Health::Healthy }
+        HostPlan { plan: Plan::default(), problems: Vec::new() }
     }
 }
 

@@ -23,7 +23,8 @@ pub enum Move {
     Forget,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Wait {
     #[error("is half detached; put `detach: true` back, and adopt it again once that is done")]
     Begun,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::Env;
-use crate::model::{Demand, Facts, Health, Host, Machine, Survey, Wishes};
+use crate::disruption::Problem;
+use crate::model::{Demand, Facts, Fleet, Host, Machine, Survey, Wishes};
 use crate::names::{Name, NodePath};
 use crate::plan::{Goal, Plan};
 use crate::shell::Shell;
@@ -15,6 +16,9 @@ use crate::shell::Shell;
 pub trait Hosts: Send + Sync {
     /// Does no I/O. The same machine with the same access gets the same connection.
     fn shell(&self, env: &Env, machine: &Machine) -> Arc<dyn Shell>;
+
+    /// Sets the number of the lease under which commands run from now on. A host refuses a change under an older one.
+    fn fence(&self, _lease_number: u64) {}
 
     /// Closes the connections of all other machines.
     fn retain(&self, machines: &BTreeSet<Name>);
@@ -53,6 +57,7 @@ pub struct HostInput<'a> {
     /// The machine's provider, under which steps are shown.
     pub node: &'a NodePath,
     pub host: &'a Host,
+    pub fleet: &'a Fleet,
     /// `Absent` only once no cluster needs the machine: take our files and marks off it.
     pub goal: Goal,
     /// What clusters make of the machine's pool.
@@ -64,6 +69,6 @@ pub struct HostInput<'a> {
 
 pub struct HostPlan {
     pub plan: Plan,
-    /// `Down` if the pool's check fails, or a service that should run does not.
-    pub health: Health,
+    /// Such as a pool's check that fails, or a service that should run and does not. A healthy host has none.
+    pub problems: Vec<Problem>,
 }

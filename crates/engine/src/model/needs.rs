@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 
-use super::Wishes;
+use super::{Endpoint, Wishes};
+use crate::disruption::{Problem, Severity};
 use crate::names::{Name, PoolRef};
 
 /// One node's needs.
@@ -30,6 +31,8 @@ pub struct PoolNeed {
     pub may_go_down: BTreeSet<Name>,
     /// What a firewall must let in on the pool's machines.
     pub openings: BTreeSet<Opening>,
+    /// For a control plane's pool, the provider's endpoint as the cluster was made with it. It cannot change.
+    pub api_endpoint: Option<Endpoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +72,16 @@ pub enum Health {
     Unknown,
     /// Known to be out of service, be it broken or drained. It counts against a budget, and may always be worked on.
     Down,
+}
+
+impl Health {
+    pub fn with(problems: &[Problem]) -> Self {
+        match problems.iter().map(|problem| problem.severity).max() {
+            None => Self::Healthy,
+            Some(Severity::Unknown) => Self::Unknown,
+            Some(Severity::Failing | Severity::Fatal) => Self::Down,
+        }
+    }
 }
 
 /// How a cluster's machines are doing.

@@ -20,6 +20,8 @@ pub struct Requests {
     pub reboot_after: Times,
     pub upgrade_after: Times,
     pub replace_after: Times,
+    /// A change that has failed is tried again once for each of these.
+    pub retry_after: Times,
     /// Its provider would make it differently now, or made it before a `replaceAfter` that has come.
     pub outdated: bool,
 }

@@ -11,6 +11,8 @@ pub struct Rollout {
     pub max_unavailable: Budget,
     /// An `sh` command that succeeds on a machine that does its job.
     pub check: Option<String>,
+    /// How long a machine must stay healthy with an unproven change. The default depends on the machine's role.
+    pub settle_time: Option<std::time::Duration>,
     /// Empty means at any time.
     pub maintenance: Vec<Window>,
 }

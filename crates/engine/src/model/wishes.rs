@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::disruption::Change;
 use crate::secret::Content;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,13 +38,15 @@ pub struct FileWish {
     pub group: String,
     /// An `sh` command that must accept the new content, given as the file `$1`, before any file of the batch changes.
     pub check: Option<String>,
+    /// A new content goes through a trial although no managed service reads the file, as with a registry's mirrors.
+    pub needs_trial: bool,
 }
 
 impl FileWish {
     /// Owned by root, and readable by all unless it holds a secret.
     pub fn new(content: Content) -> Self {
         let mode = if content.is_secret() { 0o600 } else { 0o644 };
-        Self { content, mode, owner: "root".to_owned(), group: "root".to_owned(), check: None }
+        Self { content, mode, owner: "root".to_owned(), group: "root".to_owned(), check: None, needs_trial: false }
     }
 }
 
@@ -55,12 +58,22 @@ pub struct ServiceWish {
     pub restart_on: BTreeSet<String>,
     /// Managed files whose change reloads it.
     pub reload_on: BTreeSet<String>,
-    /// Reloading and stopping it disrupts nothing, or the node that wishes it orders the hosts itself.
+    /// Reloading and stopping it takes nothing out of service while the pool's other machines run it.
     pub graceful: bool,
+    /// For a graceful service, the change that its new files carry. They carry none while only its peers or back
+    /// ends differ. The node that wishes the service calls `Plan::lacks`, and wishes the last good files after a failure.
+    pub change: Option<Change>,
 }
 
 impl Default for ServiceWish {
     fn default() -> Self {
-        Self { enabled: true, running: true, restart_on: BTreeSet::new(), reload_on: BTreeSet::new(), graceful: false }
+        Self {
+            enabled: true,
+            running: true,
+            restart_on: BTreeSet::new(),
+            reload_on: BTreeSet::new(),
+            graceful: false,
+            change: None,
+        }
     }
 }

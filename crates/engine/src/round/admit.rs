@@ -10,7 +10,7 @@ use crate::job::Mode;
 use crate::lane::{Failure, Lane, LaneId};
 use crate::model::{Demand, Fleet, Health, Host, Power, Sight};
 use crate::names::{Name, NodePath, PoolRef};
-use crate::plan::{Goal, Impact, Outlook, Plan, Reason, Remark, Step, Target};
+use crate::plan::{Goal, Impact, Outlook, Plan, Reason, Remark, Step, Target, Waiting};
 
 pub struct Admitted {
     pub plan: Plan,
@@ -130,8 +130,10 @@ fn has_failed(lane: &Lane) -> bool {
     lane.failure.as_ref().is_some_and(|failure| failure.impact != Impact::Safe)
 }
 
-fn because(step: &Step, reason: &impl Reason) -> (Remark, Outlook) {
-    (Remark::new(&step.node, step.target.clone(), format!("{}: {reason}", step.summary())), reason.outlook())
+fn because(step: &Step, reason: &impl Reason) -> Waiting {
+    let mut waiting = Waiting::new(&step.node, step.target.clone(), reason);
+    waiting.remark.text = format!("{}: {reason}", step.summary());
+    waiting
 }
 
 /// `destroy NODE` touches that node alone, and for a cluster, the machines that it gives back.
@@ -149,7 +151,7 @@ fn narrow_to_scope(intent: &Intent<'_>, fleet: &Fleet, plan: &mut Plan) {
     let concerns = |Remark { node, target, .. }: &Remark| {
         is_inside(node, target) || node.contains(scope) || (supplies(node) && *target == Target::whole())
     };
-    plan.waiting.retain(|(remark, _)| concerns(remark));
+    plan.waiting.retain(|waiting| concerns(&waiting.remark));
     plan.errors.retain(concerns);
     plan.notices.retain(concerns);
 }
@@ -161,8 +163,9 @@ fn narrow_to_errand(intent: &Intent<'_>, plan: &mut Plan) {
     let pools = intent.orb().clusters.get(cluster.name()).map(|entry| entry.node.pools()).unwrap_or_default();
     let is_used = |node: &NodePath| pools.iter().any(|pool| NodePath::provider(&pool.provider) == *node);
     plan.steps.retain(|step| step.node == *cluster || supplies(&step.node));
-    plan.waiting
-        .retain(|(remark, outlook)| remark.node == *cluster || (is_used(&remark.node) && *outlook == Outlook::Soon));
+    plan.waiting.retain(|Waiting { remark, outlook, .. }| {
+        remark.node == *cluster || (is_used(&remark.node) && *outlook == Outlook::Soon)
+    });
     plan.errors.retain(|remark| remark.node == *cluster || (is_used(&remark.node) && remark.target == Target::whole()));
     plan.notices.retain(|remark| remark.node == *cluster);
 }
@@ -207,7 +210,8 @@ impl Doorman<'_> {
         })
     }
 
-    fn pass_gate(&self, gate: &mut Gate, step: &Step) -> Result<Option<String>, (Remark, Outlook)> {
+    #[allow(clippy::result_large_err)]
+    fn pass_gate(&self, gate: &mut Gate, step: &Step) -> Result<Option<String>, Waiting> {
         let Target::Machine(name) = &step.target else { return Ok(None) };
         let by_cluster = self.intent.orb().clusters.values().any(|entry| entry.path.contains(&step.node));
         if by_cluster && self.intent.goal(&step.node) == Goal::Absent {

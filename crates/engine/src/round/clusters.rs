@@ -115,8 +115,8 @@ fn plan_workloads(intent: &Intent<'_>, seen: &Observation, cluster: &Name, view:
 fn has_work(workloads: &Plan, seen: &Observation, cluster: &NodePath, lanes: &BTreeMap<LaneId, Lane>) -> bool {
     let has_failed = |id: &LaneId| lanes.get(id).is_some_and(|lane| lane.failure.is_some());
     let is_workload = |lane: &&Lane| cluster.contains(&lane.node) && lane.node != *cluster;
-    let is_late =
-        !seen.workloads.contains_key(cluster.name()) && workloads.waiting.iter().any(|wait| wait.1 == Outlook::Soon);
+    let is_late = !seen.workloads.contains_key(cluster.name())
+        && workloads.waiting.iter().any(|wait| wait.outlook == Outlook::Soon);
     is_late
         || workloads.steps.iter().any(|step| !has_failed(&LaneId::of(&step.node, &step.target)))
         || lanes.values().filter(is_workload).any(|lane| lane.was_busy_since(seen.since(cluster)))

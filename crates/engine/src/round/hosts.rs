@@ -71,7 +71,8 @@ pub fn plan(
             }
             let answer = seen.hosts.get(host.name()).map(|answer| &answer.outcome);
             let demand = demands.get(&host.machine.pool).unwrap_or(&Demand::Free);
-            let bare = HostInput { env: intent.env, node, host, goal: host.goal, demand, wishes: BTreeMap::new() };
+            let bare =
+                HostInput { env: intent.env, node, host, fleet, goal: host.goal, demand, wishes: BTreeMap::new() };
             if let Some(Ok(probed)) = answer
                 && let Some(plan) = handover::plan(&**probed, &bare, refusals.get(host.name()))
             {
@@ -96,7 +97,7 @@ pub fn plan(
             let wishes = all_wishes.filter(|(wisher, _)| intent.is_in_scope(wisher)).collect();
             let goal = if is_leaving { Goal::Absent } else { Goal::Present };
             let planned = probed.plan(&HostInput { goal, wishes, ..bare });
-            all.health.insert(host.name().clone(), planned.health);
+            all.health.insert(host.name().clone(), Health::with(&planned.problems));
             if host.goal != goal && host.goal == Goal::Absent && !host.machine.disposable {
                 all.plan.wait(node, host.name(), &Wait::NotReleased);
             }

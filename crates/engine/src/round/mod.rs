@@ -59,7 +59,8 @@ pub fn plan(intent: &Intent<'_>, seen: &Observation, fleet: &Fleet, lanes: &BTre
 }
 
 /// Why the engine itself holds something back.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Wait {
     #[error("no answer yet")]
     Late,

@@ -55,6 +55,10 @@ impl Querier {
         }
     }
 
+    pub fn fence(&self, lease_number: u64) {
+        self.hosts_stage.fence(lease_number);
+    }
+
     /// Drops all answers and running queries, because the tree or the world changed under them.
     pub fn forget(&mut self) {
         self.providers.forget();

@@ -16,7 +16,7 @@ use crate::lane::{LaneId, Tick};
 use crate::memory::{Acquired, Change, Ledger, Store};
 use crate::model::Fleet;
 use crate::names::{NodePath, Owner};
-use crate::plan::{Impact, Outlook, Remark, Target};
+use crate::plan::{Impact, Outlook, Remark, Target, Waiting};
 use crate::report::{Report, StepLine};
 use crate::round::{self, Intent, Patience, Querier, Round, Wait};
 
@@ -117,7 +117,7 @@ impl Engine {
         let fleet = seen.fleet(&intent, &lanes);
         let mut round = round::plan(&intent, &seen, &fleet, &lanes);
         // In the middle of our own step, a machine's lock is taken and its check may fail. That is no obstacle.
-        round.plan.waiting.retain(|(remark, _)| {
+        round.plan.waiting.retain(|Waiting { remark, .. }| {
             let lane = lanes.get(&LaneId::of(&remark.node, &remark.target));
             !matches!(remark.target, Target::Machine(_))
                 || lane.is_none_or(|lane| lane.running.is_none() || lane.node != remark.node)
@@ -222,6 +222,9 @@ impl Engine {
             Acquired::Taken(holder) => return Ok(Some(Wait::LeaseTaken(holder))),
             Acquired::Held => {}
         }
+        if let Some(number) = self.store.lease_number() {
+            self.querier.fence(number);
+        }
         let (store, executor, wake) = (self.store.clone(), self.executor.clone(), self.wake.clone());
         let watchdog = tokio::spawn(async move {
             let cause = store.lease_lost().await;
@@ -296,7 +299,7 @@ impl Engine {
         let running: Vec<_> = self.executor.lanes().into_values().filter_map(|lane| lane.running).flatten().collect();
         // A step that ended since the plan was made is neither running nor seen yet.
         let is_moving = !running.is_empty() || self.executor.now() != self.planned_at;
-        let expects = plan.waiting.iter().any(|(_, outlook)| *outlook == Outlook::Soon);
+        let expects = plan.waiting.iter().any(|waiting| waiting.outlook == Outlook::Soon);
         let retries = round.failures.iter().filter(|failure| !failure.is_due && intent.job.mode.retries(failure));
         let poll = (expects || is_moving).then(|| Instant::now() + POLL);
         Turn {

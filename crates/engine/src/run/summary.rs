@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::model::{Fleet, Host, Power, Sight};
 use crate::names::{Name, NodePath};
-use crate::plan::{Goal, Outlook, Plan, Remark, Target};
+use crate::plan::{Goal, Outlook, Plan, Remark, Target, Waiting};
 use crate::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
 use crate::round::Intent;
 use crate::secret::scrub;
@@ -16,12 +16,15 @@ use crate::secret::scrub;
 pub fn report(intent: &Intent<'_>, plan: &Plan, running: Vec<StepLine>, is_moving: bool) -> Report {
     let steps: Vec<_> = running.into_iter().chain(plan.steps.iter().flat_map(StepLine::all_of)).collect();
     let is_moving = is_moving || !steps.is_empty();
-    let waiting = plan.waiting.iter().map(|(remark, outlook)| WaitingLine {
+    let waiting = plan.waiting.iter().map(|Waiting { remark, code, outlook, on, is_outage }| WaitingLine {
         node: remark.node.clone(),
         target: remark.target.to_string(),
         reason: scrub(&remark.text),
         // With nothing moving, what waits for other work will wait for ever.
         blocked: *outlook == Outlook::Blocked || !is_moving,
+        code: code.clone(),
+        on: on.iter().map(ToString::to_string).collect(),
+        degraded: *is_outage,
     });
     let mut report = Report {
         commit: intent.job.commit.clone(),
@@ -34,9 +37,7 @@ pub fn report(intent: &Intent<'_>, plan: &Plan, running: Vec<StepLine>, is_movin
 
     let mut states: BTreeMap<&NodePath, State> = BTreeMap::new();
     let lines = (report.steps.iter().map(|line| (&line.node, State::Pending)))
-        .chain(
-            report.waiting.iter().map(|line| (&line.node, if line.blocked { State::Blocked } else { State::Pending })),
-        )
+        .chain(report.waiting.iter().map(|line| (&line.node, line.state())))
         .chain(report.errors.iter().map(|line| (&line.node, State::Failed)));
     for (node, state) in lines {
         states.entry(node).and_modify(|worst| *worst = state.max(*worst)).or_insert(state);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Engine, Job};
 use crate::names::NodePath;
-use crate::report::{MessageLine, Report, State};
+use crate::report::{MessageLine, Report, State, WaitingLine};
 
 /// How long running steps get to finish once the time is up.
 const GRACE: Duration = Duration::from_secs(2);
@@ -44,12 +44,7 @@ impl Engine {
 
         for cut in std::mem::take(&mut report.steps).into_iter().filter(|step| !done.contains(step)) {
             let reason = format!("{}: stopped before it had finished", cut.action);
-            report.waiting.push(crate::report::WaitingLine {
-                node: cut.node,
-                target: cut.target,
-                reason,
-                blocked: false,
-            });
+            report.waiting.push(WaitingLine::new(cut.node, cut.target, "stopped", reason, false));
         }
         if ending != Ending::AtRest {
             report.state = report.state.max(State::Pending);
@@ -57,8 +52,7 @@ impl Engine {
         if ending != Ending::Superseded
             && let Err(error) = self.record(&report).await
         {
-            let (node, target) = (NodePath::root(), "state branch".to_owned());
-            let line = MessageLine { node, target, message: crate::secret::scrub(&format!("{error:#}")) };
+            let line = MessageLine::new(NodePath::root(), "state branch", crate::secret::scrub(&format!("{error:#}")));
             report.errors.extend((!report.errors.contains(&line)).then_some(line));
             report.state = State::Failed;
         }

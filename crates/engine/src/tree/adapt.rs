@@ -15,7 +15,7 @@ use crate::model::{Flags, Offer, PoolOffer};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::secret::{Content, Secret, SecretRef};
 use crate::text;
-use crate::yaml::{self, At, Node, Value};
+use crate::yaml::{self, At, Node, OneOrMany, Value};
 
 const VERSIONS: [&str; 1] = ["v1"];
 const DEEPEST_INCLUDE: usize = 16;
@@ -30,6 +30,7 @@ pub(super) struct Loading {
     pub sealed: BTreeSet<String>,
     pub outline: Vec<Entry<()>>,
     pub specs: BTreeMap<NodePath, Node>,
+    pub discards: BTreeMap<NodePath, BTreeSet<String>>,
     /// `None` for a provider too broken to tell.
     pub offers: BTreeMap<Name, Option<Offer>>,
     pub machines: BTreeMap<Name, Place>,
@@ -49,6 +50,7 @@ impl Loading {
             sealed: BTreeSet::new(),
             outline: Vec::new(),
             specs: BTreeMap::new(),
+            discards: BTreeMap::new(),
             offers: BTreeMap::new(),
             machines: BTreeMap::new(),
             pools: BTreeMap::new(),
@@ -91,10 +93,22 @@ impl<'a> Adapt<'a> {
             Flags { paused: flag("paused"), destroy: flag("destroy"), detach: flag("detach"), adopt: flag("adopt") };
         this.entry.flags = inherited;
         this.entry.flags = this.narrow_flags(&this.node.place.clone(), own);
+        this.read_discards();
         this.keys.extend(["spec", "include"]);
         let kind = this.required::<At<String>>("kind")?;
         (this.entry.kind, this.entry.place) = (kind.value, kind.place);
         Some(this)
+    }
+
+    fn read_discards(&mut self) {
+        for entry in self.optional::<OneOrMany<At<String>>>("discard").unwrap_or_default().0 {
+            let words: Vec<_> = entry.split_whitespace().collect();
+            if words.len() < 2 {
+                let suggestion = "copy the entry from the blocked line of `orbiter plan`, such as `machine w3`";
+                self.mistake(&entry.place, format!("{:?} does not name one thing to discard", entry.value), suggestion);
+            }
+            self.loading.discards.entry(self.entry.path.clone()).or_default().insert(words.join(" "));
+        }
     }
 
     /// Keys written beside `include` win over those in the file.

@@ -144,6 +144,7 @@ fn adapt_orb(registry: &Registry, loading: &mut Loading, root: &Node) -> Option<
         workloads,
         outline: std::mem::take(&mut loading.outline),
         specs: std::mem::take(&mut loading.specs),
+        discards: std::mem::take(&mut loading.discards),
         machines: loading.machines.keys().cloned().collect(),
         _secrets: loading.secrets.clone(),
     };

@@ -10,7 +10,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use adapt::Adapt;
@@ -45,6 +45,8 @@ pub struct Orb {
     pub outline: Vec<Entry<()>>,
     /// Each node's `spec` as it is written, with includes followed.
     pub specs: BTreeMap<NodePath, Node>,
+    /// The entries of each node's `discard`. They consent to losses of that node and of those below it.
+    pub discards: BTreeMap<NodePath, BTreeSet<String>>,
     /// The machines that the tree lists.
     pub machines: Vec<Name>,
     /// Kept so that the scrubber knows them for as long as the tree is in use.

@@ -45,7 +45,8 @@ pub struct Batch {
     pub inventory: Inventory,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Waiting {
     #[error("waiting to install packages: {0}")]
     PackageLock(String),

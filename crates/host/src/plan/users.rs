@@ -39,7 +39,8 @@ pub enum UserEdit {
 }
 
 /// What is left undone, because Orbiter could not get in afterwards.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Lockout {
     #[error(
         "the key that Orbiter logs in with is not among the `keys` of {0}, so it stays; put a listed key first in \

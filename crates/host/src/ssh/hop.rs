@@ -44,6 +44,8 @@ pub struct Network {
 }
 
 impl Network {
+    pub fn fence(&self, _lease_number: u64) {}
+
     pub fn new(ssh_config: Option<PathBuf>) -> Arc<Self> {
         Arc::new(Self { config: SshConfig::new(ssh_config), trust: Mutex::default(), jumps: Mutex::default() })
     }

@@ -80,6 +80,7 @@ impl Rig {
             env: &self.env,
             node: &node,
             host: &host,
+            fleet: &Default::default(),
             goal,
             demand: &Demand::Free,
             wishes: BTreeMap::from([(&node, wishes)]),

@@ -52,7 +52,7 @@ async fn the_holder_of_a_package_lock_is_named_and_waited_for() {
         let early = rig.plan(&wishes).await.plan.steps.pop().unwrap();
         rig.run(&format!("touch {lock}; systemd-run -q -u holder socat -u EXEC:'sleep 1d' OPEN:{lock},setlk"));
         eventually("the lock shows", async || !rig.plan(&wishes).await.plan.waiting.is_empty()).await;
-        let (remark, outlook) = rig.plan(&wishes).await.plan.waiting.remove(0);
+        let orbiter_engine::plan::Waiting { remark, outlook, .. } = rig.plan(&wishes).await.plan.waiting.remove(0);
         assert!(remark.text.contains("socat") && remark.text.contains(lock) && outlook == Outlook::Soon, "{remark:?}");
 
         // A step that was planned before the lock was taken waits too.

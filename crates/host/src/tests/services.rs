@@ -56,9 +56,9 @@ async fn a_bad_change_fails_its_step_and_leaves_the_host_down_until_it_is_mended
     for (bad, cause) in
         [(app("exit 1", ""), "app does not stay running"), (app("exec sleep 1d", "exit 1"), "to reload")]
     {
-        assert_eq!(rig.plan(&bad).await.health, Health::Healthy);
+        assert_eq!(Health::with(&rig.plan(&bad).await.problems), Health::Healthy);
         assert_fails(rig.apply(&bad).await, cause);
-        assert_eq!(rig.plan(&bad).await.health, Health::Down);
+        assert_eq!(Health::with(&rig.plan(&bad).await.problems), Health::Down);
         rig.converge(&good).await;
     }
 }
@@ -68,8 +68,8 @@ async fn a_disruptive_step_ends_only_when_the_check_passes() {
     let mut rig = Rig::boot(1);
     rig.check = Some("grep -q 2 /ready");
     rig.apply(&app("echo 1 >/ready; exec sleep 1d", "")).await.unwrap();
-    assert_eq!(rig.plan(&Wishes::default()).await.health, Health::Down);
+    assert_eq!(Health::with(&rig.plan(&Wishes::default()).await.problems), Health::Down);
     let slow = app("sleep 2; echo 2 >/ready; exec sleep 1d", "");
     rig.apply(&slow).await.unwrap();
-    assert_eq!(rig.plan(&slow).await.health, Health::Healthy);
+    assert_eq!(Health::with(&rig.plan(&slow).await.problems), Health::Healthy);
 }

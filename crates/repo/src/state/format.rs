@@ -26,6 +26,7 @@ const HOST_KEYS: &str = "host-keys.json";
 const LEDGER: &str = "ledger.json";
 const RECORDS: &str = "records.json";
 const STATUS: &str = "status.json";
+const TRIALS: &str = "trials.json";
 pub const SECRETS: &str = "secrets.age";
 pub const RECIPIENTS: &str = "recipients.txt";
 const HOLDS: &str = "holds.json";
@@ -152,6 +153,7 @@ impl State {
             secrets,
             records: files.get(RECORDS)?,
             ledger: files.get(LEDGER)?,
+            trials: files.get(TRIALS)?,
             holds: files.get(HOLDS)?,
             destroyed: files.get(DESTROYED)?,
             applied: files.get(APPLIED)?,
@@ -169,14 +171,14 @@ impl State {
     pub fn encode(&self, new: &Memory, recipients: Option<&Recipients>) -> anyhow::Result<StateFiles> {
         let mut files = self.files.clone();
         // Spelled out, so that a new field of `Memory` cannot be forgotten here.
-        let Memory { orb_id: _, host_keys, secrets, records, ledger, holds, destroyed, applied, status } = new;
+        let Memory { orb_id: _, host_keys, secrets, records, ledger, trials, holds, destroyed, applied, status } = new;
         macro_rules! put_changed {
             ($($name:ident: $field:ident),*) => {
                 $(if *$field != self.memory.$field { files.put($name, $field)?; })*
             };
         }
         put_changed!(HOST_KEYS: host_keys, RECORDS: records, LEDGER: ledger, HOLDS: holds);
-        put_changed!(DESTROYED: destroyed, APPLIED: applied, STATUS: status);
+        put_changed!(DESTROYED: destroyed, APPLIED: applied, STATUS: status, TRIALS: trials);
         if *secrets == self.memory.secrets && !recipients.is_some_and(|list| self.reencryption_due(list)) {
             return Ok(files);
         }

@@ -27,7 +27,8 @@ async fn a_state_of_each_format_opens_whole_and_can_be_carried_on() {
         let tip = world.state_tip();
         let state = world.try_state("a", trusting(&world)).await.unwrap();
         let memory = state.memory();
-        let Memory { orb_id, host_keys, secrets, records, ledger, holds, destroyed, applied, status } = &*memory;
+        let Memory { orb_id, host_keys, secrets, records, ledger, trials: _, holds, destroyed, applied, status } =
+            &*memory;
         assert!(world.state_file("orb.json").contains(orb_id.as_str()));
         assert_eq!(host_keys.values().map(|key| &key[..12]).collect::<Vec<_>>(), ["ssh-ed25519 "]);
         assert!(secrets[&cluster()].values().all(|key| key.expose_text().unwrap().contains("PRIVATE KEY")));

@@ -5,7 +5,8 @@ use orbiter_engine::plan::{Outlook, Reason as Why};
 
 use crate::object::Key;
 
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Reason {
     /// Worded "cause; next step".
     #[error("no rollout can start: {0}")]

@@ -9,6 +9,8 @@ use crate::helm::plan::{BETWEEN_REPAIRS, ReleaseId};
 use crate::object::Key;
 use crate::pilot::Wait;
 
+#[derive(strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Reason {
     NotObserved,
     Dependency(String),

@@ -50,7 +50,8 @@ pub enum Move {
     },
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Wait {
     #[error("no machine of the control plane's pool runs a cluster to adopt; list one that does, or remove `adopt`")]
     Nothing,

@@ -8,7 +8,8 @@ use orbiter_engine::plan::{Outlook, Reason};
 
 use crate::kubeadm::checks::Unfit;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Wait {
     #[error("waits for the machines of {0} to be listed")]
     Unlisted(PoolRef),

@@ -39,7 +39,8 @@ impl Work {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 enum Hold {
     #[error("{0}: waits for its cluster to drain it")]
     NotDrained(String),

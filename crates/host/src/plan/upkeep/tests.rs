@@ -76,11 +76,19 @@ fn outcome(case: Case) -> (String, Health) {
     let check = Some(Check { script: String::new(), passes: case.passes });
     let seen = Seen { facts, check, has_packager: case.has_packager, ..Seen::default() };
     let (node, demand) = (&NodePath::provider(&name()), &case.demand);
-    let planned = seen.plan(&HostInput { env: &env, node, host: &host, goal, demand, wishes: BTreeMap::new() });
+    let planned = seen.plan(&HostInput {
+        env: &env,
+        node,
+        host: &host,
+        fleet: &Default::default(),
+        goal,
+        demand,
+        wishes: BTreeMap::new(),
+    });
     let steps = planned.plan.steps.iter().map(|step| step.summary());
-    let waiting = planned.plan.waiting.iter().map(|(remark, outlook)| format!("{outlook:?}: {}", remark.text));
+    let waiting = planned.plan.waiting.iter().map(|it| format!("{:?}: {}", it.outlook, it.remark.text));
     let notices = planned.plan.notices.iter().map(|remark| remark.text.clone());
-    (steps.chain(waiting).chain(notices).collect::<Vec<_>>().join(" + "), planned.health)
+    (steps.chain(waiting).chain(notices).collect::<Vec<_>>().join(" + "), Health::with(&planned.problems))
 }
 
 #[track_caller]

@@ -8,7 +8,8 @@ use orbiter_engine::plan::{Outlook, Reason as Why};
 use crate::object::Key;
 use crate::temporal::state::BuildId;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Reason {
     /// `is_final` if time alone will not mend it.
     Unknown {

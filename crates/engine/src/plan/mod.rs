@@ -1,12 +1,17 @@
 //! What planners return: steps to take, and reasons for all that is wanted but not possible yet.
 
+mod action;
+mod wait;
+
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
+pub use self::action::{Action, Loss};
+pub use self::wait::{Outlook, Reason, Subject, Waiting};
+use crate::disruption::{Change, Disruption};
 use crate::memory::{Memory, Store};
 use crate::names::{Name, NodePath};
 pub use crate::report::Impact;
@@ -54,34 +59,6 @@ impl fmt::Display for Target {
     }
 }
 
-/// One thing that a step does, as people read it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Action {
-    /// A verb phrase: `write /etc/motd`.
-    pub text: String,
-    pub impact: Impact,
-    /// Lines that start with `-`, `+` or a space. Never made from a secret.
-    pub diff: Option<String>,
-}
-
-impl Action {
-    pub fn new(impact: Impact, text: impl Into<String>) -> Self {
-        Self { text: text.into(), impact, diff: None }
-    }
-
-    pub fn safe(text: impl Into<String>) -> Self {
-        Self::new(Impact::Safe, text)
-    }
-
-    /// Adds the lines in which `old` and `new` differ.
-    pub fn with_diff(self, old: &str, new: &str) -> Self {
-        let diff = similar::TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(old, new);
-        let changed = diff.iter_all_changes().filter(|change| change.tag() != similar::ChangeTag::Equal);
-        let lines: Vec<_> = changed.map(|change| format!("{} {}", change.tag(), change.value().trim_end())).collect();
-        Self { diff: (!lines.is_empty()).then(|| lines.join("\n")), ..self }
-    }
-}
-
 type Work = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, anyhow::Result<()>> + Send>;
 
 /// A description and the closure that carries it out. The closure must be safe to repeat and to drop at any point.
@@ -98,6 +75,14 @@ pub struct Step {
 impl Step {
     pub fn impact(&self) -> Impact {
         self.actions.iter().map(|action| action.impact).max().unwrap_or(Impact::Safe)
+    }
+
+    pub fn disrupts(&self) -> &Disruption {
+        self.actions.iter().map(|action| &action.disrupts).max().unwrap_or(&Disruption::None)
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.actions.iter().flat_map(|action| &action.changes)
     }
 
     /// The actions in one short phrase.
@@ -117,11 +102,22 @@ pub struct StepContext {
     store: Arc<dyn Store>,
     progress: Arc<dyn Fn(String) + Send + Sync>,
     outdated: Option<watch::Receiver<()>>,
+    attempt: Option<String>,
 }
 
 impl StepContext {
     pub fn new(store: Arc<dyn Store>, progress: impl Fn(String) + Send + Sync + 'static) -> Self {
-        Self { store, progress: Arc::new(progress), outdated: None }
+        Self { store, progress: Arc::new(progress), outdated: None, attempt: None }
+    }
+
+    pub fn for_attempt(self, attempt: Option<String>) -> Self {
+        Self { attempt, ..self }
+    }
+
+    /// The id of the attempt that the step is part of. Before the step changes anything, it saves the machine's state
+    /// under that id, unless an earlier step has. It is `None` for a repair, and for a machine that is being set up.
+    pub fn attempt(&self) -> Option<&str> {
+        self.attempt.as_deref()
     }
 
     pub(crate) fn outdated_by(self, outdated: watch::Receiver<()>) -> Self {
@@ -156,22 +152,6 @@ impl StepContext {
     }
 }
 
-/// What will end a wait. `takeoff` goes on only while something is running or expected `Soon`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outlook {
-    /// Time alone: a boot, a pod becoming ready. The loop polls.
-    Soon,
-    /// Other work, which reports for itself if it is stuck.
-    AfterOthers,
-    /// A person, or a far-off time.
-    Blocked,
-}
-
-/// Why something is not done. Each planner has an enum of its own.
-pub trait Reason: fmt::Display {
-    fn outlook(&self) -> Outlook;
-}
-
 /// A line of text about one target of one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remark {
@@ -183,7 +163,7 @@ pub struct Remark {
 #[derive(Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
-    pub waiting: Vec<(Remark, Outlook)>,
+    pub waiting: Vec<Waiting>,
     /// What was found broken, such as a host that does not answer.
     pub errors: Vec<Remark>,
     /// Worth knowing, but no obstacle to convergence: an orphan, an address.
@@ -192,6 +172,10 @@ pub struct Plan {
     pub summaries: Vec<(NodePath, String)>,
     /// When each certificate expires; the text names it.
     pub expiries: Vec<(Remark, jiff::Timestamp)>,
+    /// See [`Self::lacks`].
+    pub pending: Vec<(NodePath, Name, Change)>,
+    /// See [`Self::last_good`].
+    pub last_good: Vec<(NodePath, String, serde_json::Value)>,
 }
 
 impl Plan {
@@ -214,7 +198,19 @@ impl Plan {
     }
 
     pub fn wait(&mut self, node: &NodePath, target: impl Into<Target>, reason: &impl Reason) {
-        self.waiting.push((Remark::new(node, target, reason), reason.outlook()));
+        self.waiting.push(Waiting::new(node, target, reason));
+    }
+
+    /// Says that the tree asks for a change which the machine does not have. A planner says so in every round, whether
+    /// or not a step carries the change, and also after it has failed. The engine forgets a change that no machine lacks.
+    pub fn lacks(&mut self, node: &NodePath, machine: &Name, change: Change) {
+        self.pending.push((node.clone(), machine.clone(), change));
+    }
+
+    /// Says that all of the node's machines have this value, which holds no secret. Unless one of them is still being
+    /// judged, the engine stores it for `Trials::last_good`.
+    pub fn last_good(&mut self, node: &NodePath, subject: impl Into<String>, value: serde_json::Value) {
+        self.last_good.push((node.clone(), subject.into(), value));
     }
 
     pub fn error(&mut self, node: &NodePath, target: impl Into<Target>, message: impl fmt::Display) {
@@ -236,6 +232,8 @@ impl Plan {
         self.notices.extend(other.notices);
         self.summaries.extend(other.summaries);
         self.expiries.extend(other.expiries);
+        self.pending.extend(other.pending);
+        self.last_good.extend(other.last_good);
     }
 
     pub fn is_converged(&self) -> bool {
@@ -267,6 +265,6 @@ impl StepLine {
 
 impl From<&Remark> for MessageLine {
     fn from(remark: &Remark) -> Self {
-        Self { node: remark.node.clone(), target: remark.target.to_string(), message: scrub(&remark.text) }
+        Self::new(remark.node.clone(), remark.target.to_string(), scrub(&remark.text))
     }
 }

@@ -1,0 +1,119 @@
+//! What the state branch keeps of trials, so that a restart, a standby and an unrelated commit forget nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::disruption::Change;
+use crate::names::{Name, NodePath};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Trials {
+    /// By machine, the changes that it is getting and has not yet been seen healthy with.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) attempts: BTreeMap<Name, Attempt>,
+    /// By id, the changes that have passed their trial and that some machine still lacks.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) proven: BTreeMap<String, Proof>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) failed: Vec<FailedAttempt>,
+    /// By subject, the id of the value that the last proven change replaced.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) previous: BTreeMap<String, String>,
+    /// By node and subject, the last value that all of the node's machines were healthy with.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) last_good: BTreeMap<NodePath, BTreeMap<String, serde_json::Value>>,
+    /// The blank machines that the commit in force is still setting up. They serve nothing, so they need no trial.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) new_machines: BTreeSet<Name>,
+}
+
+/// Changes on one machine, from the start of their step until the machine is healthy with them or without them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Attempt {
+    /// Kinds keep the machine's earlier state under this id.
+    pub id: String,
+    pub node: NodePath,
+    pub changes: Vec<Change>,
+    /// One of the changes is unproven, so the machine must stay healthy for the settling time.
+    pub is_trial: bool,
+    pub kind: AttemptKind,
+    /// The checks that did not pass before the attempt began. They are not held against its changes.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub baseline: BTreeSet<String>,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum AttemptKind {
+    /// The machine stays in service.
+    InPlace,
+    /// The machine, or a service on it, restarts.
+    Restart,
+    /// The machine is made for the attempt.
+    Create,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Phase {
+    Applying,
+    /// The attempt has failed, and the output of this script is to be saved before the undo adds to the log.
+    SavingLog(String),
+    Undoing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Proof {
+    pub node: NodePath,
+    pub change: Change,
+    /// The machine of the trial.
+    pub machine: Name,
+    /// The first machines that got the change, each with its baseline. The change spreads only while they are healthy.
+    pub recipients: BTreeMap<Name, BTreeSet<String>>,
+}
+
+/// Changes that failed together. They are tried again once the tree stops asking for one of them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct FailedAttempt {
+    pub id: String,
+    pub node: NodePath,
+    pub machine: Name,
+    pub changes: Vec<Change>,
+    pub cause: String,
+    pub at: Timestamp,
+}
+
+impl Trials {
+    /// A planner leaves a failed change out of its steps, and repairs drift with the last good value.
+    pub fn has_failed(&self, change: &Change) -> bool {
+        self.failed.iter().flat_map(|failed| &failed.changes).any(|failed| failed.id == change.id)
+    }
+
+    pub fn is_proven(&self, change: &Change) -> bool {
+        self.proven.contains_key(&change.id) && !self.has_failed(change)
+    }
+
+    /// The id of the attempt that is open on the machine and has not failed.
+    pub fn open_attempt(&self, machine: &Name) -> Option<&str> {
+        self.attempts.get(machine).filter(|attempt| attempt.phase == Phase::Applying).map(|attempt| attempt.id.as_str())
+    }
+
+    /// The id of the machine's failed attempt. A kind that finds an earlier state kept under that id on the machine
+    /// plans a step with `Disruption::Undo`, which puts that state back and then deletes it.
+    pub fn undo_due(&self, machine: &Name) -> Option<&str> {
+        self.attempts.get(machine).filter(|attempt| attempt.phase == Phase::Undoing).map(|attempt| attempt.id.as_str())
+    }
+
+    /// The value that was last given to `Plan::last_good`.
+    pub fn last_good<T: DeserializeOwned>(&self, node: &NodePath, subject: &str) -> Option<T> {
+        T::deserialize(self.last_good.get(node)?.get(subject)?).ok()
+    }
+}
