@@ -3,16 +3,20 @@
 mod access;
 mod address;
 mod cache;
+mod deadline;
 mod known_hosts;
 mod local;
 mod network;
 mod ref_lock;
+mod socket;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Once;
+use std::time::Duration;
 
 use git2::{Oid, Signature};
+use parking_lot::Mutex;
 
 pub use access::{Credentials, token_from_file};
 pub use address::Address;
@@ -24,18 +28,18 @@ use crate::error::RepoError;
 
 pub const HEADS: &str = "refs/heads/";
 pub const STATE_PREFIX: &str = "orbiter/state/";
+/// For one push or fetch. A fetch gets as much again for each mebibyte that it receives.
+const DEADLINE: Duration = Duration::from_mins(1);
 
-/// Sets libgit2's time-outs, which are global and off by default. Call it first in `main`, before any thread starts:
-/// libgit2's start-up also sets environment variables. Later calls do nothing.
+/// Sets libgit2's sockets and time-out, which are global. Call it first in `main`, before any thread starts: libgit2's
+/// start-up also sets environment variables. Later calls do nothing.
 pub fn prepare() {
-    const CONNECT_MS: i32 = 10_000;
-    const SILENCE_MS: i32 = 20_000;
     static ONCE: Once = Once::new();
-    // SAFETY: each call stores one integer, and no connection of ours can be open before this has run.
-    ONCE.call_once(|| unsafe {
-        // They fail only for a negative time.
-        let _ = git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_MS);
-        let _ = git2::opts::set_server_timeout_in_milliseconds(SILENCE_MS);
+    ONCE.call_once(|| {
+        let silence = socket::LONGEST_SILENCE.as_millis().try_into().unwrap_or(i32::MAX);
+        // SAFETY: this stores one integer for libssh2, and no connection of ours can be open before it has run.
+        let _ = unsafe { git2::opts::set_server_timeout_in_milliseconds(silence) };
+        socket::register();
     });
 }
 
@@ -95,20 +99,22 @@ pub struct Swap<'a> {
 pub struct Remote {
     pub address: Address,
     pub cache: Cache,
+    pub deadline: Mutex<Duration>,
     credentials: Credentials,
 }
 
 impl Remote {
     pub fn new(address: Address, credentials: Credentials, cache_dir: &Path) -> Self {
-        Self { cache: Cache::new(cache_dir, &address), address, credentials }
+        Self { cache: Cache::new(cache_dir, &address), address, deadline: Mutex::new(DEADLINE), credentials }
     }
 
     /// Brings the wanted branches into the cache over one connection, wherever they have moved.
     pub fn fetch(&self, wanted: Wanted<'_>) -> Result<Branches, RepoError> {
+        let limit = *self.deadline.lock();
         self.cache.fill(&|clone| {
             let branches = match &self.address {
                 Address::Path(path) => local::fetch(path, clone, wanted)?,
-                Address::Server(server) => network::fetch(server, &self.credentials, clone, wanted)?,
+                Address::Server(server) => network::fetch(server, &self.credentials, clone, wanted, limit)?,
             };
             for (name, tip) in branches.tips.iter().filter(|(name, _)| wanted(&branches, name)) {
                 self.cache.record(clone, name, *tip)?;
@@ -120,9 +126,12 @@ impl Remote {
 
     /// False if the branch is not where it was expected. After an error it may or may not have moved.
     pub fn swap(&self, clone: &git2::Repository, swap: &Swap<'_>) -> Result<bool, RepoError> {
+        let limit = *self.deadline.lock();
         match &self.address {
             Address::Path(path) => local::swap(path, clone, swap),
-            Address::Server(server) => network::swap(server, &self.credentials, clone, swap),
+            Address::Server(server) => {
+                deadline::within(limit, &server.url, || network::swap(server, &self.credentials, clone, swap))
+            }
         }
     }
 }

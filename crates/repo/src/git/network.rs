@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use git2::{
     AutotagOption, Direction, ErrorClass, FetchOptions, Oid, ProxyOptions, PushOptions, RemoteConnection, Repository,
@@ -17,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::access::Visit;
 use super::address::Server;
 use super::known_hosts::{KnownHosts, host_and_port};
-use super::{Branches, Credentials, HEADS, Swap, Wanted, cache};
+use super::{Branches, Credentials, HEADS, Swap, Wanted, cache, deadline};
 use crate::error::{RepoError, cause, one_line};
 
 /// The last fetch got through only without the tree's proxy, so a push goes that way too.
@@ -29,9 +30,11 @@ pub fn fetch(
     credentials: &Credentials,
     clone: &Repository,
     wanted: Wanted<'_>,
+    limit: Duration,
 ) -> Result<Branches, RepoError> {
     let attempt = |avoids_proxy| {
-        let fetched = fetch_once(server, credentials, clone, wanted, avoids_proxy);
+        let fetched =
+            deadline::within(limit, &server.url, || fetch_once(server, credentials, clone, wanted, avoids_proxy));
         fetched.inspect(|_| AVOIDS_PROXY.store(avoids_proxy, Ordering::Relaxed))
     };
     let is_proxied = server.ssh_host.is_none() && Egress::in_force().proxy_url().is_some();
@@ -57,8 +60,14 @@ fn fetch_once(
     let lacking = branches.tips.iter().filter(|(name, tip)| wanted(&branches, name) && !objects.exists(**tip));
     let refspecs: Vec<_> = lacking.map(|(name, _)| format!("{HEADS}{name}")).collect();
     if !refspecs.is_empty() {
-        let mut options = FetchOptions::new();
-        options.remote_callbacks(visit.callbacks()).proxy_options(proxy()).download_tags(AutotagOption::None);
+        let (mut options, mut callbacks, mut mebibytes) = (FetchOptions::new(), visit.callbacks(), 0);
+        callbacks.transfer_progress(move |progress| {
+            if std::mem::replace(&mut mebibytes, progress.received_bytes() >> 20) != mebibytes {
+                deadline::extend();
+            }
+            true
+        });
+        options.remote_callbacks(callbacks).proxy_options(proxy()).download_tags(AutotagOption::None);
         connection.remote().download(&refspecs, Some(&mut options)).map_err(|error| match error.class() {
             // Most likely the disk. If not, the next connection says so before anything is given up.
             ErrorClass::Os => error.into(),

@@ -227,3 +227,23 @@ async fn a_rejected_push_quotes_the_server() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn keep_alives_do_not_extend_the_deadline_and_the_next_push_gets_through() {
+    over_both(async |world, options| {
+        let hook = world.origin.bare().join("hooks/pre-receive");
+        let script = b"#!/bin/sh\nwhile [ -e hooks/pre-receive ]; do sleep 0.1; done\nexit 1\n";
+        crate::disk::stage(&world.origin.bare(), script, 0o755).unwrap().into_temp_path().persist(&hook).unwrap();
+        world.git(&["config", "receive.keepAlive", "1"]);
+        let repository = Repository::open(options("a")).unwrap();
+        let state = StateBranch::open(&repository, &prod(), StateOptions::default()).await.unwrap();
+        let usual = std::mem::replace(&mut *repository.remote().deadline.lock(), Duration::from_secs(2));
+        refused(state.change("Pause", pause()).await, "it did not finish within 2s");
+
+        fs::remove_file(&hook).unwrap();
+        *repository.remote().deadline.lock() = usual;
+        state.change("Pause", pause()).await.unwrap();
+        assert_eq!(world.state_log(), ["Pause"]);
+    })
+    .await;
+}
