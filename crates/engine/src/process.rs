@@ -15,6 +15,11 @@ use crate::span::Span;
 const MOST_OUTPUT: u64 = 256 << 20;
 const MOST_MEMORY: u64 = 4 << 30;
 
+/// Names this process for people, as the holder of a lease or a lock.
+pub fn identity() -> String {
+    format!("process {} on {}", std::process::id(), rustix::system::uname().nodename().to_string_lossy())
+}
+
 /// A command whose process is killed when its handle is dropped or Orbiter dies.
 ///
 /// The kernel ties the child to the thread that starts it, so start it from async code, never in `spawn_blocking`.

@@ -13,11 +13,12 @@ use orbiter_engine::secret::Secret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::heartbeat::Heartbeat;
 use super::lease::Lease;
 use crate::{Identity, Recipients};
 
 /// Raised by any change that an older Orbiter would misread or drop, here or in what is kept on hosts and in clusters.
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
 
 const ORB: &str = "orb.json";
 const APPLIED: &str = "applied.json";
@@ -31,6 +32,7 @@ pub const SECRETS: &str = "secrets.age";
 pub const RECIPIENTS: &str = "recipients.txt";
 const HOLDS: &str = "holds.json";
 const LEASE: &str = "lease.json";
+const DAEMON: &str = "daemon.json";
 pub const SEAL: &str = "seal.json";
 
 const REPAIR: &str = "revert the commit that broke it";
@@ -46,19 +48,23 @@ pub struct Served {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Header {
-    format: u64,
+    pub format: u64,
     /// Unset while the branch holds nothing but holds, which anyone may write.
     pub id: Option<OrbId>,
     #[serde(flatten)]
     pub served: Served,
     /// Grows with each change of a sealed file, so that an older state can be told from a newer one.
     pub serial: u64,
+    /// The number of the last lease that was taken. Format 1 has none.
+    #[serde(default)]
+    pub lease_number: u64,
 }
 
 impl Header {
-    pub fn new(id: Option<OrbId>, served: Served, serial: u64) -> Self {
-        Self { format: FORMAT, id, served, serial }
+    pub fn new(id: Option<OrbId>, served: Served, serial: u64, lease_number: u64) -> Self {
+        Self { format: FORMAT, id, served, serial, lease_number }
     }
 }
 
@@ -91,6 +97,10 @@ impl StateFiles {
         self.get::<Option<Header>>(ORB)?.context(REPAIR)
     }
 
+    pub fn lease_number(&self) -> u64 {
+        self.header().map_or(0, |header| header.lease_number)
+    }
+
     /// Every format keeps these keys, so that an orb whose state is too new is not taken for no orb.
     pub fn served(&self) -> Option<Served> {
         self.get(ORB).ok()?
@@ -104,9 +114,13 @@ impl StateFiles {
         self.put(LEASE, &lease)
     }
 
+    pub fn set_heartbeat(&mut self, heartbeat: Option<Heartbeat>) -> anyhow::Result<()> {
+        self.put(DAEMON, &heartbeat)
+    }
+
     /// All but what is written without an identity.
     pub fn sealed(&self) -> impl Iterator<Item = (&String, &Vec<u8>)> {
-        self.0.iter().filter(|(name, _)| ![HOLDS, LEASE, SEAL].contains(&name.as_str()))
+        self.0.iter().filter(|(name, _)| ![HOLDS, LEASE, DAEMON, SEAL].contains(&name.as_str()))
     }
 
     pub fn same_but_for_lease(&self, other: &Self) -> bool {
@@ -120,13 +134,20 @@ pub struct State {
     pub files: StateFiles,
     pub memory: Arc<Memory>,
     pub lease: Option<Lease>,
+    pub heartbeat: Option<Heartbeat>,
     /// There are generated secrets, and no identity to open them.
     pub is_locked: bool,
 }
 
 impl State {
     pub fn blank(id: OrbId) -> Self {
-        Self { files: StateFiles::default(), memory: Arc::new(Memory::new(id)), lease: None, is_locked: false }
+        Self {
+            files: StateFiles::default(),
+            memory: Arc::new(Memory::new(id)),
+            lease: None,
+            heartbeat: None,
+            is_locked: false,
+        }
     }
 
     /// `fresh_id` stands in until the branch has an id. What is encrypted as it was in `before` is not opened again.
@@ -160,7 +181,7 @@ impl State {
             status: files.get(STATUS)?,
         };
         let is_locked = sealed.is_some() && identity.is_none();
-        Ok(Self { memory: Arc::new(memory), lease: files.get(LEASE)?, is_locked, files })
+        Ok(Self { memory: Arc::new(memory), lease: files.get(LEASE)?, heartbeat: files.get(DAEMON)?, is_locked, files })
     }
 
     pub fn reencryption_due(&self, recipients: &Recipients) -> bool {

@@ -1,6 +1,6 @@
 //! The commits of a state branch: reading one, and adding one by compare-and-swap.
 //!
-//! A commit that only renews the lease is replaced by the next, so that the log holds what happened and nothing else.
+//! A commit that only renews the lease or the heartbeat is replaced by the next, so that the log holds what happened and nothing else.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,6 +15,7 @@ use crate::error::RepoError;
 use crate::git::{self, HEADS, STATE_PREFIX, Swap, off_thread};
 
 pub const RENEWAL: &str = "Renew the lease\n";
+pub const HEARTBEAT: &str = "Note that the daemon is running\n";
 
 pub struct History {
     pub repository: Repository,
@@ -22,7 +23,7 @@ pub struct History {
     /// The ref in the cache. Runs that check seals have one of their own, which no other run can move.
     accepted: String,
     /// The server has refused to replace a commit.
-    append_only: AtomicBool,
+    pub append_only: AtomicBool,
 }
 
 pub enum Pushed {
@@ -111,7 +112,8 @@ impl History {
             builder.insert(name, clone.blob(content)?, FileMode::Blob.into())?;
         }
         let tree = clone.find_tree(builder.write()?)?;
-        let is_renewal = |tip: &&git2::Commit<'_>| tip.message_bytes() == RENEWAL.as_bytes();
+        let is_renewal =
+            |tip: &&git2::Commit<'_>| [RENEWAL, HEARTBEAT].map(str::as_bytes).contains(&tip.message_bytes());
         let replaced = tip.as_ref().filter(is_renewal).filter(|_| !self.append_only.load(Ordering::Relaxed));
         let below = replaced.and_then(|renewal| renewal.parent(0).ok());
         let parents: Vec<_> = below.as_ref().or(tip.as_ref()).into_iter().collect();

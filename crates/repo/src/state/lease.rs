@@ -8,8 +8,6 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
-use crate::git::host_name;
-
 /// Bounds the wait that a damaged file can cause.
 const LONGEST_TERM: Duration = Duration::from_mins(10);
 
@@ -42,7 +40,7 @@ pub struct Lease {
 impl Lease {
     pub fn new(writer: &str, term: Duration) -> Self {
         Self {
-            holder: format!("process {} on {}", std::process::id(), host_name()),
+            holder: orbiter_engine::process::identity(),
             writer: writer.to_owned(),
             beat: random_word(),
             term_ms: term.as_millis().try_into().unwrap_or(u64::MAX),
@@ -55,6 +53,13 @@ impl Lease {
         unchanged >= Duration::from_millis(self.term_ms).min(LONGEST_TERM)
             || self.process.as_ref().is_some_and(Process::is_gone)
     }
+}
+
+/// The number of the lease that follows the one numbered `last`. It is never below the time in milliseconds, so it
+/// also grows past the numbers that a branch which was restored from an older copy has forgotten.
+pub fn next_number(last: u64) -> u64 {
+    let now = jiff::Timestamp::now().as_millisecond().try_into().unwrap_or(0);
+    last.saturating_add(1).max(now)
 }
 
 pub fn random_word() -> String {
@@ -108,7 +113,7 @@ fn stat(pid: u32) -> Option<(bool, u64)> {
 #[derive(Clone, Debug)]
 pub enum Tenure {
     None,
-    /// `number` tells one tenure from the next. `renewed` is from before the last write of the lease began.
+    /// `number` is the fencing token, which grows with each tenure. `renewed` is from before the last write of the lease began.
     Held {
         number: u64,
         renewed: Moment,

@@ -1,9 +1,11 @@
 //! The branch `orbiter/state/NAME`, as the engine's [`Store`].
 //!
 //! Every write is a compare-and-swap on the branch's tip. `format` says what is in a commit, `seal` who wrote it,
-//! `lease` who may act, `history` how commits are made, and `session` puts them together.
+//! `lease` who may act, `heartbeat` whether a daemon runs, `history` how commits are made, and
+//! `session` puts them together.
 
 pub(crate) mod format;
+mod heartbeat;
 mod history;
 mod lease;
 mod seal;
@@ -19,6 +21,7 @@ use orbiter_engine::memory::{Acquired, Change, Memory, Store};
 use orbiter_engine::names::{Name, OrbId};
 use orbiter_engine::secret::Cipher;
 
+use heartbeat::Heartbeat;
 use lease::{Moment, Tenure};
 use session::Session;
 
@@ -116,6 +119,26 @@ impl StateBranch {
         self.0.reencryption_due()
     }
 
+    /// Makes this process the orb's daemon, whose rounds are at most `interval` apart. Its writes now carry a heartbeat.
+    pub fn serve_daemon(&self, interval: Duration) {
+        self.0.serve_daemon(interval);
+    }
+
+    /// Writes the daemon's heartbeat if it is due.
+    pub async fn beat(&self) -> anyhow::Result<()> {
+        if self.0.is_heartbeat_due() { self.run(Session::beat).await } else { Ok(()) }
+    }
+
+    /// The last sign of life of any daemon, as of the last `refresh`.
+    pub fn heartbeat(&self) -> Option<Heartbeat> {
+        self.0.view().state.heartbeat.clone()
+    }
+
+    /// From then on no daemon is expected to run, until one does.
+    pub async fn forget_silent_daemon(&self) -> anyhow::Result<()> {
+        self.run(Session::forget_silent_daemon).await
+    }
+
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Session) -> anyhow::Result<T> + Send + 'static,
@@ -137,10 +160,10 @@ impl Store for StateBranch {
 
     async fn acquire(&self, why: &str, change: Change) -> anyhow::Result<Acquired> {
         let (why, started) = (why.to_owned(), Moment::now());
-        let acquired = self.run(move |session| session.acquire(&why, &change)).await?;
+        let (acquired, number) = self.run(move |session| session.acquire(&why, &change)).await?;
         // Only here, so that a lease whose taker has stopped waiting for it runs out.
         if acquired == Acquired::Held {
-            let (number, session, term) = (rand::random(), Arc::downgrade(&self.0), self.0.term());
+            let (session, term) = (Arc::downgrade(&self.0), self.0.term());
             self.0.tenure.send_replace(Tenure::Held { number, renewed: started });
             let renewer = std::thread::Builder::new().name("lease".into());
             renewer.spawn(move || keep_renewing(&session, number, term)).context("cannot start a thread")?;
@@ -156,6 +179,13 @@ impl Store for StateBranch {
     async fn release(&self, why: &str, change: Change) -> anyhow::Result<()> {
         let (why, tenure) = (why.to_owned(), self.0.tenure.send_replace(Tenure::None));
         self.run(move |session| session.release(&why, &change, !matches!(tenure, Tenure::None))).await
+    }
+
+    fn lease_number(&self) -> Option<u64> {
+        match *self.0.tenure.borrow() {
+            Tenure::Held { number, .. } => Some(number),
+            Tenure::None | Tenure::Lost(_) => None,
+        }
     }
 
     fn cipher(&self) -> anyhow::Result<Arc<dyn Cipher>> {

@@ -58,7 +58,7 @@ async fn the_newest_format_is_still_written_as_its_fixture_has_it() {
     let memory = world.try_state("a", trusting(&world)).await.unwrap().memory();
     let recipients = Recipients::parse(RECIPIENTS, fixture[RECIPIENTS].as_bytes()).unwrap();
     let written = State::blank(memory.orb_id.clone()).encode(&memory, Some(&recipients)).unwrap().0;
-    let outside_memory = ["lease.json", "orb.json", "seal.json"];
+    let outside_memory = ["daemon.json", "lease.json", "orb.json", "seal.json"];
     assert!(written.keys().eq(fixture.keys().filter(|name| !outside_memory.contains(&name.as_str()))));
     // age never writes the same bytes twice.
     for (name, bytes) in written.iter().filter(|(name, _)| !name.ends_with(".age")) {

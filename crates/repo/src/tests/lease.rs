@@ -144,3 +144,25 @@ async fn the_lease_of_a_dead_process_on_this_host_is_taken_at_once() {
     record(&lease);
     assert_eq!(attempt(&contender).await, Acquired::Held, "its pid has been used again");
 }
+
+#[tokio::test]
+async fn each_lease_has_a_higher_number_even_after_a_restore_or_a_wrong_clock() {
+    let world = World::new();
+    let take = async || {
+        let holder = holding(&world, FOR_EVER).await;
+        let number = holder.lease_number().unwrap();
+        holder.release("End", nothing()).await.unwrap();
+        assert_eq!(holder.lease_number(), None);
+        number
+    };
+    let (first, copy) = (take().await, world.state_tip());
+    let second = take().await;
+    world.git(&["branch", "--force", STATE, &copy]);
+    let restored = take().await;
+    assert!(first < second && second < restored);
+
+    let ahead = world.state_file("orb.json").replace(&restored.to_string(), &(2 * restored).to_string());
+    world.origin.edit_branch(STATE, &[("orb.json", Some(&ahead))]);
+    StateBranch::adopt(&world.repository("holder"), &prod(), StateOptions::default()).await.unwrap();
+    assert_eq!(take().await, 2 * restored + 1);
+}

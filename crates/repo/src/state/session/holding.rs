@@ -45,17 +45,18 @@ impl Session {
         }
     }
 
-    pub fn acquire(&self, why: &str, change: &Change) -> anyhow::Result<Acquired> {
+    /// Also returns the number of the newest lease, which is ours if it is held.
+    pub fn acquire(&self, why: &str, change: &Change) -> anyhow::Result<(Acquired, u64)> {
         let mut turn = self.turn.lock();
         self.require_unlocked()?;
         if self.rival().is_none() && turn.was_free && !turn.unreported {
             let files = self.next_files(change, Some(Some(Lease::new(&self.writer, self.term()))))?;
             if self.push(&mut turn, files, why)? {
                 *self.last_failure.lock() = None;
-                return Ok(Acquired::Held);
+                return Ok((Acquired::Held, self.view().state.files.lease_number()));
             }
         }
-        Ok(self.rival().map_or(Acquired::Stale, Acquired::Taken))
+        Ok((self.rival().map_or(Acquired::Stale, Acquired::Taken), self.view().state.files.lease_number()))
     }
 
     pub fn renew(&self, number: u64) {

@@ -1,5 +1,6 @@
 //! One process's dealings with a state branch. Everything here blocks, and writes take turns.
 
+mod beating;
 mod holding;
 mod reading;
 mod writing;
@@ -31,6 +32,7 @@ pub struct Session {
     view: Mutex<Arc<View>>,
     turn: Mutex<Turn>,
     last_failure: Mutex<Option<String>>,
+    daemon: Mutex<Option<beating::Daemon>>,
     pub tenure: watch::Sender<Tenure>,
 }
 
@@ -76,6 +78,7 @@ impl Session {
             view: Mutex::new(Arc::new(view)),
             turn: Mutex::default(),
             last_failure: Mutex::default(),
+            daemon: Mutex::default(),
             tenure: watch::Sender::new(Tenure::None),
         })
     }

@@ -5,8 +5,8 @@ use orbiter_engine::memory::{Change, Memory};
 
 use super::{Session, Turn};
 use crate::state::format::{Header, SEAL, State, StateFiles};
-use crate::state::history::{Pushed, served_by};
-use crate::state::lease::Lease;
+use crate::state::history::{Pushed, RENEWAL, served_by};
+use crate::state::lease::{self, Lease};
 use crate::state::seal::{self, Writers};
 use crate::state::witness::Witness;
 
@@ -35,7 +35,11 @@ impl Session {
     }
 
     /// False if another writer came first. Either way the view is the newest state afterwards.
-    pub(super) fn push(&self, turn: &mut Turn, files: StateFiles, why: &str) -> anyhow::Result<bool> {
+    pub(super) fn push(&self, turn: &mut Turn, mut files: StateFiles, why: &str) -> anyhow::Result<bool> {
+        // The lease is renewed by a thread of its own, which says nothing about the loop.
+        if why != RENEWAL {
+            self.add_heartbeat(&mut files)?;
+        }
         // Before the push, so that we never write what we could not read back.
         let state = self.decode(files)?;
         match self.history.push(self.view().tip, &state.files, why)? {
@@ -52,30 +56,41 @@ impl Session {
 
     /// The view's files after `change`, with `lease` set or removed if it is given.
     pub(super) fn next_files(&self, change: &Change, lease: Option<Option<Lease>>) -> anyhow::Result<StateFiles> {
-        let (view, branch) = (self.view(), &self.history.branch);
+        let view = self.view();
         let (old, identity) = (&view.state, self.options.identity.as_ref());
         let mut memory = Memory::clone(&old.memory);
         change(&mut memory);
+        // Log lines may hold anything, and the branch is kept for ever.
+        let reports = memory.status.iter_mut().map(|status| &mut status.report);
+        reports.flat_map(|it| it.errors.iter_mut().chain(&mut it.notices)).for_each(|line| line.evidence = None);
         ensure!(
             identity.is_some() || memory.secrets == old.memory.secrets,
             "generated secrets cannot be stored without an identity; name one with --identity"
         );
         let mut files = old.encode(&memory, self.recipients.lock().as_ref())?;
-        let header = view.tip.map(|_| old.files.header()).transpose()?;
-        let had_id = header.as_ref().is_some_and(|header| header.id.is_some());
         let takes_lease = matches!(lease, Some(Some(_)));
         lease.map(|lease| files.set_lease(lease)).transpose()?;
-        if !files.sealed().eq(old.files.sealed()) || (takes_lease && !had_id) {
-            let serial = header.map_or(0, |header| header.serial).saturating_add(1);
-            let served = served_by(&self.history.repository)?;
-            files.set_header(&Header::new(Some(old.memory.orb_id.clone()), served, serial))?;
-            let is_unchecked = had_id && self.options.trust.is_none();
-            let unchecked = if is_unchecked { seal::writers(branch, &old.files) } else { Writers::new() };
-            identity.map(|identity| seal::apply(branch, &mut files, identity, unchecked)).transpose()?;
-        } else if header.is_none() && files != old.files {
-            files.set_header(&Header::new(None, served_by(&self.history.repository)?, 0))?;
+        if !files.sealed().eq(old.files.sealed()) || takes_lease {
+            self.advance_header(old, &mut files, takes_lease)?;
+        } else if view.tip.is_none() && files != old.files {
+            files.set_header(&Header::new(None, served_by(&self.history.repository)?, 0, 0))?;
         }
         Ok(files)
+    }
+
+    /// Gives `files` the header that follows that of `old`, in the newest format, and seals them.
+    pub(super) fn advance_header(&self, old: &State, files: &mut StateFiles, takes_lease: bool) -> anyhow::Result<()> {
+        let (header, branch) = (old.files.header().ok(), &self.history.branch);
+        let had_id = header.as_ref().is_some_and(|header| header.id.is_some());
+        let serial = header.map_or(0, |header| header.serial).saturating_add(1);
+        let last = old.files.lease_number();
+        let lease_number = if takes_lease { lease::next_number(last) } else { last };
+        let served = served_by(&self.history.repository)?;
+        files.set_header(&Header::new(Some(old.memory.orb_id.clone()), served, serial, lease_number))?;
+        let Some(identity) = &self.options.identity else { return Ok(()) };
+        let is_unchecked = had_id && self.options.trust.is_none();
+        let unchecked = if is_unchecked { seal::writers(branch, &old.files) } else { Writers::new() };
+        seal::apply(branch, files, identity, unchecked)
     }
 
     pub fn revive(&self) -> anyhow::Result<()> {
@@ -92,7 +107,7 @@ impl Session {
         let witness_files = self.witness_files()?;
         let seen = witness_files.load().ok().flatten().map(|witness| witness.serial);
         let serial = seen.max(state.files.header().ok().map(|header| header.serial)).unwrap_or(0).saturating_add(1);
-        let header = Header::new(Some(state.memory.orb_id.clone()), served, serial);
+        let header = Header::new(Some(state.memory.orb_id.clone()), served, serial, state.files.lease_number());
         let mut files = state.files.clone();
         files.set_header(&header)?;
         match &self.options.identity {
