@@ -211,8 +211,9 @@ impl Bastion {
     }
 
     pub fn engine(&self, state: &StateBranch, observer: Observer) -> Engine {
+        let hosts = orbiter_host::SshHosts::new(self.options.ssh_config.clone());
         Engine::new(Parts {
-            hosts: Arc::new(orbiter_host::SshHosts::new(self.options.ssh_config.clone())),
+            hosts: Arc::new(hosts.fenced_by(Arc::new(state.clone()), self.options.lease_term.0)),
             workloads: kinds::workloads(),
             store: Arc::new(state.clone()),
             cache_dir: self.cache_dir.clone(),

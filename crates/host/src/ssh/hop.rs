@@ -22,6 +22,7 @@ use tokio::time::{Instant, timeout};
 
 use super::config::{Destination, SshConfig};
 use super::driver::{Connection, OpenError, Purpose};
+use super::fencing::LeaseSource;
 use super::login::{self, Login};
 use super::trust::Trust;
 use super::wire::Wire;
@@ -41,13 +42,15 @@ pub struct Network {
     config: SshConfig,
     trust: Mutex<Trust>,
     jumps: Mutex<Vec<Weak<Hop>>>,
+    pub(super) lease: Mutex<Option<Arc<LeaseSource>>>,
 }
 
 impl Network {
     pub fn fence(&self, _lease_number: u64) {}
 
     pub fn new(ssh_config: Option<PathBuf>) -> Arc<Self> {
-        Arc::new(Self { config: SshConfig::new(ssh_config), trust: Mutex::default(), jumps: Mutex::default() })
+        let (trust, jumps, lease) = Default::default();
+        Arc::new(Self { config: SshConfig::new(ssh_config), trust, jumps, lease })
     }
 
     pub fn follow_pins(&self, env: &Env) {

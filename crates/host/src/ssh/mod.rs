@@ -1,9 +1,11 @@
 //! The SSH transport. From the bottom up: `wire`, `driver`, `login`, `hop`, `terminal`, `remote`.
 //!
-//! A hop asks `config` where to connect and as whom, and `trust` which host key to accept.
+//! A hop asks `config` where to connect and as whom, and `trust` which host key to accept. `fencing` tells
+//! under which lease a command runs.
 
 mod config;
 mod driver;
+mod fencing;
 mod hop;
 mod login;
 mod remote;

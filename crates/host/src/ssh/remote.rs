@@ -70,7 +70,7 @@ impl Remote {
     }
 
     /// Tries the kept shell, then the kept connection, then a new one.
-    async fn start(&self, script: &str, gate: Option<Gate>) -> anyhow::Result<(Arc<Link>, Terminal)> {
+    async fn start(&self, script: &str, gate: Option<&Gate>) -> anyhow::Result<(Arc<Link>, Terminal)> {
         let kept = self.kept.lock().take();
         let is_current = |link: &Arc<Link>| self.hop.current().is_some_and(|current| Arc::ptr_eq(&current, link));
         if let Some((link, mut terminal)) = kept.filter(|(link, _)| is_current(link)) {
@@ -103,10 +103,19 @@ impl Remote {
 #[async_trait]
 impl Shell for Remote {
     async fn exec(&self, command: Command) -> anyhow::Result<Output> {
-        let (gate, input) = Gate::of(&command).await?;
+        let lease = self.hop.network.lease.lock().clone();
+        let token = lease.as_ref().map(|lease| lease.token()).transpose()?.flatten();
+        let (gate, input) = Gate::of(&command, token.clone()).await?;
         let newcomer = command.new_connection.then(|| Self::new(&self.hop.network, &self.hop.access));
-        let started = newcomer.as_ref().unwrap_or(self).start(&command.script, Some(gate));
-        within(command.timeout, async { started.await?.1.finish(input, gate).await }).await
+        let started = newcomer.as_ref().unwrap_or(self).start(&command.script, Some(&gate));
+        within(command.timeout, async {
+            let (_, terminal) = started.await?;
+            if let Some((lease, token)) = lease.as_ref().zip(token.as_ref()) {
+                lease.require_current(token)?;
+            }
+            terminal.finish(input, &gate).await
+        })
+        .await
     }
 
     async fn open_tcp(&self, host: &str, port: u16) -> anyhow::Result<Box<dyn Stream>> {

@@ -4,13 +4,17 @@
 //! ours. A script has ended only when its end marker has come with a status; a channel that merely closes is an error.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use orbiter_engine::process;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Input, Output, last_lines, quote};
+use orbiter_engine::span::Span;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 
 use super::driver::{OpenError, Purpose};
+use super::fencing::FencingToken;
 use super::hop::Link;
 
 /// All three mean the same to sh, bash, zsh, fish and csh.
@@ -22,6 +26,8 @@ const PROMPT: &str = "orbiter-needs-password:";
 const IS_ROOT: &str = "orbiter-is-root\n";
 const MOST_OUTPUT: usize = 256 << 20;
 const CHUNK: usize = 256 << 10;
+/// However short the lease, a host waits this long for more of a command.
+const LEAST_PATIENCE: Duration = Duration::from_secs(3);
 
 static PROTOCOL: LazyLock<String> = LazyLock::new(|| compact(include_str!("terminal.sh")));
 
@@ -92,15 +98,12 @@ impl Terminal {
     }
 
     /// Sends a script, and returns once the shell has it. One with a `gate` then waits for `finish`.
-    pub async fn start(&mut self, script: &str, gate: Option<Gate>) -> anyhow::Result<()> {
+    pub async fn start(&mut self, script: &str, gate: Option<&Gate>) -> anyhow::Result<()> {
         self.marker = hex::encode(rand::random::<[u8; 16]>());
         let marker = &self.marker;
         let call = match gate {
             None => format!("{{ orbiter_observe {marker} {}; }}\n", quote(script)),
-            Some(Gate { input_size, exclusive }) => {
-                let mode = if exclusive { "exclusive" } else { "shared" };
-                format!("{{ orbiter_perform {marker} {} {input_size} {mode}; }}\n", quote(script))
-            }
+            Some(gate) => format!("{{ orbiter_perform {marker} {} {}; }}\n", quote(script), gate.arguments()),
         };
         let (_, stdout, stderr) =
             tokio::join!(self.input.write_all(call.as_bytes()), self.stdout.until(marker), self.stderr.until(marker));
@@ -111,11 +114,11 @@ impl Terminal {
     }
 
     /// Opens the gate, and streams the input while it collects the output.
-    pub async fn finish(mut self, input: impl AsyncRead + Unpin, gate: Gate) -> anyhow::Result<Output> {
+    pub async fn finish(mut self, input: impl AsyncRead + Unpin, gate: &Gate) -> anyhow::Result<Output> {
         let (to, marker) = (&mut self.input, &self.marker);
         let feed = async {
             let (mut input, mut sent) = (input.take(gate.input_size), 0);
-            let mut chunk = b"\n".to_vec();
+            let mut chunk = b"y".to_vec();
             // A script may end without reading its input; its status says whether that is a failure.
             while !chunk.is_empty() && to.write_all(&chunk).await.is_ok() {
                 chunk.clear();
@@ -139,15 +142,20 @@ impl Terminal {
 }
 
 /// Holds a script back until `finish`, so that we know whether it may have run. Unrelated to the gate of steps.
-#[derive(Clone, Copy)]
 pub struct Gate {
     input_size: u64,
     exclusive: bool,
+    /// How long the host waits for the word to start, and for more of the input.
+    patience: Duration,
+    token: Option<FencingToken>,
 }
 
 impl Gate {
     /// With the command's input, ready to be read.
-    pub async fn of(command: &Command) -> anyhow::Result<(Self, Box<dyn AsyncRead + Send + Unpin + '_>)> {
+    pub async fn of(
+        command: &Command,
+        token: Option<FencingToken>,
+    ) -> anyhow::Result<(Self, Box<dyn AsyncRead + Send + Unpin + '_>)> {
         let (input_size, input): (_, Box<dyn AsyncRead + Send + Unpin>) = match &command.input {
             Input::Nothing => (0, Box::new(tokio::io::empty())),
             Input::Bytes(content) => (content.expose().len() as u64, Box::new(content.expose())),
@@ -156,7 +164,19 @@ impl Gate {
                 (file.metadata().await?.len(), Box::new(file))
             }
         };
-        Ok((Self { input_size, exclusive: command.exclusive }, input))
+        // Only a command with the lock keeps others waiting. Any other may read its input as slowly as it likes.
+        let term = token.as_ref().filter(|_| command.exclusive).map(|token| token.term);
+        let patience = term.unwrap_or(command.timeout).max(LEAST_PATIENCE);
+        Ok((Self { input_size, exclusive: command.exclusive, patience, token }, input))
+    }
+
+    /// Those of `orbiter_perform` that follow the script.
+    fn arguments(&self) -> String {
+        let mode = if self.exclusive { "exclusive" } else { "shared" };
+        let (orb, number) =
+            self.token.as_ref().map(|it| (it.orb.to_string(), it.number.to_string())).unwrap_or_default();
+        let words = [orb, number, process::identity()].map(|word| quote(&word)).join(" ");
+        format!("{} {mode} {} {words}", self.input_size, self.patience.as_secs())
     }
 }
 
@@ -169,8 +189,31 @@ async fn collect(
     else {
         bail!("the command was killed or the connection was lost; check that the machine is up");
     };
-    ensure!(status != "locked", "another command of Orbiter holds the machine's lock; wait for it to end");
-    Ok(Output { status: status.parse().context("the command's status is garbled")?, stdout, stderr })
+    Ok(Output { status: status.parse().map_err(|_| explain_refusal(&status))?, stdout, stderr })
+}
+
+/// Why the host did not start a script, from the words that stand in place of its exit status.
+fn explain_refusal(words: &str) -> anyhow::Error {
+    let words = words.replace(char::is_control, " ");
+    match words.split_once(' ').unwrap_or((&words, "")) {
+        ("locked", lock) => match lock.split_once(' ').and_then(|(age, holder)| Some((age.parse().ok()?, holder))) {
+            Some((age, holder)) => {
+                let age = Span(Duration::from_secs(age));
+                anyhow!("a command of {holder} holds the machine's lock, and has for {age}; wait for it to end")
+            }
+            None => anyhow!("another command of Orbiter holds the machine's lock; wait for it to end"),
+        },
+        ("fenced", file) => anyhow!(
+            "the machine refuses the command, as it has seen a newer lease; if no other Orbiter runs, remove {file} there"
+        ),
+        ("expired", _) => {
+            anyhow!("the machine gave up waiting for the command; look at the bastion's load and network")
+        }
+        ("unwritable", _) => {
+            anyhow!("cannot create a file in /run on the machine; make it writable, or free some space")
+        }
+        _ => anyhow!("the command's status is garbled; check what else writes to the login's output"),
+    }
 }
 
 /// Why a shell ended before it ran anything.

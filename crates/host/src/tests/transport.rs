@@ -1,5 +1,7 @@
 use futures::future::join_all;
+use orbiter_engine::memory::{Acquired, Change, Store};
 use orbiter_engine::shell::Input;
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
@@ -112,5 +114,138 @@ async fn a_tunnel_carries_both_ways_beside_one_that_is_not_read_and_works_after_
         rig.machines.kill("m1");
         rig.machines.start("m1");
         assert_ne!(rig.probe("m1", rig.access("m1")).await.unwrap().facts().boot_id, boot);
+    }
+}
+
+/// A store that holds the lease with each of these numbers in turn, one for each time it is asked, and then the last.
+struct Leases(Arc<Memory>, Mutex<Vec<u64>>);
+
+#[async_trait::async_trait]
+impl Store for Leases {
+    fn memory(&self) -> Arc<Memory> {
+        self.0.clone()
+    }
+
+    fn lease_number(&self) -> Option<u64> {
+        let mut numbers = self.1.lock();
+        if numbers.len() > 1 { Some(numbers.remove(0)) } else { numbers.first().copied() }
+    }
+
+    async fn lease_lost(&self) -> String {
+        std::future::pending().await
+    }
+
+    async fn refresh(&self) -> anyhow::Result<bool> {
+        unreachable!()
+    }
+
+    async fn acquire(&self, _: &str, _: Change) -> anyhow::Result<Acquired> {
+        unreachable!()
+    }
+
+    async fn change(&self, _: &str, _: Change) -> anyhow::Result<()> {
+        unreachable!()
+    }
+
+    async fn release(&self, _: &str, _: Change) -> anyhow::Result<()> {
+        unreachable!()
+    }
+}
+
+impl Rig {
+    /// The shell of another process, which believes that it holds that orb's lease.
+    fn shell_under(&self, orb: &str, numbers: &[u64]) -> Arc<dyn Shell> {
+        let store = Leases(Arc::new(Memory::new(orb.parse().unwrap())), Mutex::new(numbers.to_vec()));
+        let hosts = SshHosts::new(Some(self.folder.path().join("ssh_config")));
+        let hosts = hosts.fenced_by(Arc::new(store), Duration::from_secs(3));
+        hosts.shell(&self.env, &machine("m1", self.access("m1"), &Wishes::default()))
+    }
+}
+
+#[tokio::test]
+async fn a_host_refuses_a_command_under_an_older_lease_of_the_same_orb() {
+    let rig = Rig::boot(1);
+    for (exclusive, old, new) in [(true, 9, 10), (false, 11, 1_800_000_000_000)] {
+        let write = |text| Command { exclusive, ..Command::new("echo $text >/file").var("text", text) };
+        let sleeper = rig.shell_under("0a", &[old]);
+        sleeper.run(write("old")).await.unwrap();
+        rig.shell_under("0a", &[new]).run(write("new")).await.unwrap();
+        assert_fails(sleeper.exec(write("old")).await, "it has seen a newer lease");
+        assert_fails(rig.shell_under("0a", &[new, new + 1]).exec(write("late")).await, "the lease ended before");
+        assert_eq!(
+            rig.run("cat /file /run/orbiter.lease.*; ls /run/orbiter.lease.0a.*"),
+            format!("new\n/run/orbiter.lease.0a.{new}\n")
+        );
+
+        rig.shell_under("0b", &[1]).run(write("another orb")).await.unwrap();
+        rig.shell_under("0a", &[]).run(write("node exec")).await.unwrap();
+    }
+
+    let script = "touch /started; until [ -e /go ]; do sleep 0.05; done; cat >/dev/null; touch /overtaken";
+    let upload = Command::new(script).input(Input::Bytes(Content::plain(vec![7; 2_000_000])));
+    let sleeper = rig.shell_under("0c", &[1]);
+    let (ended, ()) = tokio::join!(sleeper.exec(upload), async {
+        eventually("it starts", async || rig.machines.succeeds("m1", "test -e /started")).await;
+        rig.shell_under("0c", &[2]).run(Command::new("touch /go")).await.unwrap();
+    });
+    assert_fails(ended, "killed");
+    assert_eq!(rig.machines.read("m1", "/overtaken"), None);
+}
+
+#[tokio::test]
+async fn a_silent_holder_loses_the_lock_unless_its_command_has_arrived() {
+    let rig = Rig::boot(1);
+    let is_locked = async || rig.probe("m1", rig.access("m1")).await.unwrap().facts().locked;
+    let wait = "touch /started; until [ -e /go ]; do sleep 0.05; done";
+    let upload =
+        |script: String, size| Command::new(script).input(Input::Bytes(Content::plain(vec![7; size]))).exclusive();
+    let holder = rig.shell_under("0a", &[1]);
+
+    // A future that is no longer polled is a bastion that has frozen with its connection open.
+    let mut cut_off = holder.exec(upload(format!("{wait}; cat >/dev/null; touch /done"), 20_000_000));
+    tokio::select! {
+        _ = &mut cut_off => panic!("it ended early"),
+        () = eventually("it starts", async || rig.machines.succeeds("m1", "test -e /started")) => {}
+    }
+    rig.run("touch /go");
+    eventually("the lock is free", async || !is_locked().await).await;
+    assert_eq!(rig.machines.read("m1", "/done"), None);
+
+    rig.run("rm /go /started");
+    let mut arrived = holder.exec(upload(format!("cat >/dev/null; {wait}; touch /done"), 100_000));
+    tokio::select! {
+        _ = &mut arrived => panic!("it ended early"),
+        () = eventually("it starts", async || rig.machines.succeeds("m1", "test -e /started")) => {}
+    }
+    let (standby, held) = (rig.shell_under("0a", &[2]), format!("{} holds", orbiter_engine::process::identity()));
+    eventually("the lock is older than the lease", async || {
+        let refusal = standby.run(Command::new("true").exclusive()).await.unwrap_err().to_string();
+        assert!(refusal.contains(&held), "{refusal}");
+        !(0..5).any(|seconds| refusal.contains(&format!("has for {seconds}s")))
+    })
+    .await;
+    rig.run("touch /go");
+    eventually("it finishes", async || rig.machines.succeeds("m1", "test -e /done")).await;
+}
+
+#[tokio::test]
+async fn a_probe_that_is_given_up_leaves_no_process_and_a_read_only_run_is_named() {
+    let rig = Rig::boot(1);
+    let remote = rig.hosts.remote(&rig.env, &machine("m1", rig.access("m1"), &Wishes::default()));
+    assert_eq!(
+        remote.observe("echo one; false; echo two").await.map(|it| (it.status, it.stdout)).unwrap(),
+        (1, b"one\n".into())
+    );
+    let is_sleeping = || rig.machines.succeeds("m1", "grep -qsa '^sleep.12345' /proc/[0-9]*/cmdline");
+    tokio::select! {
+        _ = remote.observe("sleep 12345 | cat") => panic!("it ended early"),
+        () = eventually("it starts", async || is_sleeping()) => {}
+    }
+    eventually("it is gone", async || !is_sleeping()).await;
+
+    rig.run("mount --rbind /run /run; mount -o remount,bind,ro /run");
+    for exclusive in [false, true] {
+        let command = Command { exclusive, ..Command::new("true") };
+        assert_fails(rig.shell_under("0a", &[1]).exec(command).await, "cannot create a file in /run");
     }
 }

@@ -1,0 +1,57 @@
+//! The lease under which a command runs. A host refuses a command whose lease is older than one that it has seen.
+//!
+//! The host keeps that number in `/run`, and so forgets it at a reboot. That is safe: a command needs a new connection
+//! then, and Orbiter checks its own lease after the host has the command and before it lets it start.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use futures::FutureExt;
+use orbiter_engine::memory::Store;
+use orbiter_engine::names::OrbId;
+
+use crate::SshHosts;
+
+/// Where the transport learns of the lease.
+pub struct LeaseSource {
+    store: Arc<dyn Store>,
+    term: Duration,
+}
+
+/// A lease as a host is told of it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct FencingToken {
+    /// Each orb counts for itself, so a host that another orb adopts starts afresh.
+    pub orb: OrbId,
+    pub number: u64,
+    /// How long a host keeps its lock for a holder that has gone silent.
+    pub term: Duration,
+}
+
+impl SshHosts {
+    /// Has every command carry the number of the lease that `store` holds at the time, if it holds one.
+    pub fn fenced_by(self, store: Arc<dyn Store>, term: Duration) -> Self {
+        *self.network.lease.lock() = Some(Arc::new(LeaseSource { store, term }));
+        self
+    }
+}
+
+impl LeaseSource {
+    /// `None` outside a lease, as for a query or `orbiter node exec`. A lease that was lost is an error.
+    pub fn token(&self) -> anyhow::Result<Option<FencingToken>> {
+        let number = self.store.lease_number();
+        if let Some(cause) = self.store.lease_lost().now_or_never() {
+            bail!(cause);
+        }
+        Ok(number.map(|number| FencingToken { orb: self.store.memory().orb_id.clone(), number, term: self.term }))
+    }
+
+    pub fn require_current(&self, token: &FencingToken) -> anyhow::Result<()> {
+        ensure!(
+            self.token()?.as_ref() == Some(token),
+            "the lease ended before the command could start; run this again"
+        );
+        Ok(())
+    }
+}
