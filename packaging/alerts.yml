@@ -16,9 +16,36 @@ groups:
         annotations:
           summary: The daemon cannot reach its repository, so it changes nothing.
 
+      - alert: OrbiterLoopStuck
+        expr: orbiter_stalled == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon's loop has not turned for five minutes, so it sees and repairs nothing.
+
+      - alert: OrbiterDegraded
+        expr: orbiter_node_state{state="degraded"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Something in {{ $labels.node }} has stopped working."
+
+      # An error elsewhere in a node of the tree makes that node `failed`, which would hide the outage.
+      - alert: OrbiterMachineDegraded
+        expr: orbiter_machine_degraded == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Something on {{ $labels.machine }} has stopped working."
+
+      - alert: OrbiterTrialFailed
+        expr: orbiter_trials_failed > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A change to {{ $labels.node }} failed on its first machine, and goes no further."
+
       - alert: OrbiterNodeFailed
         expr: orbiter_node_state{state="failed"} == 1
-        for: 15m
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} has errors."
@@ -38,7 +65,7 @@ groups:
 
       - alert: OrbiterMachineDown
         expr: orbiter_machine_up == 0
-        for: 10m
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.machine }} does not answer."

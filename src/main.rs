@@ -7,6 +7,7 @@ mod global;
 mod kinds;
 mod review;
 mod schema;
+mod signals;
 mod spelling;
 mod view;
 

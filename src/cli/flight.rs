@@ -1,17 +1,18 @@
 //! One run of the engine to its end, as `takeoff`, `destroy`, `backup` and `restore` make it.
 
 use std::io::IsTerminal;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use orbiter_engine::report::{Report, State};
-use orbiter_engine::run::{Ending, Job};
+use orbiter_engine::run::{Ending, Job, Mode};
 use orbiter_engine::span::Span;
 use orbiter_repo::{Commit, StateBranch};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::{Exit, Global};
 use crate::bastion::{Bastion, Loaded};
+use crate::signals::stop_requested;
 use crate::view::live::Live;
 use crate::view::log::Format;
 use crate::view::page::{Heading, finished, planned};
@@ -23,7 +24,13 @@ pub struct Args {
     /// Give up after this long, and exit with 3
     #[arg(long, value_name = "D", default_value = "1h")]
     timeout: Span,
+    /// How much of that time has gone into reading the repository.
+    #[arg(skip)]
+    spent: Duration,
 }
+
+/// However short `--timeout` is, the repository gets this long to answer.
+const LEAST_FOR_GIT: Duration = Duration::from_secs(10);
 
 /// The branch's tip, checked and ready to act on.
 pub struct Flight<'a> {
@@ -48,6 +55,16 @@ impl<'a> Flight<'a> {
         Ok(Self { bastion, tip, loaded, state })
     }
 
+    /// Like [`Self::prepare`], and the time counts against `--timeout`.
+    pub async fn prepare_within(bastion: &'a Bastion, args: &mut Args) -> anyhow::Result<Self> {
+        let (start, limit) = (Instant::now(), args.timeout.0.max(LEAST_FOR_GIT));
+        let prepared = tokio::time::timeout(limit, Self::prepare(bastion)).await.map_err(|_| {
+            anyhow!("the repository was not read within {}; check its server, or raise --timeout", Span(limit))
+        })?;
+        args.spent = start.elapsed();
+        prepared
+    }
+
     /// Shows a plan and a question, and tells whether the user then types `word`.
     pub fn confirm(&self, plan: &Report, question: &str, word: &str) -> anyhow::Result<bool> {
         info!("{}", console::strip_ansi_codes(&planned(&self.heading(), plan)));
@@ -63,12 +80,11 @@ impl<'a> Flight<'a> {
         let live = (is_watched && global.log_format == Format::Text).then(Live::start);
         let mut engine = self.bastion.engine(&self.state, live.as_ref().map_or_else(plain::observer, Live::observer));
 
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (signalled, left) = (stop_requested()?, args.timeout.0.saturating_sub(args.spent));
         let mut stop = std::pin::pin!(async {
             tokio::select! {
-                () = tokio::time::sleep(args.timeout.0) => warn!("stopping: the time limit of {} is reached", args.timeout),
-                _ = interrupt.recv() => warn!("stopping: interrupted"),
-                _ = terminate.recv() => warn!("stopping: terminated"),
+                () = tokio::time::sleep(left) => warn!("stopping: the time limit of {} is reached", args.timeout),
+                how = signalled => warn!("stopping: {how}"),
             }
         });
         let mut done = Vec::new();
@@ -78,7 +94,11 @@ impl<'a> Flight<'a> {
             if ending != Ending::Superseded {
                 break report;
             }
-            if !self.bastion.repository.fetch().await.is_ok_and(|tip| tip.id == job.commit) {
+            let fetched = tokio::select! {
+                fetched = self.bastion.repository.fetch() => fetched,
+                () = &mut stop => break report,
+            };
+            if !fetched.is_ok_and(|tip| tip.id == job.commit) {
                 warn!("stopping: another Orbiter has put a newer commit in force; pull it");
                 report.state = State::Blocked;
                 break report;
@@ -86,6 +106,13 @@ impl<'a> Flight<'a> {
         };
         report.steps = done;
         drop(live);
+        // Whoever runs a takeoff while the daemon is silent has taken its place, and the status is current again.
+        if job.mode == Mode::Takeoff && report.state == State::Converged {
+            let forgotten = tokio::time::timeout(LEAST_FOR_GIT, self.state.forget_silent_daemon()).await;
+            if !matches!(forgotten, Ok(Ok(()))) {
+                warn!("cannot write the state branch, so `orbiter status` still reports the silent daemon");
+            }
+        }
 
         if global.json {
             print_json(&report)?;

@@ -30,7 +30,8 @@ use crate::global::Global;
 use crate::kinds;
 use crate::view::print_json;
 
-const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 bad usage or an invalid tree, 3 not converged.";
+const EXIT_CODES: &str =
+    "Exit codes: 0 done, 1 failed, 2 bad usage or an invalid tree, 3 pending, blocked or degraded.";
 
 #[derive(Parser)]
 #[command(version, about, after_help = EXIT_CODES, max_term_width = 120)]
@@ -98,7 +99,7 @@ pub async fn run(Args { command, global }: Args) -> anyhow::Result<Exit> {
         Command::Init(args) => init::run(&args, &global),
         Command::Validate => validate::run(&bastion()?, global.json).await,
         Command::Plan(args) => plan::run(&args, &bastion()?, global.json).await,
-        Command::Takeoff(args) => takeoff::run(&args, &bastion()?, &global).await,
+        Command::Takeoff(args) => takeoff::run(args, &bastion()?, &global).await,
         Command::Daemon(args) => daemon::run(*args, &bastion()?).await,
         Command::Status => status::run(&bastion()?, global.json).await,
         Command::Pause(args) => pause::pause(args, &bastion()?, global.json).await,

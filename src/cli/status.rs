@@ -1,17 +1,20 @@
 //! `orbiter status`
 
+use std::time::Duration;
+
 use console::style;
 use jiff::Timestamp;
 use orbiter_engine::memory::Store;
 use orbiter_engine::names::NodePath;
-use orbiter_engine::report::MessageLine;
+use orbiter_engine::report::{MessageLine, Report, State, WaitingLine};
+use orbiter_engine::span::Span;
 use orbiter_repo::{StateBranch, StateOptions};
 use serde_json::json;
 
 use super::Exit;
 use crate::bastion::Bastion;
 use crate::view::page::recorded;
-use crate::view::{print, print_json};
+use crate::view::{print, print_json, printable};
 
 pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     let tip = bastion.repository.fetch().await?;
@@ -19,6 +22,13 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     let state = StateBranch::open(&bastion.repository, &name, StateOptions::default()).await?;
     let memory = state.memory();
     let mut report = memory.status.as_ref().map(|status| status.report.clone()).unwrap_or_default();
+
+    let heartbeat = state.heartbeat();
+    if let Some(last) = heartbeat.as_ref().filter(|last| last.is_silent(&memory.orb_id)) {
+        report_silence(&mut report, &last.host, last.at);
+    }
+    let recorded_at = memory.status.as_ref().map(|status| status.at);
+    let confirmed_at = recorded_at.map(|at| heartbeat.map_or(at, |last| last.at.max(at)));
 
     let notes = [
         (report.commit != tip.id).then(|| format!("commit {:.7} has not been applied", tip.id)),
@@ -29,14 +39,38 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
 
     if json {
         let mut object = json!(report);
-        object["recordedAt"] = json!(memory.status.as_ref().map(|status| status.at));
+        object["recordedAt"] = json!(recorded_at);
+        object["confirmedAt"] = json!(confirmed_at);
         print_json(&object)?;
     } else {
-        let heading = match &memory.status {
-            Some(status) => format!("{} @ {:.7}  since {:.0}", style(&name).bold(), report.commit, status.at),
+        let heading = match recorded_at.zip(confirmed_at) {
+            Some((since, confirmed)) => format!(
+                "{} @ {:.7}  since {since:.0}, confirmed {} ago",
+                style(&name).bold(),
+                report.commit,
+                age(confirmed)
+            ),
             None => format!("{}  nothing is recorded yet; run `orbiter takeoff`", style(&name).bold()),
         };
         print(recorded(heading, &report))?;
     }
     Ok(Exit::Done)
+}
+
+/// What was converged when the daemon last looked may not be any more.
+fn report_silence(report: &mut Report, host: &str, last_seen: Timestamp) {
+    let reason = format!(
+        "the daemon on {} has gone silent, and was last heard of {} ago; start it, or run `orbiter takeoff`",
+        printable(host),
+        age(last_seen)
+    );
+    report
+        .waiting
+        .push(WaitingLine { degraded: true, ..WaitingLine::new(NodePath::root(), "", "daemon-silent", reason, true) });
+    report.nodes.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
+    report.state = report.state.max(State::Degraded);
+}
+
+fn age(time: Timestamp) -> Span {
+    Span(Duration::from_secs(Timestamp::now().duration_since(time).as_secs().try_into().unwrap_or(0)))
 }

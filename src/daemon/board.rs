@@ -10,6 +10,7 @@ use orbiter_engine::plan::Remark;
 use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::run::{Event, MachineLine, Observer, Turn};
 use orbiter_engine::secret::scrub;
+use orbiter_engine::span::Span;
 use orbiter_repo::Commit;
 use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::metrics::counter::Counter;
@@ -20,6 +21,8 @@ use tokio::time::Instant;
 use crate::view::plain;
 
 const HISTORY: usize = 60;
+/// Longer than a pass in which the git server hangs.
+pub const STALLED_AFTER: Duration = Duration::from_mins(5);
 
 #[derive(Clone)]
 pub struct Board(Arc<Mutex<View>>);
@@ -36,6 +39,8 @@ pub struct View {
     pub fetched_at: Option<Timestamp>,
     holder: Option<String>,
     pub report: Report,
+    /// When a round last ended.
+    pub checked_at: Option<Timestamp>,
     /// Since when the report has had its state.
     since: Option<Timestamp>,
     pub machines: Vec<MachineLine>,
@@ -47,13 +52,13 @@ pub struct View {
 }
 
 pub struct Figures {
-    /// The last report that was more than a moment.
-    pub settled: Report,
+    /// The state and the commit of the last report that was more than a moment.
+    settled: (State, String),
     pub expiries: Vec<(MessageLine, Timestamp)>,
     pub converged_at: Option<Timestamp>,
     /// Since when there has been a tip on which the orb has not converged.
     pub behind_since: Option<Instant>,
-    pub beat_at: Instant,
+    beat_at: Instant,
     pub round_seconds: Histogram,
     pub steps_done: Counter,
     pub steps_failed: Counter,
@@ -63,7 +68,7 @@ pub struct Figures {
 impl Default for Figures {
     fn default() -> Self {
         Self {
-            settled: Report::default(),
+            settled: Default::default(),
             expiries: Vec::new(),
             converged_at: None,
             behind_since: None,
@@ -122,6 +127,19 @@ impl Board {
         self.0.lock()
     }
 
+    /// For readers. The last round of a loop that is stuck says nothing about the orb now, so it is shown as failed.
+    pub fn current(&self) -> MutexGuard<'_, View> {
+        let mut view = self.view();
+        let message = format!("the daemon's loop has not turned for over {}; restart it", Span(STALLED_AFTER));
+        let error = MessageLine::new(NodePath::root(), "", message);
+        if view.is_stalled() && !view.report.errors.contains(&error) {
+            view.report.errors.push(error);
+            view.report.nodes.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
+            (view.report.state, view.since) = (State::Failed, Some(Timestamp::now()));
+        }
+        view
+    }
+
     /// Also logs.
     pub fn observer(&self) -> Observer {
         let (board, log) = (self.clone(), plain::observer());
@@ -136,7 +154,9 @@ impl Board {
     }
 
     pub fn count_round(&self, took: Duration) {
-        self.view().figures.round_seconds.observe(took.as_secs_f64());
+        let mut view = self.view();
+        view.figures.round_seconds.observe(took.as_secs_f64());
+        (view.checked_at, view.figures.beat_at) = (Some(Timestamp::now()), Instant::now());
     }
 
     pub fn fetched(&self, tip: &Commit, branch: Option<String>) {
@@ -168,10 +188,9 @@ impl Board {
         let scrubbed = |machine: &MachineLine| MachineLine { os: scrub(&machine.os), ..machine.clone() };
         (view.report, view.machines) = (report.clone(), turn.machines.iter().map(scrubbed).collect());
         view.holder = holder.map(|holder| scrub(&holder));
-        if !is_settled {
-            return;
-        }
-        if (view.figures.settled.state, &view.figures.settled.commit) != (report.state, &report.commit) {
+        let settled = (report.state, report.commit.clone());
+        if is_settled && view.figures.settled != settled {
+            view.figures.settled = settled;
             view.note(report.state.as_str(), format!("{:.7}", report.commit), String::new());
         }
         // A cluster that does not answer reports no certificate, which is when the alert is needed most.
@@ -182,7 +201,6 @@ impl Board {
         let figures = &mut view.figures;
         figures.expiries.retain(|(line, _)| is_silent(&line.node));
         figures.expiries.extend(turn.expiries.iter().cloned());
-        figures.settled = report.clone();
         if report.state == State::Converged {
             (figures.converged_at, figures.behind_since) = (Some(Timestamp::now()), None);
         }
@@ -190,6 +208,10 @@ impl Board {
 }
 
 impl View {
+    pub fn is_stalled(&self) -> bool {
+        self.figures.beat_at.elapsed() >= STALLED_AFTER
+    }
+
     fn note(&mut self, kind: &'static str, about: String, text: String) {
         self.history.truncate(HISTORY - 1);
         self.history.push_front(Entry { at: Timestamp::now(), kind, about, text });

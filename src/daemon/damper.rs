@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use orbiter_engine::report::State;
 use tokio::time::Instant;
 
 pub struct Damper {
@@ -19,12 +20,20 @@ impl Damper {
     const BURST: u32 = 4;
     const REFILL: Duration = Duration::from_mins(10);
 
-    pub fn is_open(&self) -> bool {
+    /// A change for the worse always passes, so that nothing stays green during an outage. The way back has to wait.
+    pub fn admits(&self, before: State, now: State) -> bool {
+        now > before || self.is_open()
+    }
+
+    fn is_open(&self) -> bool {
         self.full_at <= Instant::now() + Self::REFILL * (Self::BURST - 1)
     }
 
+    /// It runs up no debt, so no change waits longer than `REFILL`.
     pub fn spend(&mut self) {
-        self.full_at = self.full_at.max(Instant::now()) + Self::REFILL;
+        if self.is_open() {
+            self.full_at = self.full_at.max(Instant::now()) + Self::REFILL;
+        }
     }
 }
 
@@ -35,16 +44,19 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn an_hour_of_flapping_gets_ten_changes_through() {
-        let (mut damper, mut passed) = (Damper::default(), 0);
+    async fn an_hour_of_flapping_gets_few_changes_through_and_hides_no_outage() {
+        let (mut damper, mut told, mut passed) = (Damper::default(), State::Converged, 0);
         advance(Duration::from_hours(24)).await;
-        for _ in 0..=3600 {
-            if damper.is_open() {
+        for state in [State::Degraded, State::Converged].into_iter().cycle().take(3600) {
+            if state != told && damper.admits(told, state) {
                 damper.spend();
-                passed += 1;
+                (told, passed) = (state, passed + 1);
             }
+            assert!(told >= state);
             advance(Duration::from_secs(1)).await;
         }
-        assert_eq!(passed, 10);
+        assert_eq!(passed, 15);
+        advance(Damper::REFILL).await;
+        assert!(damper.admits(State::Degraded, State::Converged));
     }
 }

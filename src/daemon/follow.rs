@@ -30,6 +30,7 @@ pub struct Follower<'a> {
     bastion: &'a Bastion,
     board: Board,
     observer: Observer,
+    interval: Duration,
     session: Option<Session>,
     /// Why the last fetch did not get as far as a verdict on the tip.
     failure: Option<Remark>,
@@ -76,9 +77,9 @@ fn abridge(error: &anyhow::Error) -> String {
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(bastion: &'a Bastion, board: Board) -> Self {
+    pub fn new(bastion: &'a Bastion, board: Board, interval: Duration) -> Self {
         let (observer, retry_at) = (board.observer(), Instant::now());
-        Self { bastion, observer, board, session: None, failure: None, refusal: None, retry_at }
+        Self { bastion, observer, board, interval, session: None, failure: None, refusal: None, retry_at }
     }
 
     pub fn session(&mut self) -> Option<&mut Session> {
@@ -164,6 +165,7 @@ impl<'a> Follower<'a> {
             }
         };
         let state = opened.await.map_err(|error| self.failure = Some(trouble("state branch", error))).ok()?;
+        state.serve_daemon(self.interval);
         Some((name, state))
     }
 

@@ -5,6 +5,7 @@
 
 mod board;
 mod damper;
+mod faults;
 mod follow;
 mod http;
 mod notify;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use board::Board;
+use faults::RecentFaults;
 use follow::Follower;
 use notify::Notifier;
 pub use notify::{Forge, ForgeKind, Slack};
@@ -34,6 +36,7 @@ use tracing::{info, warn};
 use url::Url;
 
 use crate::bastion::Bastion;
+use crate::signals::stop_requested;
 
 /// On a signal: for the pass under way, as it may be taking the lease; for running steps; for giving the lease up.
 const PASS_GRACE: Duration = Duration::from_secs(3);
@@ -54,7 +57,7 @@ pub struct Settings {
 }
 
 pub async fn run(bastion: &Bastion, settings: Settings) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let signalled = stop_requested()?;
     let mut hangup = signal(SignalKind::hangup())?;
     let listener = TcpListener::bind(settings.listen).await.map_err(|error| {
         anyhow!("cannot listen on {}: {error}; choose another address with --listen", settings.listen)
@@ -70,7 +73,8 @@ pub async fn run(bastion: &Bastion, settings: Settings) -> anyhow::Result<()> {
         }
     });
     let mut daemon = Daemon {
-        follower: Follower::new(bastion, board.clone()),
+        follower: Follower::new(bastion, board.clone(), settings.interval),
+        faults: RecentFaults::default(),
         settler: Settler::default(),
         recorder: Recorder::default(),
         notifier: Notifier::start(settings.slack, settings.forge, settings.page_url, &board)?,
@@ -88,8 +92,7 @@ pub async fn run(bastion: &Bastion, settings: Settings) -> anyhow::Result<()> {
         let mut turning = pin!(daemon.turn_until(stopped));
         tokio::select! {
             () = &mut turning => {}
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = signalled => {}
         }
         info!("stopping");
         tell_systemd(&[NotifyState::Stopping]);
@@ -105,6 +108,7 @@ pub async fn run(bastion: &Bastion, settings: Settings) -> anyhow::Result<()> {
 
 struct Daemon<'a> {
     follower: Follower<'a>,
+    faults: RecentFaults,
     settler: Settler,
     recorder: Recorder,
     notifier: Notifier,
@@ -143,6 +147,7 @@ impl Daemon<'_> {
             return None;
         }
 
+        self.faults.carry_into(&mut turn.report, turn.is_complete);
         let is_standing_by = self.follower.session().is_some_and(|session| session.state.has_rival());
         let worth = self.settler.judge(&turn, is_standing_by);
         if let Some(session) = self.follower.session().filter(|_| worth == Worth::Recording) {

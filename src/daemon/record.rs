@@ -42,7 +42,7 @@ impl Recorder {
             memory.applied.as_ref() != Some(&report.commit) || (push != self.push && push != recorded.map(Push::of));
         if is_pushed {
             session.engine.record(report).await?;
-        } else if self.damper.is_open() && recorded.is_none_or(|recorded| gist(recorded) != gist(report)) {
+        } else if recorded.is_none_or(|old| self.damper.admits(old.state, report.state) && gist(old) != gist(report)) {
             session.engine.record(report).await?;
             self.damper.spend();
         }
@@ -50,7 +50,7 @@ impl Recorder {
         if session.state.reencryption_due() {
             session.state.change("Encrypt the generated secrets to the new recipients", Box::new(|_| ())).await?;
         }
-        Ok(())
+        session.state.beat().await
     }
 
     pub fn add_failure_to(&self, report: &mut Report) {
@@ -80,6 +80,8 @@ fn gist(report: &Report) -> Report {
     let mut gist = Report { steps: Vec::new(), ..report.clone() };
     gist.notices.retain(|line| !line.node.is_root());
     gist.errors.iter_mut().for_each(|line| line.message.clear());
+    gist.errors.iter_mut().chain(&mut gist.notices).for_each(|line| line.evidence = None);
+    gist.trials.iter_mut().for_each(|line| line.detail.clear());
     for line in &mut gist.waiting {
         line.reason.retain(|c| line.blocked && !c.is_ascii_digit());
     }

@@ -1,19 +1,23 @@
-//! When a round says something. One with a late probe or a step under way is a moment, not yet a state.
+//! When a round is recorded and notified. One with a late probe or a step under way is a moment, not yet a state.
 
 use std::time::Duration;
 
+use orbiter_engine::report::State;
 use orbiter_engine::run::Turn;
 use tokio::time::Instant;
 
-/// Unrest that lasts this long is the state.
+/// Unrest that lasts this long is the state, however many commits come meanwhile.
 const LASTING: Duration = Duration::from_mins(1);
+/// The same for an outage or an error.
+const LASTING_TROUBLE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worth {
+    /// The round has nothing to say yet, but that some answers are still to come.
     Nothing,
-    /// On the page and in `/status`.
+    /// On the page, in `/status` and in the metrics.
     Showing,
-    /// Also on the state branch, in the metrics and in notifications.
+    /// Also on the state branch and in notifications.
     Recording,
 }
 
@@ -21,7 +25,8 @@ pub enum Worth {
 pub struct Settler {
     commit: Option<String>,
     restless_since: Option<Instant>,
-    /// When a step last succeeded, or the unrest began.
+    troubled_since: Option<Instant>,
+    /// When a step last succeeded, a commit came, or the unrest began.
     progressed_at: Option<Instant>,
     had_steps: bool,
 }
@@ -29,23 +34,24 @@ pub struct Settler {
 impl Settler {
     /// While another writer holds the lease, the state is that writer's to tell.
     pub fn judge(&mut self, turn: &Turn, is_standing_by: bool) -> Worth {
-        let now = Instant::now();
-        let is_new = self.commit.as_ref() != Some(&turn.report.commit);
-        let has_steps = !turn.report.steps.is_empty();
-        if is_new || (turn.is_at_rest && turn.is_complete) {
-            *self = Self { commit: Some(turn.report.commit.clone()), ..Self::default() };
-        }
+        let (now, report) = (Instant::now(), &turn.report);
+        let is_new = self.commit.replace(report.commit.clone()).as_ref() != Some(&report.commit);
         if turn.is_at_rest && turn.is_complete {
+            *self = Self { commit: self.commit.take(), ..Self::default() };
             return if is_standing_by { Worth::Showing } else { Worth::Recording };
         }
-        if self.progressed_at.is_none() || !turn.done.is_empty() {
+        if is_new || self.progressed_at.is_none() || !turn.done.is_empty() {
             self.progressed_at = Some(now);
         }
+        let has_steps = !report.steps.is_empty();
         let had_steps = std::mem::replace(&mut self.had_steps, has_steps);
-        let is_lasting = now - *self.restless_since.get_or_insert(now) >= LASTING;
+        self.troubled_since = (report.state >= State::Degraded).then(|| self.troubled_since.unwrap_or(now));
+        let is_lasting = now - *self.restless_since.get_or_insert(now) >= LASTING
+            || self.troubled_since.is_some_and(|since| now - since >= LASTING_TROUBLE);
+        let has_news = is_new || turn.is_complete || has_steps || had_steps || report.state > State::Pending;
         if is_lasting && !is_standing_by {
             Worth::Recording
-        } else if is_new || is_lasting || turn.is_complete || has_steps || had_steps {
+        } else if is_lasting || has_news {
             Worth::Showing
         } else {
             Worth::Nothing
@@ -82,5 +88,18 @@ mod tests {
         settler.judge(&turn(true, true), false);
         assert_eq!(settler.judge(&turn(false, false), false), Worth::Nothing);
         assert_eq!(settler.patience(), Duration::ZERO);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn pushes_do_not_put_off_the_recording() {
+        for (state, limit) in [(State::Pending, LASTING), (State::Degraded, LASTING_TROUBLE)] {
+            let mut settler = Settler::default();
+            for push in 0..=4 {
+                let mut turn = turn(false, true);
+                (turn.report.commit, turn.report.state) = (push.to_string(), state);
+                assert_eq!(settler.judge(&turn, false), if push < 4 { Worth::Showing } else { Worth::Recording });
+                advance(limit / 4).await;
+            }
+        }
     }
 }

@@ -6,6 +6,8 @@ mod request;
 use std::io::Write;
 
 use anyhow::{Context, bail};
+use console::style;
+use orbiter_engine::run::MachineLine;
 use orbiter_engine::secret::scrub;
 use orbiter_engine::shell::{self, quote};
 use orbiter_engine::span::Span;
@@ -54,6 +56,8 @@ async fn list(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     if json {
         print_json(&json!({"machines": turn.machines}))?;
     } else {
+        let is_down = |line: &MachineLine| matches!(line.state, "degraded" | "unreachable" | "refused");
+        let down: Vec<_> = std::iter::once(false).chain(turn.machines.iter().map(is_down)).collect();
         let rows = turn.machines.into_iter().map(|line| {
             [
                 line.name.to_string(),
@@ -64,7 +68,9 @@ async fn list(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
                 line.os,
             ]
         });
-        print(table(["NAME", "PROVIDER", "POOL", "ADDRESS", "STATE", "OS"], rows))?;
+        let table = table(["NAME", "PROVIDER", "POOL", "ADDRESS", "STATE", "OS"], rows);
+        let colour = |(row, is_down): (&str, bool)| if is_down { style(row).red() } else { style(row) }.to_string();
+        print(table.lines().zip(down).map(colour).collect::<Vec<_>>().join("\n"))?;
     }
     Ok(Exit::Done)
 }

@@ -7,19 +7,19 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
-use orbiter_engine::report::State;
+use orbiter_engine::report::{State, TrialState};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::daemon::board::{Board, View};
 
-const STATES: [State; 4] = [State::Converged, State::Pending, State::Blocked, State::Failed];
+const STATES: [State; 5] = [State::Converged, State::Pending, State::Blocked, State::Degraded, State::Failed];
 
 type Labels = Vec<(&'static str, String)>;
 
 pub async fn serve(Extract(board): Extract<Board>) -> Response {
-    let (registry, mut text) = (registry(&board.view()), String::new());
+    let (registry, mut text) = (registry(&board.current()), String::new());
     match prometheus_client::encoding::text::encode(&mut text, &registry) {
         Ok(()) => {
             ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
@@ -29,7 +29,7 @@ pub async fn serve(Extract(board): Extract<Board>) -> Response {
 }
 
 fn registry(view: &View) -> Registry {
-    let (figures, report) = (&view.figures, &view.figures.settled);
+    let (figures, report) = (&view.figures, &view.report);
     let mut registry = Registry::with_prefix("orbiter");
 
     let orb = view.orb.as_ref().map(ToString::to_string).unwrap_or_default();
@@ -39,11 +39,27 @@ fn registry(view: &View) -> Registry {
     registry.register("state", "1 for the state of the whole orb", family(one_of(Vec::new(), report.state)));
     let nodes = report.nodes.iter().flat_map(|line| one_of(vec![("node", line.node.to_string())], line.state));
     registry.register("node_state", "1 for the state of each node", family(nodes));
-    let machines = view.machines.iter().map(|machine| {
-        let labels = vec![("machine", machine.name.to_string()), ("provider", machine.provider.to_string())];
-        (labels, f64::from(u8::from(matches!(machine.state, "up" | "busy" | "paused"))))
+    let machines_in = |states: &[&str]| {
+        family(view.machines.iter().map(|machine| {
+            let labels = vec![("machine", machine.name.to_string()), ("provider", machine.provider.to_string())];
+            (labels, f64::from(u8::from(states.contains(&machine.state))))
+        }))
+    };
+    registry.register("machine_up", "1 if the machine answers", machines_in(&["up", "busy", "paused", "degraded"]));
+    registry.register(
+        "machine_degraded",
+        "1 if something on the machine has stopped working",
+        machines_in(&["degraded"]),
+    );
+    let failed_trials = report.nodes.iter().map(|line| {
+        let failed = report.trials.iter().filter(|trial| trial.node == line.node && trial.state == TrialState::Failed);
+        (vec![("node", line.node.to_string())], failed.count() as f64)
     });
-    registry.register("machine_up", "1 if the machine answers", family(machines));
+    registry.register(
+        "trials_failed",
+        "Changes that the tree asks for and that failed their trial",
+        family(failed_trials),
+    );
     let expiries = figures.expiries.iter().map(|(line, at)| {
         let place = [("node", line.node.to_string()), ("target", line.target.clone())];
         ([&place[..], &[("certificate", line.message.clone())]].concat(), seconds(Some(*at)))
@@ -53,6 +69,8 @@ fn registry(view: &View) -> Registry {
     let lag = figures.behind_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
     for (name, help, value) in [
         ("last_success_timestamp_seconds", "When a round last found the orb converged", seconds(figures.converged_at)),
+        ("last_round_timestamp_seconds", "When a round last ended", seconds(view.checked_at)),
+        ("stalled", "1 if the loop has not turned for five minutes", f64::from(u8::from(view.is_stalled()))),
         ("last_fetch_timestamp_seconds", "When a fetch last succeeded", seconds(view.fetched_at)),
         ("commit_lag_seconds", "For how long there has been a commit on which the orb has not converged", lag),
         ("steps_running", "Steps under way", view.running.len() as f64),
@@ -70,7 +88,7 @@ fn seconds(time: Option<Timestamp>) -> f64 {
     time.map_or(0.0, |time| time.as_second() as f64)
 }
 
-fn one_of(labels: Labels, actual: State) -> [(Labels, f64); 4] {
+fn one_of(labels: Labels, actual: State) -> [(Labels, f64); 5] {
     let with = |state: State| [&labels[..], &[("state", state.as_str().to_owned())]].concat();
     STATES.map(|state| (with(state), f64::from(u8::from(state == actual))))
 }
@@ -86,7 +104,7 @@ fn family(samples: impl IntoIterator<Item = (Labels, f64)>) -> Family<Labels, Ga
 #[cfg(test)]
 mod tests {
     use orbiter_engine::names::NodePath;
-    use orbiter_engine::report::{MessageLine, NodeLine};
+    use orbiter_engine::report::{MessageLine, NodeLine, TrialLine};
     use orbiter_engine::run::Turn;
 
     use super::*;
@@ -108,5 +126,28 @@ mod tests {
         silent.report.nodes.push(NodeLine { node, kind: String::new(), state: State::Failed, summary: String::new() });
         assert!(is_listed_after(&silent));
         assert!(!is_listed_after(&Turn::default()));
+    }
+
+    #[test]
+    fn a_round_shows_before_it_has_settled_with_its_failed_trials() {
+        let (board, node, mut turn) = (Board::new(String::new()), NodePath::root(), Turn::default());
+        turn.report.state = State::Degraded;
+        turn.report.nodes.push(NodeLine {
+            node: node.clone(),
+            kind: String::new(),
+            state: State::Degraded,
+            summary: String::new(),
+        });
+        let (change, machine, then, detail) = Default::default();
+        let trial = TrialLine { node, change, state: TrialState::Failed, machine, then, detail };
+        turn.report.trials = vec![TrialLine { state: TrialState::Trying, ..trial.clone() }, trial];
+        board.show(&turn, false, None);
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry(&board.view())).unwrap();
+        let root = NodePath::root();
+        for sample in [r#"orbiter_state{state="degraded"} 1"#, &format!(r#"orbiter_trials_failed{{node="{root}"}} 1"#)]
+        {
+            assert!(text.contains(sample), "{text}");
+        }
     }
 }

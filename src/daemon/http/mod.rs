@@ -5,7 +5,9 @@ mod metrics;
 mod throttle;
 mod webhook;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use access::Access;
@@ -14,7 +16,7 @@ use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{HeaderValue, Request, StatusCode};
-use axum::middleware::{from_fn_with_state, map_response};
+use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
@@ -26,7 +28,8 @@ use jiff::Timestamp;
 use serde_json::json;
 use throttle::Throttle;
 use tokio::net::TcpListener;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use webhook::Webhook;
 
@@ -37,8 +40,6 @@ use super::board::Board;
 const MOST_CONNECTIONS: usize = 256;
 const LARGEST_HEAD: usize = 64 << 10;
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(15);
-/// Longer than any pass, each wait of which has a deadline. The unit's `WatchdogSec` is the same.
-const STALLED_AFTER: Duration = Duration::from_mins(10);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -60,29 +61,55 @@ pub fn router(settings: &Settings, board: Board, fetch_now: Arc<Notify>) -> Rout
         .route("/healthz", get(health))
         .with_state(board)
         .route("/webhook", post(webhook::receive).route_layer(throttle).with_state(webhook))
+        .layer(from_fn(limit_head))
         .layer(map_response(harden))
 }
 
 /// One request per connection, so that one deadline bounds slow headers, slow bodies and slow readers alike.
 pub async fn serve(listener: TcpListener, router: Router) {
-    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
+    // Oldest first, each with whether its request has arrived.
+    let mut connections: VecDeque<(JoinHandle<()>, Arc<AtomicBool>)> = VecDeque::new();
+    loop {
         let Ok((stream, peer)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let routes = TowerToHyperService::new(router.clone());
+        connections.retain(|(task, _)| !task.is_finished());
+        // Clients that sit idle must not keep `/healthz` waiting, so the oldest of them makes room.
+        if connections.len() >= MOST_CONNECTIONS {
+            let idle = connections.iter().position(|(_, has_asked)| !has_asked.load(Ordering::Relaxed));
+            // The newest connections have had no time to ask.
+            if let Some((task, _)) = connections.remove(idle.filter(|index| *index < MOST_CONNECTIONS / 2).unwrap_or(0))
+            {
+                task.abort();
+                let _ = task.await;
+            }
+        }
+        let (routes, has_asked) = (TowerToHyperService::new(router.clone()), Arc::new(AtomicBool::new(false)));
+        let asked = has_asked.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
+            asked.store(true, Ordering::Relaxed);
             request.extensions_mut().insert(ConnectInfo(peer));
             routes.call(request)
         });
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let mut http = hyper::server::conn::http1::Builder::new();
             http.keep_alive(false).max_buf_size(LARGEST_HEAD);
             let _ = timeout(CONNECTION_DEADLINE, http.serve_connection(TokioIo::new(stream), service)).await;
-            drop(slot);
         });
+        connections.push_back((task, has_asked));
     }
+}
+
+/// hyper applies its own limit only to a head that is still incomplete after a read.
+async fn limit_head(request: axum::extract::Request, next: Next) -> Response {
+    let first_line = format!("{} {} HTTP/1.1\r\n", request.method(), request.uri());
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + ": \r\n".len() + value.len());
+    if first_line.len() + headers.sum::<usize>() + "\r\n".len() > LARGEST_HEAD {
+        return (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are over 64 KiB; send less\n")
+            .into_response();
+    }
+    next.run(request).await
 }
 
 fn asset(content_type: &'static str, body: &'static str) -> MethodRouter<Board> {
@@ -101,32 +128,37 @@ async fn harden(mut response: Response) -> Response {
 }
 
 async fn status(State(board): State<Board>) -> Response {
-    Json(&board.view().report).into_response()
+    let view = board.current();
+    let mut object = json!(view.report);
+    object["checkedAt"] = json!(view.checked_at);
+    Json(object).into_response()
 }
 
 /// With our own time, as the browser's clock may be off.
 async fn view(State(board): State<Board>) -> Response {
-    Json(json!({"now": Timestamp::now(), "view": &*board.view()})).into_response()
+    Json(json!({"now": Timestamp::now(), "view": &*board.current()})).into_response()
 }
 
 /// About the daemon, not the orb: a restart mends no broken host.
 async fn health(State(board): State<Board>) -> (StatusCode, &'static str) {
-    if board.view().figures.beat_at.elapsed() < STALLED_AFTER {
-        (StatusCode::OK, "ok\n")
-    } else {
+    if board.view().is_stalled() {
         (StatusCode::SERVICE_UNAVAILABLE, "the loop has stalled; restart the daemon\n")
+    } else {
+        (StatusCode::OK, "ok\n")
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::daemon::board::STALLED_AFTER;
 
     #[tokio::test(start_paused = true)]
     async fn is_healthy_only_while_the_loop_turns() {
         let board = Board::new(String::new());
         tokio::time::advance(STALLED_AFTER).await;
         assert_eq!(health(State(board.clone())).await.0, StatusCode::SERVICE_UNAVAILABLE);
+        assert_eq!(board.current().report.state.as_str(), "failed");
         board.beat();
         assert_eq!(health(State(board)).await.0, StatusCode::OK);
     }

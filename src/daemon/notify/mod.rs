@@ -15,7 +15,7 @@ pub use forge::{Forge, ForgeKind};
 use orbiter_engine::egress::is_private_channel;
 use orbiter_engine::memory::Store;
 use orbiter_engine::names::NodePath;
-use orbiter_engine::report::{MessageLine, Report, State};
+use orbiter_engine::report::{MessageLine, Report, State, WaitingLine};
 use orbiter_engine::secret::scrub;
 use orbiter_repo::StateBranch;
 use parking_lot::Mutex;
@@ -46,7 +46,7 @@ struct News {
     now: Verdict,
     /// Why the tip is refused.
     refusal: String,
-    /// The errors, or else what waits.
+    /// The errors and outages, and without errors also what waits. Never their evidence.
     causes: Vec<String>,
     page_url: Option<Url>,
 }
@@ -97,8 +97,8 @@ impl Notifier {
         if self.told.as_ref() == Some(&news.now) {
             return;
         }
-        if self.told.as_ref().is_some_and(is_flap) {
-            if !self.damper.is_open() {
+        if let Some(told) = self.told.as_ref().filter(|told| is_flap(told)) {
+            if !self.damper.admits(told.state, news.now.state) {
                 return;
             }
             self.damper.spend();
@@ -168,16 +168,16 @@ impl News {
         let errors = report.errors.iter().filter(|line| !is_refusal(line));
         let mut causes: Vec<_> = errors.map(|line| cause(&line.node, &line.target, &line.message)).collect();
         let state = match report.state {
-            State::Failed if causes.is_empty() && report.waiting.iter().any(|line| line.blocked) => State::Blocked,
-            State::Failed if causes.is_empty() && report.waiting.is_empty() && report.steps.is_empty() => {
-                State::Converged
+            State::Failed if causes.is_empty() => {
+                let least = if report.steps.is_empty() { State::Converged } else { State::Pending };
+                report.waiting.iter().map(WaitingLine::state).fold(least, State::max)
             }
-            State::Failed if causes.is_empty() => State::Pending,
             state => state,
         };
-        if causes.is_empty() {
-            causes.extend(report.waiting.iter().map(|line| cause(&line.node, &line.target, &line.reason)));
-        }
+        // An outage is named even beside errors, and before all else that waits.
+        let (outages, others): (Vec<_>, Vec<_>) = report.waiting.iter().partition(|line| line.degraded);
+        let waits = outages.into_iter().chain(if causes.is_empty() { others } else { Vec::new() });
+        causes.extend(waits.map(|line| cause(&line.node, &line.target, &line.reason)));
         let refused = situation.refusal.map(|refusal| refusal.commit.clone());
         Self {
             orb: situation.orb.map(ToString::to_string),

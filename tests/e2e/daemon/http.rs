@@ -138,6 +138,24 @@ fn guessing_is_throttled_and_huge_headers_are_refused() {
 }
 
 #[test]
+fn headers_pass_up_to_64_kib_and_idle_clients_make_room_for_a_health_check() {
+    let site = Site::new(EMPTY);
+    let daemon = site.daemon();
+    let connect = || TcpStream::connect(daemon.url.trim_start_matches("http://")).unwrap();
+    let mut idle: Vec<_> = (0..400).map(|_| connect()).collect();
+    for (size, expected) in [(64 << 10, b"HTTP/1.1 200"), ((64 << 10) + 1, b"HTTP/1.1 431")] {
+        let (mut head, mut stream, mut answer) = (b"GET /healthz HTTP/1.1\r\nCookie: ".to_vec(), connect(), [0; 12]);
+        head.resize(size - 4, b'x');
+        stream.write_all(&[&head[..], b"\r\n\r\n"].concat()).unwrap();
+        stream.read_exact(&mut answer).unwrap();
+        assert_eq!(&answer, expected);
+    }
+    // Had the answers waited for the first 256 clients to time out, the second of these would be closed too.
+    let is_open = |stream: &mut TcpStream| stream.set_nonblocking(true).is_ok() && stream.read(&mut [0]).is_err();
+    assert_eq!([0, 200, 399].map(|index| is_open(&mut idle[index])), [false, true, true]);
+}
+
+#[test]
 fn a_bad_setting_is_named_and_nothing_starts() {
     let site = Site::new(EMPTY);
     let start = |settings: &[(&str, &str)]| finish(site.prepare("bastion").envs(settings.iter().copied()), b"");

@@ -5,11 +5,13 @@
 mod brakes;
 mod browser;
 mod commits;
+mod fencing;
 mod http;
 mod notifications;
 mod page;
 mod receivers;
 mod remotes;
 mod service;
+mod silence;
 mod standby;
 pub mod support;

@@ -106,12 +106,13 @@ fn a_flapping_host_floods_neither_the_log_nor_the_channel() {
 
     for _ in 0..8 {
         machines.run("m1", "touch /run/sick");
-        daemon.wait_for_state("blocked", &commit);
+        daemon.wait_for("the outage", || matches!(daemon.status()["state"].as_str(), Some("blocked" | "degraded")));
         machines.run("m1", "rm /run/sick");
         daemon.wait_for_state("converged", &commit);
     }
-    assert_eq!((site.audit_trail().matches("Record ").count() - before, fake.kept().messages.len()), (4, 5));
+    assert_eq!((site.audit_trail().matches("Record ").count() - before, fake.kept().messages.len()), (5, 6));
+    assert_ne!(site.run(&["status", "--json"]).json()["state"], "converged", "only the way back to green may wait");
 
     site.push_tree(&tree(&machines, app("true")));
-    daemon.wait_for("the news of a push, damped or not", || fake.kept().messages.len() == 6);
+    daemon.wait_for("the news of a push, damped or not", || fake.kept().messages.len() == 7);
 }

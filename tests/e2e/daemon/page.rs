@@ -66,6 +66,7 @@ fn it_follows_the_daemon_live_and_hostile_text_stays_text() {
     assert!(!is_offline());
     drop(daemon);
     assert!(orbiter_testkit::project::holds_within(super::support::DEADLINE, is_offline));
+    assert_eq!(browser.text("state"), "unknown");
 }
 
 /// What the daemon would serve if every name and message were `text`.
@@ -75,11 +76,14 @@ fn view_of(text: &str) -> Value {
     let lines = json!([{
         "node": text, "target": text, "message": text, "reason": text, "text": text, "progress": text, "summary": text,
         "kind": text, "about": text, "name": text, "provider": text, "pool": text, "address": text, "os": text,
-        "state": "failed", "since": at, "at": at,
+        "state": "failed", "since": at, "at": at, "evidence": text, "change": text, "machine": text, "then": [text],
+        "detail": text,
     }]);
+    let mut outage = lines[0].clone();
+    outage["degraded"] = true.into();
     json!({
         "orb": text, "repository": text, "branch": text, "holder": text, "commit": commit("a"), "tip": commit("b"),
-        "report": {"state": "failed", "errors": lines, "waiting": lines, "notices": lines, "nodes": lines},
+        "report": {"state": "failed", "errors": lines, "waiting": [lines[0], outage], "notices": lines, "nodes": lines, "trials": lines},
         "running": lines, "machines": lines, "history": lines,
     })
 }
@@ -101,6 +105,10 @@ fn any_text_in_any_field_is_shown_as_it_is() {
     };
     let plain = elements(PLAIN);
     assert!(plain.concat().matches(PLAIN).count() > 25, "{plain:?}");
+    let trials = browser.evaluate(&format!("show({}), document.getElementById('trials').textContent", view_of(PLAIN)));
+    assert_eq!(trials, format!("Trials1{PLAIN}{PLAIN} on {PLAIN}, then {PLAIN}{PLAIN}failed"));
+    let found = "['#errors .evidence', '#notices .evidence', '#outages .dot.bad'].map((it) => document.querySelectorAll(it).length)";
+    assert_eq!(browser.evaluate(&format!("show({}), {found}", view_of(PLAIN))), json!([1, 1, 1]));
     for_all(48, hostile::text(), |text| {
         let text = format!("{text}<i>");
         assert_eq!(elements(&text), plain.iter().map(|line| line.replace(PLAIN, &text)).collect::<Vec<_>>());

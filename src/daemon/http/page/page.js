@@ -2,10 +2,10 @@
 "use strict";
 
 const TONES = {
-  converged: "good", done: "good", up: "good",
-  pending: "active", busy: "active", booting: "active", commit: "active",
+  converged: "good", done: "good", proven: "good", up: "good",
+  pending: "active", busy: "active", booting: "active", commit: "active", trying: "active",
   blocked: "warn", paused: "warn",
-  failed: "bad", refused: "bad", unreachable: "bad",
+  degraded: "bad", failed: "bad", refused: "bad", unreachable: "bad",
 };
 const HAPPENED = { commit: "in force", refused: "refused", done: "", failed: "" };
 
@@ -63,6 +63,13 @@ function remark(word, line, text, detail, aside) {
   return el("li", "remark", dot(word), el("div", "", place, el("p", "", text), detail), aside);
 }
 
+const evidence = (line) => line.evidence && el("pre", "evidence", line.evidence);
+
+function trial(line) {
+  const where = `${line.change} on ${line.machine}${line.then.length ? `, then ${line.then.join(", ")}` : ""}`;
+  return remark(line.state, { node: line.node }, where, el("p", "summary", line.detail), badge(line.state));
+}
+
 function treeNode(line, _, all) {
   const parents = all.filter((other) => line.node.startsWith(`${other.node}/`));
   const name = parents.length ? line.node.split("/").pop() : line.node;
@@ -111,14 +118,17 @@ function show(view) {
     el("span", "", branch && `${branch} · `, at ? ["fetched ", age(at, " ago")] : "not fetched yet"),
   ]);
   draw("commit", { commit: view.commit, tip: view.tip, holder: view.holder }, commit);
-  card("errors", "Errors", report.errors, (line) => remark("failed", line, line.message));
+  card("errors", "Errors", report.errors, (line) => remark("failed", line, line.message, evidence(line)));
+  card("outages", "Degraded", report.waiting.filter((line) => line.degraded), (line) =>
+    remark("degraded", line, line.reason));
+  card("trials", "Trials", report.trials ?? [], trial);
   card("running", "Running", view.running, (line) =>
     remark("pending", line, line.text, line.progress && el("p", "progress", line.progress), age(line.since)));
-  card("waiting", "Waiting", report.waiting, (line) =>
+  card("waiting", "Waiting", report.waiting.filter((line) => !line.degraded), (line) =>
     remark(line.blocked ? "blocked" : "", line, line.reason, null, line.blocked && badge("blocked")));
   card("tree", "Tree", report.nodes, treeNode);
   card("machines", "Machines", view.machines, machine, "tiles");
-  card("notices", "Notices", report.notices, (line) => remark("", line, line.message));
+  card("notices", "Notices", report.notices, (line) => remark("", line, line.message, evidence(line)));
   card("history", "Recent history", view.history, event);
   tick();
 }
@@ -138,6 +148,9 @@ async function refresh() {
   if (answer) {
     daemonTime = Date.parse(answer.now);
     show(answer.view);
+  } else {
+    document.title = "no answer · Orbiter";
+    draw("state", null, () => [badge("unknown")]);
   }
 }
 

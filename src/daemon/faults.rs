@@ -1,0 +1,93 @@
+//! The errors and outages of the last rounds.
+//!
+//! A round goes on without the answers that are late, and a dead machine is late in most rounds. Its fault would come
+//! and go, and no alert would ever be pending for long enough. So a fault stays until a complete round is without it.
+
+use std::time::Duration;
+
+use orbiter_engine::names::NodePath;
+use orbiter_engine::report::{MessageLine, Report, State, WaitingLine};
+use tokio::time::Instant;
+
+/// Longer than a probe may take. With two dead machines, there may never be a complete round.
+const KEPT_FOR: Duration = Duration::from_mins(1);
+
+#[derive(Default)]
+pub struct RecentFaults {
+    commit: String,
+    errors: Vec<(Instant, MessageLine)>,
+    outages: Vec<(Instant, WaitingLine)>,
+}
+
+impl RecentFaults {
+    /// Notes the faults of `report`, and if the round was not complete, adds the recent ones that it lacks.
+    pub fn carry_into(&mut self, report: &mut Report, is_complete: bool) {
+        // An error may be the fault of its commit, but an outage outlasts a push.
+        if is_complete || self.commit != report.commit {
+            self.commit.clone_from(&report.commit);
+            self.errors.clear();
+        }
+        if is_complete {
+            self.outages.clear();
+        }
+        // The orb's own errors do not come from a query.
+        let errors = report.errors.iter().filter(|line| !line.node.is_root());
+        let errors = renew(&mut self.errors, errors, |line| (&line.node, &line.target));
+        let outages = report.waiting.iter().filter(|line| line.degraded);
+        let outages = renew(&mut self.outages, outages, |line| (&line.node, &line.target));
+
+        let states = errors.iter().map(|line| (&line.node, State::Failed));
+        for (node, state) in states.chain(outages.iter().map(|line| (&line.node, State::Degraded))) {
+            report.state = report.state.max(state);
+            report
+                .nodes
+                .iter_mut()
+                .filter(|line| line.node == *node)
+                .for_each(|line| line.state = line.state.max(state));
+        }
+        report.errors.extend(errors);
+        report.waiting.extend(outages);
+    }
+}
+
+/// Adds `reported` to `kept`, and returns the recent lines about other places.
+fn renew<'a, T: Clone + 'a>(
+    kept: &mut Vec<(Instant, T)>,
+    reported: impl Iterator<Item = &'a T> + Clone,
+    place: fn(&T) -> (&NodePath, &String),
+) -> Vec<T> {
+    kept.retain(|(at, old)| at.elapsed() < KEPT_FOR && reported.clone().all(|new| place(new) != place(old)));
+    let missing = kept.iter().map(|(_, line)| line.clone()).collect();
+    kept.extend(reported.map(|line| (Instant::now(), line.clone())));
+    missing
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_answer_ends_no_fault_but_a_complete_round_or_time_does() {
+        let mut faults = RecentFaults::default();
+        let mut state_after = |commit: &str, has_faults: bool, is_complete| {
+            let (mut report, node) = (Report::default(), NodePath::provider(&"dc".parse().unwrap()));
+            commit.clone_into(&mut report.commit);
+            if has_faults {
+                report.errors.push(MessageLine::new(node.clone(), "m1", "unreachable"));
+                report
+                    .waiting
+                    .push(WaitingLine { degraded: true, ..WaitingLine::new(node, "m2", "", "down".into(), true) });
+            }
+            faults.carry_into(&mut report, is_complete);
+            (report.state, report.errors.len() + report.waiting.len())
+        };
+        state_after("a", true, true);
+        assert_eq!(state_after("a", true, false).1, 2);
+        assert_eq!(state_after("a", false, false), (State::Failed, 2));
+        assert_eq!(state_after("b", false, false), (State::Degraded, 1));
+        assert_eq!(state_after("b", false, true), (State::Pending, 0));
+        state_after("b", true, false);
+        tokio::time::advance(KEPT_FOR).await;
+        assert_eq!(state_after("b", false, false), (State::Pending, 0));
+    }
+}
