@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use console::{Style, measure_text_width, pad_str};
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::Impact;
-use orbiter_engine::report::{NodeLine, Report, StepLine};
-use orbiter_engine::words::count;
+use orbiter_engine::report::{NodeLine, Report, State, StepLine, TrialLine, TrialState};
+use orbiter_engine::words::{count, list};
 
 use super::printable;
 
@@ -88,9 +88,30 @@ impl Tree {
     /// What waits, what failed and what is worth knowing.
     pub fn add_remarks(&mut self, report: &Report) {
         for line in &report.waiting {
-            self.add(&line.node, &line.target, if line.blocked { Mark::Blocked } else { Mark::Waiting }, &line.reason);
+            let mark = match line.state() {
+                State::Degraded => Mark::Error,
+                State::Blocked => Mark::Blocked,
+                _ => Mark::Waiting,
+            };
+            self.add(&line.node, &line.target, mark, &line.reason);
         }
-        report.errors.iter().for_each(|line| self.add(&line.node, &line.target, Mark::Error, &line.message));
+        for line in &report.errors {
+            self.add(&line.node, &line.target, Mark::Error, &line.message);
+            for log in line.evidence.iter().flat_map(|log| log.lines()) {
+                self.add(&line.node, &line.target, Mark::Detail, &format!("| {log}"));
+            }
+        }
+        // A failed trial is among the errors.
+        for TrialLine { node, change, state, machine, then, detail } in &report.trials {
+            let verb = match state {
+                TrialState::Planned => "will be tried",
+                TrialState::Trying => "being tried",
+                TrialState::Proven => "proven",
+                TrialState::Failed => continue,
+            };
+            let then = if then.is_empty() { String::new() } else { format!("; then come {}", list(then)) };
+            self.add(node, "", Mark::Notice, &format!("{change}: {verb} on {machine}{then}\n{detail}"));
+        }
         report.notices.iter().for_each(|line| self.add(&line.node, &line.target, Mark::Notice, &line.message));
     }
 

@@ -8,15 +8,16 @@ use anyhow::{bail, ensure};
 use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard};
 use serde::Deserialize;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use crate::disruption::{self, ChangeFailed, Disruption, Problem, Severity};
 use crate::files::MemoryFiles;
 use crate::kind::*;
 use crate::memory::{Acquired, Change, Memory, Store};
 use crate::model::*;
 use crate::names::{MachineId, Name, NodePath, OrbId, PoolRef};
-use crate::plan::{Action, Goal, Impact, Plan};
+use crate::plan::{Action, Goal, Impact, Loss, Plan};
 use crate::secret::{Secret, SecretRef};
 use crate::shell::{Command, Output, Shell, Stream};
 use crate::tree::{self, Adapt, LoadError, Orb, Registry, Source};
@@ -41,10 +42,12 @@ struct ProviderSpec {
     budget: Budget,
     token: Option<SecretRef>,
     template: Option<At<String>>,
+    settle: Option<crate::span::Span>,
+    retry: Option<jiff::Timestamp>,
 }
 
 #[derive(Clone)]
-struct FakeProvider(Inventory, Budget);
+struct FakeProvider(Inventory, Rollout);
 
 fn adapt_provider(node: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
     let spec: ProviderSpec = node.spec()?;
@@ -62,18 +65,20 @@ fn adapt_provider(node: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
         node_network: None,
         wishes: wishes.clone(),
         flags: Flags::default(),
-        requests: Requests::default(),
+        requests: Requests { retry_after: Times(spec.retry.into_iter().collect()), ..Requests::default() },
         power: Power::On,
         disposable: false,
     };
     let machines = spec.machines.iter().map(machine).map(Arc::new).collect();
-    Some(Arc::new(FakeProvider(Inventory { machines, ..Inventory::default() }, spec.budget)))
+    let settle_time = spec.settle.map(|span| span.0);
+    let rollout = Rollout { max_unavailable: spec.budget, settle_time, ..Rollout::default() };
+    Some(Arc::new(FakeProvider(Inventory { machines, ..Inventory::default() }, rollout)))
 }
 
 #[async_trait]
 impl Provider for FakeProvider {
     fn offer(&self) -> Offer {
-        let pool = PoolOffer { size: None, rollout: Rollout { max_unavailable: self.1, ..Rollout::default() } };
+        let pool = PoolOffer { size: None, rollout: self.1.clone() };
         Offer { pools: [(name("all"), pool)].into(), ..Offer::default() }
     }
 
@@ -136,7 +141,7 @@ impl ClusterView for FakeCluster {
     fn plan(&self, input: &ClusterInput<'_>) -> ClusterPlan {
         let pools = (input.goal == Goal::Present).then(|| (self.0.clone(), PoolNeed::default()));
         ClusterPlan {
-            needs: Needs { pools: pools.into_iter().collect(), ..Needs::default() },
+            needs: Some(Needs { pools: pools.into_iter().collect(), ..Needs::default() }),
             ..ClusterPlan::default()
         }
     }
@@ -146,6 +151,12 @@ impl ClusterView for FakeCluster {
 pub struct FakeMachine {
     pub mark: Option<Mark>,
     pub setting: String,
+    /// What Orbiter last wrote. Another `setting` is drift.
+    pub written: String,
+    /// The id of the last attempt, and the setting from before it.
+    pub saved: Option<(String, String)>,
+    /// Every setting that a step has given it.
+    pub history: Vec<String>,
     pub changed_at: Option<Instant>,
     pub probe_takes: Duration,
     pub is_dead: bool,
@@ -154,8 +165,8 @@ pub struct FakeMachine {
     pub probes: usize,
 }
 
-/// A change of the setting takes a second. The setting `bad` takes a machine down, `worse` also fails the step,
-/// and `stuck` cannot be written.
+/// A change of the setting takes a second. The setting `bad` takes a machine down, `worse` also fails the step, `slow`
+/// takes it down after 5 s and `slower` after 15 s. `stuck` cannot be written, and `precious` would lose a disk.
 #[derive(Clone, Default)]
 pub struct FakeHosts(Arc<Mutex<BTreeMap<Name, FakeMachine>>>);
 
@@ -168,7 +179,7 @@ impl FakeHosts {
 #[async_trait]
 impl Shell for FakeHosts {
     async fn exec(&self, _: Command) -> anyhow::Result<Output> {
-        bail!("the fake has no shell")
+        Ok(Output { status: 0, stdout: Vec::new(), stderr: Vec::new() })
     }
 
     async fn open_tcp(&self, _: &str, _: u16) -> anyhow::Result<Box<dyn Stream>> {
@@ -211,33 +222,65 @@ impl HostView for (FakeHosts, FakeMachine) {
         let machine = input.host.name().clone();
         let wanted = input.wishes.get(input.node).map_or(&seen.setting, |wishes| &wishes.sysctl["setting"]).clone();
         let mark = || Mark { owner: input.env.owner.clone(), machine: MachineId::random() };
-        let mut plan = Plan::default();
+        let (mut plan, trials) = (Plan::default(), &input.env.memory.trials);
+        let change = disruption::Change::new("the setting", &wanted).replacing(&seen.written);
+        let is_new = input.goal == Goal::Present && seen.mark.is_some() && seen.written != wanted;
+        if is_new {
+            plan.lacks(input.node, &machine, change.clone());
+        }
+        let wanted = if trials.has_failed(&change) { seen.written.clone() } else { wanted };
+        let undo = seen.saved.clone().filter(|(attempt, _)| trials.undo_due(&machine) == Some(attempt));
         if (input.goal == Goal::Present) != seen.mark.is_some() {
             let mark = (input.goal == Goal::Present).then(mark);
             plan.step(input.node, input.host.name(), [Action::safe("mark")], |_| async move {
-                hosts.with(machine.as_str(), |machine| (machine.mark, machine.setting) = (mark, wanted));
+                hosts.with(machine.as_str(), |it| (it.mark, it.written, it.setting) = (mark, wanted.clone(), wanted));
+                Ok(())
+            });
+        } else if let Some((_, old)) = undo {
+            let action = Action::safe("undo").disrupting(Disruption::Undo);
+            plan.step(input.node, input.host.name(), [action], |_| async move {
+                hosts.with(machine.as_str(), |it| (it.saved, it.written, it.setting) = (None, old.clone(), old));
                 Ok(())
             });
         } else if input.goal == Goal::Present && seen.setting != wanted {
-            plan.step(input.node, input.host.name(), [Action::new(Impact::Disruptive, "set")], |_| async move {
+            let id = seen.mark.iter().map(|mark| mark.machine.to_string()).collect();
+            let loss = (wanted == "precious").then(|| Loss { name: format!("disk {machine}"), id });
+            let action = Action::new(Impact::Disruptive, "set").carrying((seen.written != wanted).then_some(change));
+            plan.step(input.node, input.host.name(), [action.losing(loss)], |context| async move {
                 sleep(Duration::from_secs(1)).await;
                 ensure!(wanted != "stuck", "disk full");
                 let is_noticed = wanted == "worse";
-                hosts.with(machine.as_str(), |machine| {
-                    machine.changed_at = Some(Instant::now());
-                    machine.setting = if machine.reverts { machine.setting.clone() } else { wanted };
+                hosts.with(machine.as_str(), |it| {
+                    let attempt = context.attempt().filter(|id| it.saved.as_ref().is_none_or(|(saved, _)| saved != id));
+                    if let Some(attempt) = attempt {
+                        it.saved = Some((attempt.to_owned(), it.written.clone()));
+                    }
+                    it.changed_at = Some(Instant::now());
+                    it.history.push(wanted.clone());
+                    if !it.reverts {
+                        (it.written, it.setting) = (wanted.clone(), wanted);
+                    }
                 });
-                ensure!(!is_noticed, "the check fails");
+                ensure!(!is_noticed, ChangeFailed { cause: "the service does not start".to_owned(), log: None });
                 Ok(())
             });
         }
-        HostPlan {
-            plan,
-            problems: Vec::from_iter(["bad", "worse"].contains(&&*seen.setting).then(|| {
-                crate::disruption::Problem::new(crate::disruption::Severity::Failing, "check", "the check fails")
-            })),
-        }
+        let has_run_for = |seconds| seen.changed_at.is_some_and(|at| at.elapsed() >= Duration::from_secs(seconds));
+        let is_down = match seen.setting.as_str() {
+            "bad" | "worse" => true,
+            "slow" => has_run_for(5),
+            "slower" => has_run_for(15),
+            _ => false,
+        };
+        let problem = is_down.then(|| Problem::new(Severity::Failing, "check", "the check fails").with_log("cat log"));
+        HostPlan { plan, problems: problem.into_iter().collect() }
     }
+}
+
+/// Follows tokio's clock, which tests pause.
+pub fn clock() -> impl Fn() -> jiff::Timestamp + Send + Sync {
+    let (start, began) = (jiff::Timestamp::now(), Instant::now());
+    move || start + began.elapsed()
 }
 
 #[async_trait]
@@ -263,7 +306,7 @@ pub struct FakeStore {
     writer: &'static str,
     branch: Arc<Mutex<Branch>>,
     seen: Mutex<(Arc<Memory>, usize)>,
-    pub lose_lease: Notify,
+    pub has_lost_lease: watch::Sender<bool>,
 }
 
 impl FakeStore {
@@ -282,7 +325,7 @@ impl FakeStore {
             let branch = branch.lock();
             (Arc::new(branch.memory.clone()), branch.commits.len())
         };
-        Arc::new(Self { writer, branch, seen: Mutex::new(seen), lose_lease: Notify::new() })
+        Arc::new(Self { writer, branch, seen: Mutex::new(seen), has_lost_lease: watch::Sender::new(false) })
     }
 
     pub fn branch(&self) -> MutexGuard<'_, Branch> {
@@ -338,7 +381,7 @@ impl Store for FakeStore {
     }
 
     async fn lease_lost(&self) -> String {
-        self.lose_lease.notified().await;
+        let _ = self.has_lost_lease.subscribe().wait_for(|is_lost| *is_lost).await;
         "another writer took it".to_owned()
     }
 }

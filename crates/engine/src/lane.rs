@@ -2,8 +2,10 @@
 
 use tokio::time::Instant;
 
+use crate::disruption::Disruption;
+use crate::disruption::trial::StepOutcome;
 use crate::names::{Name, NodePath};
-use crate::plan::{Impact, Remark, Target};
+use crate::plan::{Remark, Target};
 use crate::report::StepLine;
 
 /// Counts the lanes that have ended, which orders them against queries without a clock.
@@ -47,7 +49,11 @@ pub struct Lane {
     pub ended: Tick,
     /// The step under way.
     pub running: Option<Vec<StepLine>>,
+    /// The most that a step of its present or last run disrupts.
+    pub disrupts: Disruption,
     pub failure: Option<Failure>,
+    /// What its last run found out about the attempt with this id.
+    pub outcome: Option<(String, StepOutcome)>,
 }
 
 impl Lane {
@@ -59,7 +65,7 @@ impl Lane {
 #[derive(Clone)]
 pub struct Failure {
     pub remark: Remark,
-    pub impact: Impact,
+    pub disrupts: Disruption,
     pub attempts: u32,
     pub retry_at: Instant,
     /// Whether `retry_at` had come when the lanes were read.

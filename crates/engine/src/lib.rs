@@ -7,7 +7,6 @@ pub mod egress;
 #[cfg(test)]
 mod fake;
 pub mod files;
-pub mod gate;
 mod guard;
 mod job;
 pub mod kind;

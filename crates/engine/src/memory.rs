@@ -88,6 +88,9 @@ pub struct Ledger {
     pub clusters: BTreeMap<Name, BTreeSet<PoolRef>>,
     /// Listed machines only: a provider finds those that it made by their tags.
     pub machines: BTreeMap<MachineId, KnownMachine>,
+    /// By external cluster, what tells it from any other.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub identities: BTreeMap<Name, String>,
     /// For each entry of `discard`, the id of the thing that it consented to. It covers no later thing of that name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub discarded: BTreeMap<String, String>,

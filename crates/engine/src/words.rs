@@ -5,6 +5,13 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// The first few of them, and how many more there are.
+pub fn list(items: &[impl ToString]) -> String {
+    const SHOWN: usize = 5;
+    let shown = items.iter().take(SHOWN).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+}
+
 /// Aligned columns: a line per row, with no newline at the end.
 pub fn table<const N: usize>(indent: &str, rows: &[[String; N]]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();

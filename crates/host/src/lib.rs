@@ -62,10 +62,6 @@ impl Hosts for SshHosts {
         self.remote(env, machine)
     }
 
-    fn fence(&self, lease_number: u64) {
-        self.network.fence(lease_number);
-    }
-
     fn retain(&self, machines: &BTreeSet<Name>) {
         let mut remotes = self.remotes.lock();
         for (_, gone) in remotes.extract_if(.., |name, _| !machines.contains(name)) {

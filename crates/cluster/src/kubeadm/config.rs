@@ -25,6 +25,7 @@ pub const API_PORT: u16 = 6443;
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub const POOL_LABEL: &str = "orbiter/pool";
 
+#[derive(Clone)]
 pub struct Config {
     pub path: NodePath,
     pub adopt: bool,
@@ -43,15 +44,19 @@ pub struct Config {
     pub containerd: Settings,
     /// By path.
     pub registry_files: BTreeMap<String, FileWish>,
+    /// containerd's settings name the folder of those files.
+    pub has_registries: bool,
     pub egress: Egress,
     /// The whole networks that its providers name.
     pub networks: Vec<IpNet>,
     pub replace_unhealthy_after: Option<Duration>,
     pub drain_timeout: Duration,
+    pub retry_after: Option<jiff::Timestamp>,
     pub artifacts: Artifacts,
     pub backup: Option<Arc<Policy>>,
 }
 
+#[derive(Clone)]
 pub struct Pool {
     pub reference: PoolRef,
     pub role: Role,
@@ -64,6 +69,7 @@ pub struct Pool {
     pub taints: Vec<Taint>,
 }
 
+#[derive(Clone)]
 pub enum ApiEndpoint {
     /// Its address may be known only once the provider has made it.
     Provided(Name),
@@ -117,11 +123,13 @@ impl Config {
             kubelet: spec.kubelet.value,
             kube_proxy: kube_proxy.value,
             containerd: spec.containerd.value,
+            has_registries: !registry_files.is_empty(),
             registry_files,
             egress: adapt.egress().clone(),
             networks: networks.into_iter().filter(|it| it.prefix_len() < it.max_prefix_len()).collect(),
             replace_unhealthy_after: spec.replace_unhealthy_after.map(|span| span.0),
             drain_timeout: spec.drain_timeout.map_or(Duration::from_mins(5), |span| span.0),
+            retry_after: spec.retry_after,
             artifacts,
             backup,
         })

@@ -5,7 +5,7 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Api, DeleteParams};
 use orbiter_engine::kind::ClusterPlan;
-use orbiter_engine::model::{ApiAccess, Health};
+use orbiter_engine::model::ApiAccess;
 use orbiter_engine::plan::{Action, Outlook, Reason, StepContext, Target};
 use serde_json::json;
 
@@ -92,7 +92,7 @@ pub fn decide(world: &World, is_wanted: bool) -> Result<Vec<(Target, Move)>, (Ta
     Ok(next.map(|machine| ((&machine.name).into(), Move::Unclaim)).collect())
 }
 
-/// It names no pool, so its pools are frozen, and the gate lets nothing take a node down.
+/// It states no needs, so its pools are frozen. Its nodes are unknown, so nothing may take one down.
 pub fn plan(seen: Observer<'_>, answer: Option<&(ApiAccess, Reading)>, world: &World) -> anyhow::Result<ClusterPlan> {
     let (path, mut planned) = (&seen.config.path, ClusterPlan::default());
     let (plan, decided) = (&mut planned.plan, decide(world, seen.config.detach));
@@ -100,7 +100,7 @@ pub fn plan(seen: Observer<'_>, answer: Option<&(ApiAccess, Reading)>, world: &W
         plan.notice(path, Target::whole(), "is detached; remove it from the tree");
         return Ok(planned);
     }
-    planned.standing.nodes = world.machines.iter().map(|it| (it.name.clone(), Health::Unknown)).collect();
+    planned.status = world.unknown_status();
     for (target, next) in decided.map_err(|(target, reason)| plan.wait(path, target, &reason)).unwrap_or_default() {
         let (steps, cluster) = (Steps { seen, answer, target: &target }, path.clone());
         let (target, safe) = (target.clone(), |text: &str| [Action::safe(text)]);

@@ -5,6 +5,7 @@
 pub mod adopt;
 mod backup;
 mod birth;
+mod changes;
 mod checks;
 mod config;
 mod corefile;
@@ -12,6 +13,7 @@ mod detach;
 mod dns;
 mod ensure;
 mod key_file;
+mod mode;
 mod observe;
 mod other_firewalls;
 mod pki;
@@ -40,6 +42,7 @@ use orbiter_artifacts::{Artifacts, Version};
 use orbiter_engine::kind::{Backups, Cluster, ClusterView, Env, SecretRequest};
 use orbiter_engine::model::{ApiAccess, Fleet, Health, Host, Power, Survey};
 use orbiter_engine::names::PoolRef;
+use orbiter_engine::plan::Goal;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::tree::Adapt;
 use parking_lot::Mutex;
@@ -50,27 +53,34 @@ use self::config::Config;
 use self::observe::Observer;
 use self::pki::Keys;
 use self::view::View;
+use self::world::LocalData;
 
 /// kubeadm binds this group to cluster-admin. Unlike `system:masters`, it can be unbound.
 const ADMINS: &str = "kubeadm:cluster-admins";
 const OWN_LIFETIME: Duration = Duration::from_hours(24);
 
 pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Cluster>> {
-    let shared = Shared { config: Config::adapt(adapt)?, issued: Mutex::default() };
-    Some(Arc::new(KubernetesCluster(Arc::new(shared), None)))
+    let shared = Shared { config: Config::adapt(adapt)?, issued: Mutex::default(), local_data: Mutex::default() };
+    Some(Arc::new(KubernetesCluster { shared: Arc::new(shared), command: None }))
 }
 
 /// Where the cluster's binaries and images come from, and its version. `None` for a cluster of another kind.
 pub fn artifacts(cluster: &dyn Cluster) -> Option<(&Artifacts, Version)> {
-    let config = &(cluster as &dyn Any).downcast_ref::<KubernetesCluster>()?.0.config;
+    let config = &(cluster as &dyn Any).downcast_ref::<KubernetesCluster>()?.shared.config;
     Some((&config.artifacts, config.version))
 }
 
-struct KubernetesCluster(Arc<Shared>, Option<backup::Errand>);
+struct KubernetesCluster {
+    shared: Arc<Shared>,
+    /// Set by `orbiter backup` and `orbiter restore`.
+    command: Option<backup::Errand>,
+}
 
 struct Shared {
     config: Config,
     issued: Mutex<Option<Issued>>,
+    /// With when it was read.
+    local_data: Mutex<Option<(Timestamp, LocalData)>>,
 }
 
 /// Orbiter's own kubeconfig. It is kept, so that the client's connections are.
@@ -95,6 +105,30 @@ impl Shared {
         Ok(kubeconfig)
     }
 
+    /// Reads what only an upgrade or a drain needs, so that a converged round does not pay for it.
+    async fn read_for_what_is_to_come(&self, seen: &Observer<'_>, view: &mut View) -> anyhow::Result<()> {
+        // A drain evicts no pod without a controller that the plan has not seen, so the list may be this old.
+        const FRESH_FOR: Duration = Duration::from_secs(5);
+        if view.answer.is_err() {
+            return Ok(());
+        }
+        let (world, now) = (view.world(seen), seen.env.now);
+        let Ok((access, reading)) = &mut view.answer else { return Ok(()) };
+        if plan::decide(&self.config, &world, Goal::Present).needs_local_data {
+            let kept =
+                self.local_data.lock().clone().filter(|(at, _)| now.duration_since(*at).unsigned_abs() < FRESH_FOR);
+            let read = match kept {
+                Some(kept) => Some(kept),
+                None => {
+                    observe::local_data::read(orbiter_kube::connect(access)?.client()).await.ok().map(|it| (now, it))
+                }
+            };
+            reading.api.local_data = read.as_ref().map(|(_, data)| data.clone());
+            *self.local_data.lock() = read;
+        }
+        Ok(())
+    }
+
     /// Or why the API is not worth asking.
     fn access(&self, seen: &Observer<'_>) -> anyhow::Result<Result<ApiAccess, String>> {
         let (Some(keys), Some(birth)) = (seen.keys, seen.birth.filter(|birth| birth.complete)) else {
@@ -117,16 +151,16 @@ impl Shared {
 #[async_trait]
 impl Cluster for KubernetesCluster {
     fn pools(&self) -> BTreeSet<PoolRef> {
-        self.0.config.pools.iter().map(|pool| pool.reference.clone()).collect()
+        self.shared.config.pools.iter().map(|pool| pool.reference.clone()).collect()
     }
 
     fn addresses(&self) -> Vec<String> {
-        self.0.config.addresses()
+        self.shared.config.addresses()
     }
 
     fn survey(&self) -> Survey {
         const PROBE: &str = concat!(include_str!("scripts/egress.sh"), include_str!("scripts/probe.sh"));
-        let (config, probe) = (&self.0.config, (probe::SCRIPT_NAME.to_owned(), PROBE.to_owned()));
+        let (config, probe) = (&self.shared.config, (probe::SCRIPT_NAME.to_owned(), PROBE.to_owned()));
         Survey {
             scripts: [probe].into_iter().chain(config.adopt.then(adopt::script)).collect(),
             ..wishes::survey(config)
@@ -135,23 +169,29 @@ impl Cluster for KubernetesCluster {
 
     fn configure(&self) -> Vec<SecretRequest> {
         // A restore may bring the CAs, and an adopted cluster has its own.
-        if self.1.is_some() || self.0.config.adopt || self.0.config.detach { Vec::new() } else { pki::requests() }
+        if self.command.is_some() || self.shared.config.adopt || self.shared.config.detach {
+            Vec::new()
+        } else {
+            pki::requests()
+        }
     }
 
     async fn query(&self, env: &Env, fleet: &Fleet) -> anyhow::Result<Arc<dyn ClusterView>> {
-        let config = &self.0.config;
+        let config = &self.shared.config;
         let (keys, birth) = (Keys::stored(&env.memory, &config.path)?, Birth::recorded(&env.memory, &config.path)?);
         let seen = Observer { config, env, fleet, keys: keys.as_ref(), birth: birth.as_ref() };
-        let backups = backup::View::query(&seen, self.1.as_ref()).await;
+        let backups = backup::View::query(&seen, self.command.as_ref()).await;
         let takeover = adopt::View::query(&seen).await;
-        let answer = match backup::distrust(&seen, self.1.as_ref()).map_or(self.0.access(&seen)?, Err) {
+        let answer = match backup::distrust(&seen, self.command.as_ref()).map_or(self.shared.access(&seen)?, Err) {
             Err(why) => Err(why),
             Ok(access) => match observe::api::read(orbiter_kube::connect(&access)?.client(), config.version).await {
                 Ok(reading) => Ok((access, reading)),
                 Err(error) => Err(orbiter_kube::explain(error).to_string()),
             },
         };
-        Ok(Arc::new(View { shared: self.0.clone(), answer, backups, takeover }))
+        let mut view = View { shared: self.shared.clone(), answer, backups, takeover, missing_version: None };
+        self.shared.read_for_what_is_to_come(&seen, &mut view).await?;
+        Ok(Arc::new(view))
     }
 
     fn backups(&self) -> Option<&dyn Backups> {
@@ -159,7 +199,7 @@ impl Cluster for KubernetesCluster {
     }
 
     fn kubeconfig(&self, env: &Env, _: &Fleet, lifetime: Duration) -> anyhow::Result<Secret> {
-        let path = &self.0.config.path;
+        let path = &self.shared.config.path;
         let birth = Birth::recorded(&env.memory, path)?.filter(|birth| birth.complete);
         let made = Keys::stored(&env.memory, path)?.zip(birth);
         let (keys, birth) = made.with_context(|| format!("{path} is not made yet; run `orbiter takeoff`"))?;

@@ -187,6 +187,23 @@ impl<'a> Probe<'a> {
         healths.filter(|(_, health)| *health != Health::Healthy).max_by_key(|(_, health)| *health)
     }
 
+    /// Whether a container of the program has been restarted three times since Orbiter last restarted the node. One
+    /// or two restarts are normal while etcd starts.
+    pub fn is_crash_looping(&self, program: &str) -> bool {
+        let restarts = |key: &str| {
+            let logs = self.lines(key).iter().filter_map(|path| path.strip_suffix(".log")?.rsplit_once('/'));
+            let own = logs.filter(|(folder, _)| folder.rsplit('/').next() == Some(program));
+            let mut counts: Vec<(&str, u32)> =
+                own.filter_map(|(folder, count)| Some((folder, count.parse().ok()?))).collect();
+            counts.sort_unstable();
+            BTreeMap::from_iter(counts)
+        };
+        let before = restarts(&format!("{STATE}/logs-before"));
+        let has_three_more =
+            |(folder, count): (&str, u32)| before.get(folder).map_or(3, |old| old.saturating_add(4)) <= count;
+        restarts("log").into_iter().any(has_three_more)
+    }
+
     pub fn etcd_members(&self) -> Option<Vec<EtcdMember>> {
         etcd_members(self.first("etcd")?.as_bytes())
     }

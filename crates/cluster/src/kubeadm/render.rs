@@ -7,6 +7,7 @@ use orbiter_engine::shell::quote;
 use serde_json::{Value, json};
 
 use super::birth::Birth;
+use super::changes::Part;
 use super::config::Config;
 use super::probe::{Probe, architecture};
 use super::ranges::{Ranges, bracketed};
@@ -64,6 +65,17 @@ impl<'a> Renderer<'a> {
         )
     }
 
+    /// The files that the part's settings decide on a member in this role.
+    pub fn files_of(&self, part: Part, role: Role) -> Vec<File> {
+        let [containerd, kubelet, unit] = self.node_files();
+        match part {
+            Part::Containerd => vec![containerd],
+            Part::Kubelet => vec![kubelet, unit],
+            Part::Kubeadm if role == Role::ControlPlane => vec![self.control_plane()],
+            Part::Kubeadm | Part::KubeProxy | Part::Egress => Vec::new(),
+        }
+    }
+
     pub fn node_files(&self) -> [File; 3] {
         let unit = include_str!("files/kubelet.service").to_owned();
         [
@@ -83,7 +95,7 @@ impl<'a> Renderer<'a> {
             "cni": {"bin_dir": plugins},
             "containerd": {"runtimes": {"runc": {"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": true}}}},
         });
-        if !self.config.registry_files.is_empty() {
+        if self.config.has_registries {
             cri["registry"] = json!({"config_path": registries::FOLDER});
         }
         if self.user_namespace {
@@ -161,6 +173,11 @@ impl<'a> Renderer<'a> {
     /// What kubeadm keeps in the cluster.
     pub fn published(&self) -> String {
         documents(&[self.cluster(false), self.kube_proxy()])
+    }
+
+    /// Whether kube-proxy's part of an earlier [`Self::published`] is another.
+    pub fn kube_proxy_differs(&self, published: &str) -> bool {
+        !published.ends_with(&format!("---\n{}", yaml(&self.kube_proxy())))
     }
 
     /// For `kubeadm init` and each of its phases.

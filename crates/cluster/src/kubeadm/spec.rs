@@ -52,6 +52,9 @@ pub struct Spec {
     pub replace_unhealthy_after: Option<Span>,
     /// How long a drain may take before it is undone. Default: 5m.
     pub drain_timeout: Option<Span>,
+    /// Tries the changes of this spec that have failed once more, after this time.
+    #[schemars(with = "Option<String>")]
+    pub retry_after: Option<jiff::Timestamp>,
     /// When and where to back etcd and the CAs up. Default: nowhere.
     pub backup: Option<At<super::backup::BackupSpec>>,
     /// Where programs and images come from.

@@ -54,10 +54,13 @@ pub fn of(seen: &Observer<'_>, world: &World, machine: &Machine, host: &Host) ->
     let drop_in = format!("[Service]\nEnvironmentFile=-{PROXY_FILE}\nEnvironment=SSL_CERT_FILE={CAS_FILE}\n");
     let drop_in = (proxy.is_some() || config.egress.cas().is_some()).then(|| (DROP_IN, plain(&drop_in)));
     let files = kernel.chain(drop_in).chain(proxy.map(|file| (PROXY_FILE, file)));
+    // containerd reads these at each pull, so a wrong mirror takes effect with no restart.
+    let registries =
+        config.registry_files.clone().into_iter().map(|(path, file)| (path, FileWish { needs_trial: true, ..file }));
     let has_ipv6 = world.birth.as_ref().map_or(config.pod_cidr, |birth| birth.fixed.pod_cidr).has_ipv6();
     Wishes {
         packages: PACKAGES.map(|package| (package.to_owned(), None)).into(),
-        files: files.map(|(path, wish)| (path.to_owned(), wish)).chain(config.registry_files.clone()).collect(),
+        files: files.map(|(path, wish)| (path.to_owned(), wish)).chain(registries).collect(),
         sysctl: FORWARDING[..=usize::from(has_ipv6)].iter().map(|key| ((*key).to_owned(), "1".to_owned())).collect(),
         ..Wishes::default()
     }

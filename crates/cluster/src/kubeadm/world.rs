@@ -6,10 +6,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use orbiter_artifacts::{Role, Version};
-use orbiter_engine::model::Health;
+use orbiter_engine::disruption::NodeState;
+use orbiter_engine::model::{ClusterStatus, Health};
 use orbiter_engine::names::{MachineId, Name, PoolRef};
 
 use super::birth::{Birth, Fixed};
+use super::changes::{Changes, Parts};
 use super::checks::Unfit;
 use super::pki::Validity;
 
@@ -28,6 +30,9 @@ pub struct World {
     pub machines: Vec<Machine>,
     /// Or why it does not answer.
     pub api: Result<Api, String>,
+    pub changes: Changes,
+    /// Why the spec's version, or one on the way to it, cannot be had.
+    pub missing_version: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -86,8 +91,12 @@ pub struct Install {
     pub version: Option<Version>,
     /// A change was begun and not ended.
     pub unfinished: bool,
-    pub node_settings_differ: bool,
-    pub control_settings_differ: bool,
+    /// The parts in which it differs from the spec.
+    pub differs: Parts,
+    /// Of those, the parts that have a last good value, and in which it differs from that too.
+    pub differs_from_last_good: Parts,
+    /// The id of the attempt whose earlier state it has kept.
+    pub saved_attempt: Option<String>,
     /// Files that it should have, and can get back without a restart.
     pub missing: Vec<String>,
     /// containerd or the kubelet.
@@ -100,6 +109,8 @@ pub struct Install {
     pub kubelet_certificate: Option<Validity>,
     /// The first of the kubelet and the static pods that is not healthy, as seen on the machine itself.
     pub ailing: Option<(&'static str, Health)>,
+    /// That program has crashed several times since Orbiter last restarted the node.
+    pub is_crash_looping: bool,
     pub serves_api: bool,
     pub etcd: Health,
     /// As its etcd lists them, if that is healthy.
@@ -136,13 +147,52 @@ pub struct Api {
     pub stuck_budgets: BTreeMap<String, String>,
     /// Objects that are written through an API which the spec's version no longer has.
     pub removed_apis: Vec<RemovedApi>,
+    /// It is read only while a drain or a removal is to come.
+    pub local_data: Option<LocalData>,
+}
+
+/// What ties pods and data to nodes.
+#[derive(Clone, Debug, Default)]
+pub struct LocalData {
+    pub pods: Vec<TiedPod>,
+    pub claims: Vec<LocalClaim>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TiedPod {
+    /// With its namespace.
+    pub name: String,
+    pub uid: String,
+    pub node: String,
+    pub tie: Tie,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tie {
+    NoController,
+    NodeSelector,
+    LocalVolume,
+    HostPath,
+    EmptyDir,
+}
+
+/// A claim whose volume lies on a node's own disk.
+#[derive(Clone, Debug)]
+pub struct LocalClaim {
+    /// With its namespace.
+    pub name: String,
+    pub uid: String,
+    pub node: String,
 }
 
 /// What those who join are set up from.
 #[derive(Clone, Copy, Debug)]
 pub struct Published {
     pub version: Version,
+    /// From the spec, with its failed parts at their last good values.
     pub settings_differ: bool,
+    /// From the spec as it is.
+    pub kube_proxy_differs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -174,6 +224,8 @@ pub struct Node {
     pub boot_id: String,
     /// Since when, and the kubelet's words.
     pub not_ready: Option<(Timestamp, String)>,
+    /// The conditions other than `Ready` that hold, such as `DiskPressure`.
+    pub pressures: Vec<String>,
     pub labels: BTreeMap<String, String>,
     /// Values by key and effect.
     pub taints: BTreeMap<(String, String), String>,
@@ -200,6 +252,14 @@ pub enum Absence {
     Drained,
     /// Out of etcd too: the provider may delete the machine.
     Released,
+}
+
+impl World {
+    /// For a mode that does not look at who is a member: every machine may be one, in any state.
+    pub fn unknown_status(&self) -> ClusterStatus {
+        let nodes = self.machines.iter().map(|machine| (machine.name.clone(), NodeState::with_health(Health::Unknown)));
+        ClusterStatus { nodes: nodes.collect(), ..ClusterStatus::default() }
+    }
 }
 
 impl Machine {
@@ -233,6 +293,32 @@ impl Machine {
 }
 
 impl Install {
+    /// A member that has just joined, and whose programs have not been looked at.
+    #[cfg(test)]
+    pub fn of(member: Member, version: Version) -> Self {
+        Self {
+            member,
+            phase: Phase::Joined,
+            version: Some(version),
+            unfinished: false,
+            differs: Parts::new(),
+            differs_from_last_good: Parts::new(),
+            saved_attempt: None,
+            missing: Vec::new(),
+            stopped: false,
+            lost_etcd_data: false,
+            settled: true,
+            certificates: BTreeMap::new(),
+            kubelet_certificate: None,
+            ailing: None,
+            is_crash_looping: false,
+            serves_api: false,
+            etcd: Health::Down,
+            etcd_members: None,
+            routes: None,
+        }
+    }
+
     pub fn is_control_plane(&self) -> bool {
         self.member.role == Role::ControlPlane
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Backups, Env};
-use crate::model::{ApiAccess, Fleet, Needs, Standing, Survey};
+use crate::model::{ApiAccess, ClusterStatus, Fleet, Needs, Survey};
 use crate::names::PoolRef;
 use crate::plan::{Goal, Plan};
 use crate::secret::Secret;
@@ -70,6 +70,9 @@ pub struct ClusterInput<'a> {
 #[derive(Default)]
 pub struct ClusterPlan {
     pub plan: Plan,
-    pub needs: Needs,
-    pub standing: Standing,
+    /// `None` if the cluster cannot say, as while it is being detached. Its pools and its hosts then stay as they are.
+    pub needs: Option<Needs>,
+    pub status: ClusterStatus,
+    /// For a cluster that Orbiter did not make, what tells it from any other. It is kept in `Ledger::identities`.
+    pub identity: Option<String>,
 }

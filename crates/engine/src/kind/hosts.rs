@@ -17,9 +17,6 @@ pub trait Hosts: Send + Sync {
     /// Does no I/O. The same machine with the same access gets the same connection.
     fn shell(&self, env: &Env, machine: &Machine) -> Arc<dyn Shell>;
 
-    /// Sets the number of the lease under which commands run from now on. A host refuses a change under an older one.
-    fn fence(&self, _lease_number: u64) {}
-
     /// Closes the connections of all other machines.
     fn retain(&self, machines: &BTreeSet<Name>);
 

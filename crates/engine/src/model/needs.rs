@@ -1,11 +1,11 @@
-//! What kinds ask of providers and hosts, and what clusters tell the gate.
+//! What kinds ask of providers and hosts, and what clusters tell admission.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 
 use super::{Endpoint, Wishes};
-use crate::disruption::{Problem, Severity};
+use crate::disruption::{NodeState, Problem, Quorum, Severity};
 use crate::names::{Name, PoolRef};
 
 /// One node's needs.
@@ -70,7 +70,7 @@ pub enum Health {
     Healthy,
     /// Counts against a budget, and must not be taken for broken.
     Unknown,
-    /// Known to be out of service, be it broken or drained. It counts against a budget, and may always be worked on.
+    /// Known to be out of service. It counts against a budget, and gets repairs at any hour.
     Down,
 }
 
@@ -86,9 +86,10 @@ impl Health {
 
 /// How a cluster's machines are doing.
 #[derive(Clone, Debug, Default)]
-pub struct Standing {
-    /// Members of the cluster, as Kubernetes nodes. Spares and blank machines are left out.
-    pub nodes: BTreeMap<Name, Health>,
-    /// The voting etcd members, by machine name where one is known and by member name otherwise.
-    pub quorum: BTreeMap<String, Health>,
+pub struct ClusterStatus {
+    /// The members of the cluster. Spares and blank machines are left out.
+    pub nodes: BTreeMap<Name, NodeState>,
+    /// The control planes, and the machines that are joining or leaving them.
+    pub control_planes: BTreeSet<Name>,
+    pub quorum: Quorum,
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use super::{Outlook, Reason};
 use crate::disruption::{Change, Disruption};
+use crate::names::NodePath;
 use crate::report::Impact;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub struct Action {
     pub changes: Vec<Change>,
     /// What no revert would bring back. The action is held until `discard` names each of them.
     pub losses: Vec<Loss>,
+    /// The losses belong to others, so `destroy` on the step's own node is no consent to them.
+    pub needs_discard: bool,
 }
 
 /// Data that an action would delete for good.
@@ -30,6 +34,22 @@ pub struct Loss {
     pub id: String,
 }
 
+/// Why a step with losses is blocked.
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum MissingConsent {
+    #[error("would lose data for good; to consent, add to {node}: discard: [{}]", .entries.join(", "))]
+    NoConsent { entries: Vec<String>, node: NodePath },
+    #[error("`discard` consented to an earlier {0}; to lose this one too, remove that entry, commit, and add it again")]
+    ConsentUsedUp(String),
+}
+
+impl Reason for MissingConsent {
+    fn outlook(&self) -> Outlook {
+        Outlook::Blocked
+    }
+}
+
 impl Action {
     /// A disruptive action restarts its machine and a destructive one removes it, unless [`Self::disrupting`] differs.
     pub fn new(impact: Impact, text: impl Into<String>) -> Self {
@@ -38,7 +58,15 @@ impl Action {
             Impact::Disruptive => Disruption::Restart,
             Impact::Destructive => Disruption::Remove,
         };
-        Self { text: text.into(), impact, diff: None, disrupts, changes: Vec::new(), losses: Vec::new() }
+        Self {
+            text: text.into(),
+            impact,
+            diff: None,
+            disrupts,
+            changes: Vec::new(),
+            losses: Vec::new(),
+            needs_discard: false,
+        }
     }
 
     pub fn safe(text: impl Into<String>) -> Self {

@@ -7,11 +7,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
-pub use self::action::{Action, Loss};
+pub use self::action::{Action, Loss, MissingConsent};
 pub use self::wait::{Outlook, Reason, Subject, Waiting};
-use crate::disruption::{Change, Disruption};
+use crate::disruption::trial::StepOutcome;
+use crate::disruption::{Change, Disruption, Problem};
 use crate::memory::{Memory, Store};
 use crate::names::{Name, NodePath};
 pub use crate::report::Impact;
@@ -73,6 +75,19 @@ pub struct Step {
 }
 
 impl Step {
+    pub fn new<F>(
+        node: &NodePath,
+        target: impl Into<Target>,
+        actions: impl IntoIterator<Item = Action>,
+        work: impl FnOnce(StepContext) -> F + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let work: Work = Box::new(|context| Box::pin(work(context)));
+        Self { node: node.clone(), target: target.into(), actions: actions.into_iter().collect(), note: None, work }
+    }
+
     pub fn impact(&self) -> Impact {
         self.actions.iter().map(|action| action.impact).max().unwrap_or(Impact::Safe)
     }
@@ -83,6 +98,10 @@ impl Step {
 
     pub fn changes(&self) -> impl Iterator<Item = &Change> {
         self.actions.iter().flat_map(|action| &action.changes)
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = &Loss> {
+        self.actions.iter().flat_map(|action| &action.losses)
     }
 
     /// The actions in one short phrase.
@@ -103,11 +122,12 @@ pub struct StepContext {
     progress: Arc<dyn Fn(String) + Send + Sync>,
     outdated: Option<watch::Receiver<()>>,
     attempt: Option<String>,
+    outcome: Arc<Mutex<Option<(String, StepOutcome)>>>,
 }
 
 impl StepContext {
     pub fn new(store: Arc<dyn Store>, progress: impl Fn(String) + Send + Sync + 'static) -> Self {
-        Self { store, progress: Arc::new(progress), outdated: None, attempt: None }
+        Self { store, progress: Arc::new(progress), outdated: None, attempt: None, outcome: Arc::default() }
     }
 
     pub fn for_attempt(self, attempt: Option<String>) -> Self {
@@ -118,6 +138,15 @@ impl StepContext {
     /// under that id, unless an earlier step has. It is `None` for a repair, and for a machine that is being set up.
     pub fn attempt(&self) -> Option<&str> {
         self.attempt.as_deref()
+    }
+
+    /// Leaves word for the next round, which alone changes the record of trials.
+    pub(crate) fn report(&self, attempt: String, outcome: StepOutcome) {
+        *self.outcome.lock() = Some((attempt, outcome));
+    }
+
+    pub(crate) fn take_outcome(&self) -> Option<(String, StepOutcome)> {
+        self.outcome.lock().take()
     }
 
     pub(crate) fn outdated_by(self, outdated: watch::Receiver<()>) -> Self {
@@ -174,6 +203,8 @@ pub struct Plan {
     pub expiries: Vec<(Remark, jiff::Timestamp)>,
     /// See [`Self::lacks`].
     pub pending: Vec<(NodePath, Name, Change)>,
+    /// See [`Self::problem`].
+    pub problems: Vec<(Name, Problem)>,
     /// See [`Self::last_good`].
     pub last_good: Vec<(NodePath, String, serde_json::Value)>,
 }
@@ -188,13 +219,7 @@ impl Plan {
     ) where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        self.steps.push(Step {
-            node: node.clone(),
-            target: target.into(),
-            actions: actions.into_iter().collect(),
-            note: None,
-            work: Box::new(|context| Box::pin(work(context))),
-        });
+        self.steps.push(Step::new(node, target, actions, work));
     }
 
     pub fn wait(&mut self, node: &NodePath, target: impl Into<Target>, reason: &impl Reason) {
@@ -205,6 +230,11 @@ impl Plan {
     /// or not a step carries the change, and also after it has failed. The engine forgets a change that no machine lacks.
     pub fn lacks(&mut self, node: &NodePath, machine: &Name, change: Change) {
         self.pending.push((node.clone(), machine.clone(), change));
+    }
+
+    /// Adds to what a change on the machine is judged by. The machine does not count as unavailable for it.
+    pub fn problem(&mut self, machine: &Name, problem: Problem) {
+        self.problems.push((machine.clone(), problem));
     }
 
     /// Says that all of the node's machines have this value, which holds no secret. Unless one of them is still being
@@ -233,6 +263,7 @@ impl Plan {
         self.summaries.extend(other.summaries);
         self.expiries.extend(other.expiries);
         self.pending.extend(other.pending);
+        self.problems.extend(other.problems);
         self.last_good.extend(other.last_good);
     }
 

@@ -2,182 +2,108 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::clusters::Clusters;
-use super::hosts::is_leaving;
 use super::{Intent, Observation, Wait};
-use crate::gate::{Gate, Member, Planner, Pool};
-use crate::job::Mode;
+use crate::disruption::{Admission, Availability, Disruption};
 use crate::lane::{Failure, Lane, LaneId};
-use crate::model::{Demand, Fleet, Health, Host, Power, Sight};
-use crate::names::{Name, NodePath, PoolRef};
-use crate::plan::{Goal, Impact, Outlook, Plan, Reason, Remark, Step, Target, Waiting};
+use crate::memory::Ledger;
+use crate::model::{Fleet, Host, Power, Sight};
+use crate::names::NodePath;
+use crate::plan::{Goal, Plan, Reason, Step, Target, Waiting};
 
 pub struct Admitted {
     pub plan: Plan,
+    /// Admitted, but behind another step of their machine. They are planned again once that has ended.
+    pub deferred: Vec<Step>,
     pub failures: Vec<Failure>,
     pub settled: Vec<LaneId>,
 }
 
-pub fn gate(
-    intent: &Intent<'_>,
-    fleet: &Fleet,
-    clusters: &Clusters,
-    demands: &BTreeMap<PoolRef, Demand>,
-    health: &BTreeMap<Name, Health>,
-    lanes: &BTreeMap<LaneId, Lane>,
-) -> Gate {
-    let mut gate = Gate::default();
-    let nodes: BTreeMap<_, _> = clusters.standings.values().flat_map(|standing| &standing.nodes).collect();
-    let all_clusters = || intent.orb().clusters.keys().chain(intent.orphaned_clusters());
-    let unknown: Vec<_> = all_clusters().filter(|name| !clusters.standings.contains_key(*name)).collect();
-    for (provider, entry) in &intent.orb().providers {
-        for (pool, offer) in entry.node.offer().pools {
-            let reference = PoolRef { provider: provider.clone(), pool };
-            let serving =
-                fleet.pool(&reference).unwrap_or_default().into_iter().filter(|host| !is_leaving(host, demands));
-            let members: BTreeMap<_, _> = serving
-                .map(|host| {
-                    let unseen = if matches!(host.sight, Sight::Unreachable) { Health::Down } else { Health::Unknown };
-                    // A failed batch stops the rest, even if it left its machines looking well.
-                    let has_failed = lanes.get(&LaneId::Machine(host.name().clone())).is_some_and(has_failed);
-                    let at_best = if has_failed { Health::Unknown } else { Health::Healthy };
-                    let member = Member {
-                        host: health.get(host.name()).copied().unwrap_or(unseen).max(at_best),
-                        node: nodes.get(host.name()).map_or(Health::Healthy, |health| **health),
-                        busy: host.busy || matches!(host.sight, Sight::Awaited),
-                        has_failed,
-                    };
-                    (host.name().clone(), member)
-                })
-                .collect();
-            let pool = Pool {
-                max_unavailable: offer.rollout.max_unavailable.of(members.len()),
-                window_is_open: offer.rollout.is_open(intent.env.now),
-                unknown_cluster: unknown
-                    .iter()
-                    .find(|name| intent.pools_of(name).contains(&reference))
-                    .map(|name| NodePath::cluster(name)),
-                members,
+/// Holds the steps of busy, failing and paused targets and those without consent, and offers the rest to admission.
+pub struct StepFilter<'a> {
+    pub intent: &'a Intent<'a>,
+    pub seen: &'a Observation,
+    pub fleet: &'a Fleet,
+    pub availability: &'a Availability,
+    pub lanes: &'a BTreeMap<LaneId, Lane>,
+    pub ledger: &'a Ledger,
+    /// Holds every step.
+    pub doubt: Option<&'a Wait>,
+}
+
+impl StepFilter<'_> {
+    pub fn admit(&self, admission: &mut Admission<'_>, mut plan: Plan) -> Admitted {
+        let (mut wanted, mut held, mut failures) = (BTreeSet::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut started, mut stopped, mut deferred) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+
+        for mut step in ranked(std::mem::take(&mut plan.steps), admission) {
+            let id = LaneId::of(&step.node, &step.target);
+            wanted.insert(id.clone());
+            if self.is_busy(&step.node, &id) {
+                continue;
+            }
+            if let Some(failure) = self.lanes.get(&id).and_then(|lane| lane.failure.as_ref()) {
+                failures.insert(id.clone(), failure.clone());
+                if !failure.is_due || !self.intent.job.mode.retries(failure) {
+                    continue;
+                }
+            }
+            let must_queue = stopped.contains(&id) || (started.contains(&id) && admission.needs_a_turn(&step));
+            let starts_now = !must_queue;
+            // What keeps the machine in service does not rest on a restart, which may wait for a window.
+            let may_overtake = |earlier: &Disruption| {
+                *earlier >= Disruption::Restart && (Disruption::Repair..=Disruption::Reload).contains(step.disrupts())
             };
-            gate.add_pool(reference, pool);
-        }
-    }
-    let staying = clusters.standings.iter().filter(|(name, _)| intent.goal(&NodePath::cluster(name)) == Goal::Present);
-    staying.for_each(|(_, standing)| gate.add_quorum(standing.quorum.clone()));
-    gate
-}
-
-pub fn admit(
-    intent: &Intent<'_>,
-    seen: &Observation,
-    fleet: &Fleet,
-    lanes: &BTreeMap<LaneId, Lane>,
-    gate: &mut Gate,
-    mut plan: Plan,
-    doubt: Option<&Wait>,
-) -> Admitted {
-    narrow_to_scope(intent, fleet, &mut plan);
-    narrow_to_errand(intent, &mut plan);
-    let doorman = Doorman { intent, seen, fleet, lanes };
-    let mut wanted = BTreeSet::new();
-    let mut held = BTreeSet::new();
-    let mut failures = BTreeMap::new();
-
-    for mut step in std::mem::take(&mut plan.steps) {
-        let id = LaneId::of(&step.node, &step.target);
-        wanted.insert(id.clone());
-        if doorman.is_busy(&step.node, &id) {
-            continue;
-        }
-        let failure = lanes.get(&id).and_then(|lane| lane.failure.as_ref());
-        failures.extend(failure.map(|failure| (id.clone(), failure.clone())));
-        if failure.is_some_and(|failure| !failure.is_due || !intent.job.mode.retries(failure)) {
-            continue;
-        }
-        let verdict = match doorman.pause(&step).as_ref().or(doubt) {
-            Some(wait) => Err(because(&step, wait)),
-            None if doorman.needs_a_look(&step) => Err(because(&step, &Wait::Late)),
-            None if held.contains(&(id.clone(), step.node.clone())) => Err(because(&step, &Wait::EarlierStep)),
-            None => doorman.pass_gate(gate, &step),
-        };
-        match verdict {
-            Ok(note) => {
-                step.note = step.note.or(note);
-                plan.steps.push(step);
-            }
-            Err(reason) => {
-                held.insert((id, step.node));
-                plan.waiting.push(reason);
+            let is_behind_a_held_step = held.get(&(id.clone(), step.node.clone())).is_some_and(|it| !may_overtake(it));
+            let verdict = match self.obstacle(&step, is_behind_a_held_step) {
+                Some(waiting) => Err(waiting),
+                None if self.is_teardown(&step) => Ok(None),
+                None => admission.admit(&step, starts_now).map_err(|held| because(&step, &held)),
+            };
+            match verdict {
+                Ok(note) => {
+                    step.note = step.note.or(note);
+                    if starts_now { &mut plan.steps } else { &mut deferred }.push(step);
+                    if starts_now { &mut started } else { &mut stopped }.insert(id);
+                }
+                Err(waiting) => {
+                    let least = held.entry((id, step.node.clone())).or_insert(Disruption::Remove);
+                    *least = step.disrupts().min(least).clone();
+                    plan.waiting.push(*waiting);
+                }
             }
         }
-    }
-    plan.errors.extend(failures.values().map(|failure| failure.remark.clone()));
+        plan.errors.extend(failures.values().map(|failure| failure.remark.clone()));
 
-    let mut settled = Vec::new();
-    for (id, lane) in lanes.iter().filter(|(_, lane)| lane.running.is_none()) {
-        if doorman.is_busy(&lane.node, id) {
-            plan.wait(&lane.node, id.target(), &Wait::Stale);
-        } else if !wanted.contains(id) && seen.is_complete {
-            // A step that went through and left its machine down has nothing to retry, and has failed all the same.
-            let is_left_down = has_failed(lane) && matches!(id, LaneId::Machine(name) if gate.is_down(name));
-            settled.extend((!is_left_down).then(|| id.clone()));
+        let mut settled = Vec::new();
+        for (id, lane) in self.lanes.iter().filter(|(_, lane)| lane.running.is_none()) {
+            if self.is_busy(&lane.node, id) {
+                plan.wait(&lane.node, id.target(), &Wait::Stale);
+            } else if !wanted.contains(id) && self.seen.is_complete && !self.is_left_down(id) {
+                settled.push(id.clone());
+            }
         }
+        Admitted { plan, deferred, failures: failures.into_values().collect(), settled }
     }
-    Admitted { plan, failures: failures.into_values().collect(), settled }
-}
 
-fn has_failed(lane: &Lane) -> bool {
-    lane.failure.as_ref().is_some_and(|failure| failure.impact != Impact::Safe)
-}
+    /// A step that went through and left its machine down has nothing to retry, and has failed all the same.
+    fn is_left_down(&self, id: &LaneId) -> bool {
+        let LaneId::Machine(name) = id else { return false };
+        self.availability.machines.get(name).is_some_and(|machine| machine.has_failed() && machine.is_host_down())
+    }
 
-fn because(step: &Step, reason: &impl Reason) -> Waiting {
-    let mut waiting = Waiting::new(&step.node, step.target.clone(), reason);
-    waiting.remark.text = format!("{}: {reason}", step.summary());
-    waiting
-}
+    fn obstacle(&self, step: &Step, is_behind_a_held_step: bool) -> Option<Box<Waiting>> {
+        if let Some(wait) = self.pause(step).as_ref().or(self.doubt) {
+            return Some(because(step, wait));
+        }
+        if self.needs_a_look(step) {
+            return Some(because(step, &Wait::Late));
+        }
+        if is_behind_a_held_step {
+            return Some(because(step, &Wait::EarlierStep));
+        }
+        self.intent.check_consent(step, self.ledger).err().map(|missing| because(step, &missing))
+    }
 
-/// `destroy NODE` touches that node alone, and for a cluster, the machines that it gives back.
-fn narrow_to_scope(intent: &Intent<'_>, fleet: &Fleet, plan: &mut Plan) {
-    let Mode::Destroy(scope) = &intent.job.mode else { return };
-    let cluster = intent.orb().clusters.iter().find(|(_, entry)| entry.path == *scope);
-    let pools = cluster.map(|(name, _)| intent.pools_of(name)).unwrap_or_default();
-    let is_inside = |node: &NodePath, target: &Target| {
-        let is_its_machine = |name| fleet.hosts.get(name).is_some_and(|host| pools.contains(&host.machine.pool));
-        scope.contains(node) || matches!(target, Target::Machine(name) if is_its_machine(name))
-    };
-    plan.steps.retain(|step| is_inside(&step.node, &step.target));
-    // A parent or a provider that is late or broken keeps the scope from being seen at all.
-    let supplies = |node: &NodePath| pools.iter().any(|pool| NodePath::provider(&pool.provider) == *node);
-    let concerns = |Remark { node, target, .. }: &Remark| {
-        is_inside(node, target) || node.contains(scope) || (supplies(node) && *target == Target::whole())
-    };
-    plan.waiting.retain(|waiting| concerns(&waiting.remark));
-    plan.errors.retain(concerns);
-    plan.notices.retain(concerns);
-}
-
-/// The cluster says which machines it misses, so one that is dead, or waits for the cluster, fails no errand.
-fn narrow_to_errand(intent: &Intent<'_>, plan: &mut Plan) {
-    let Mode::Errand { cluster, providers } = &intent.job.mode else { return };
-    let supplies = |node: &NodePath| providers.iter().any(|provider| provider.contains(node));
-    let pools = intent.orb().clusters.get(cluster.name()).map(|entry| entry.node.pools()).unwrap_or_default();
-    let is_used = |node: &NodePath| pools.iter().any(|pool| NodePath::provider(&pool.provider) == *node);
-    plan.steps.retain(|step| step.node == *cluster || supplies(&step.node));
-    plan.waiting.retain(|Waiting { remark, outlook, .. }| {
-        remark.node == *cluster || (is_used(&remark.node) && *outlook == Outlook::Soon)
-    });
-    plan.errors.retain(|remark| remark.node == *cluster || (is_used(&remark.node) && remark.target == Target::whole()));
-    plan.notices.retain(|remark| remark.node == *cluster);
-}
-
-struct Doorman<'a> {
-    intent: &'a Intent<'a>,
-    seen: &'a Observation,
-    fleet: &'a Fleet,
-    lanes: &'a BTreeMap<LaneId, Lane>,
-}
-
-impl Doorman<'_> {
     fn is_busy(&self, node: &NodePath, id: &LaneId) -> bool {
         let was_busy = |lane: &Lane| lane.was_busy_since(self.seen.since(node));
         let is_unlisted = |id: &LaneId| matches!(id, LaneId::Machine(name) if !self.fleet.hosts.contains_key(name));
@@ -198,7 +124,7 @@ impl Doorman<'_> {
     fn needs_a_look(&self, step: &Step) -> bool {
         let Target::Machine(name) = &step.target else { return false };
         let is_late = |host: &Host| host.machine.power == Power::On && matches!(host.sight, Sight::Awaited);
-        step.impact() != Impact::Safe && self.fleet.hosts.get(name).is_some_and(is_late)
+        *step.disrupts() > Disruption::Repair && self.fleet.hosts.get(name).is_some_and(is_late)
     }
 
     fn pause(&self, step: &Step) -> Option<Wait> {
@@ -210,14 +136,28 @@ impl Doorman<'_> {
         })
     }
 
-    #[allow(clippy::result_large_err)]
-    fn pass_gate(&self, gate: &mut Gate, step: &Step) -> Result<Option<String>, Waiting> {
-        let Target::Machine(name) = &step.target else { return Ok(None) };
-        let by_cluster = self.intent.orb().clusters.values().any(|entry| entry.path.contains(&step.node));
-        if by_cluster && self.intent.goal(&step.node) == Goal::Absent {
-            return Ok(None);
-        }
-        let planner = if by_cluster { Planner::Cluster } else { Planner::Provider };
-        gate.admit(name, step.impact(), planner).map_err(|held| because(step, &held))
+    /// A cluster that is being destroyed has no availability left to keep.
+    fn is_teardown(&self, step: &Step) -> bool {
+        let is_by_cluster = self.intent.orb().clusters.values().any(|entry| entry.path.contains(&step.node));
+        is_by_cluster && self.intent.goal(&step.node) == Goal::Absent
     }
+}
+
+/// In the order in which admission wants them. The steps of one target keep their order.
+fn ranked(steps: Vec<Step>, admission: &Admission<'_>) -> Vec<Step> {
+    let mut ranks = BTreeMap::new();
+    let rank = |step: Step| {
+        let rank = ranks.entry(LaneId::of(&step.node, &step.target)).or_default();
+        *rank = admission.rank(&step).max(*rank);
+        (*rank, step)
+    };
+    let mut steps: Vec<_> = steps.into_iter().map(rank).collect();
+    steps.sort_by_key(|(rank, _)| *rank);
+    steps.into_iter().map(|(_, step)| step).collect()
+}
+
+fn because(step: &Step, reason: &impl Reason) -> Box<Waiting> {
+    let mut waiting = Waiting::new(&step.node, step.target.clone(), reason);
+    waiting.remark.text = format!("{}: {reason}", step.summary());
+    Box::new(waiting)
 }

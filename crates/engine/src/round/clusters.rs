@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Intent, Observation, Wait};
 use crate::kind::{Cluster, ClusterInput, ClusterView, SecretRequest};
 use crate::lane::{Lane, LaneId};
-use crate::model::{Demand, Fleet, Needs, Standing};
+use crate::model::{ClusterStatus, Demand, Fleet, Needs};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::{Action, Goal, Outlook, Plan, Target};
 
@@ -15,7 +15,8 @@ pub struct Clusters {
     /// Of the clusters that were observed and are free to act.
     pub needs: BTreeMap<Name, Needs>,
     /// Of the clusters that were observed.
-    pub standings: BTreeMap<Name, Standing>,
+    pub statuses: BTreeMap<Name, ClusterStatus>,
+    pub identities: BTreeMap<Name, String>,
     /// Torn down or detached, with nothing left to do.
     pub gone: Vec<Name>,
 }
@@ -49,16 +50,13 @@ pub fn plan(intent: &Intent<'_>, seen: &Observation, fleet: &Fleet, lanes: &BTre
                 if is_leaving && planned.plan.is_converged() && workloads.is_converged() {
                     all.gone.push(name.clone());
                 }
-                // Its planner failed, or it is half detached.
-                let is_silent = goal == Goal::Present
-                    && !entry.node.pools().is_empty()
-                    && planned.needs.pools.is_empty()
-                    && planned.needs.wishes.is_empty();
                 // Without its needs, what it wished of hosts stays there.
-                if !children_first && !is_detached && !is_silent && intent.pause(path).is_none() {
-                    all.needs.insert(name.clone(), planned.needs);
+                let is_heard = !children_first && !is_detached && intent.pause(path).is_none();
+                if let Some(needs) = planned.needs.filter(|_| is_heard) {
+                    all.needs.insert(name.clone(), needs);
                 }
-                all.standings.insert(name.clone(), planned.standing);
+                all.identities.extend(planned.identity.map(|identity| (name.clone(), identity)));
+                all.statuses.insert(name.clone(), planned.status);
                 all.plan.extend(planned.plan);
             }
         }

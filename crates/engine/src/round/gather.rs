@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
@@ -35,6 +36,8 @@ pub enum Patience {
 pub struct Answer<V> {
     /// Steps that ended after this may be missing from the answer.
     pub began: Tick,
+    /// What the answer says held at this time or later.
+    pub asked: Timestamp,
     pub outcome: Result<V, String>,
     received: Instant,
     took: Duration,
@@ -115,7 +118,7 @@ impl<K: Ord + Clone, V: Clone + Send + Sync + 'static> Queries<K, V> {
     pub async fn gather(
         &mut self,
         requests: Vec<Request<K, V>>,
-        now: Tick,
+        now: (Tick, Timestamp),
         patience: Patience,
     ) -> BTreeMap<K, Answer<V>> {
         let (start, mut before) = (Instant::now(), std::mem::take(&mut self.slots));
@@ -167,14 +170,20 @@ impl<K: Ord + Clone, V: Clone + Send + Sync + 'static> Queries<K, V> {
         answers
     }
 
-    fn start(&self, query: BoxFuture<'static, anyhow::Result<V>>, began: Tick) -> Running<V> {
+    fn start(&self, query: BoxFuture<'static, anyhow::Result<V>>, (began, asked): (Tick, Timestamp)) -> Running<V> {
         let (sender, answer) = watch::channel(None);
         let missed = Arc::new(AtomicBool::new(false));
         let (wake, was_missed) = (self.wake.clone(), missed.clone());
         let task = tokio::spawn(async move {
             let start = Instant::now();
             let outcome = guarded(query, DEADLINE).await;
-            sender.send_replace(Some(Answer { began, outcome, received: Instant::now(), took: start.elapsed() }));
+            sender.send_replace(Some(Answer {
+                began,
+                asked,
+                outcome,
+                received: Instant::now(),
+                took: start.elapsed(),
+            }));
             if was_missed.load(Ordering::SeqCst) {
                 wake.notify_one();
             }

@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use super::clusters::Clusters;
 use super::fleet::Refusal;
 use super::{Intent, Observation, Wait, handover};
+use crate::disruption::Problem;
 use crate::kind::{HostInput, ProviderInput};
-use crate::model::{Demand, Fleet, Health, Host, Power, Sight, Wishes};
+use crate::model::{Demand, Fleet, Host, Power, Sight, Wishes};
 use crate::names::{Name, NodePath, PoolRef};
 use crate::plan::{Action, Goal, Plan, Target};
 
 #[derive(Default)]
 pub struct Hosts {
     pub plan: Plan,
-    pub health: BTreeMap<Name, Health>,
+    /// Of the hosts that were planned.
+    pub problems: BTreeMap<Name, Vec<Problem>>,
 }
 
 /// Whether the orb is about to be rid of the machine. One that no cluster uses also leaves by being detached.
@@ -97,7 +99,7 @@ pub fn plan(
             let wishes = all_wishes.filter(|(wisher, _)| intent.is_in_scope(wisher)).collect();
             let goal = if is_leaving { Goal::Absent } else { Goal::Present };
             let planned = probed.plan(&HostInput { goal, wishes, ..bare });
-            all.health.insert(host.name().clone(), Health::with(&planned.problems));
+            all.problems.insert(host.name().clone(), planned.problems);
             if host.goal != goal && host.goal == Goal::Absent && !host.machine.disposable {
                 all.plan.wait(node, host.name(), &Wait::NotReleased);
             }

@@ -54,6 +54,9 @@ pub fn next(intent: &Intent<'_>, fleet: &Fleet, clusters: &Clusters, demands: &B
         }
     }
 
+    ledger.identities.extend(clusters.identities.clone());
+    ledger.identities.retain(|name, _| ledger.clusters.contains_key(name));
+
     // A name that now answers with another id, or none, was reinstalled: the old machine no longer exists.
     ledger.machines.retain(|id, known| {
         fleet.hosts.get(&known.name).is_none_or(|host| {

@@ -1,7 +1,9 @@
 //! One round: query every stage, then plan. Nothing here changes anything.
 
 mod admit;
+mod availability;
 mod clusters;
+mod consent;
 mod fleet;
 mod gather;
 mod handover;
@@ -9,24 +11,36 @@ mod hosts;
 mod intent;
 mod ledger;
 mod query;
+mod scope;
+mod trials;
 
 use std::collections::BTreeMap;
 
-use admit::Admitted;
+use admit::{Admitted, StepFilter};
 pub use gather::Patience;
 pub use intent::Intent;
 pub use query::{Observation, Querier};
 
+use crate::disruption::trial::{self, Timers, TrialReport};
+use crate::disruption::{Admission, Trials};
+use crate::job::Mode;
 use crate::lane::{Failure, Lane, LaneId};
 use crate::memory::Ledger;
 use crate::model::Fleet;
-use crate::names::NodePath;
-use crate::plan::{Outlook, Plan, Reason};
+use crate::names::{Name, NodePath};
+use crate::plan::{Outlook, Plan, Reason, Step, Subject};
 
 pub struct Round {
-    /// Its steps have passed the brake and the gate, and their targets are free.
+    /// Its steps are admitted, and their targets are free.
     pub plan: Plan,
+    /// See [`Admitted::deferred`].
+    pub deferred: Vec<Step>,
     pub ledger: Ledger,
+    /// It must be on the state branch before the steps start.
+    pub trials: Trials,
+    pub trial_report: TrialReport,
+    /// For the next round.
+    pub timers: Timers,
     /// Of lanes that still have work.
     pub failures: Vec<Failure>,
     /// Lanes that were seen with nothing left to do.
@@ -38,24 +52,50 @@ pub struct Round {
 }
 
 /// Pure: its arguments are all that it knows of the world.
-pub fn plan(intent: &Intent<'_>, seen: &Observation, fleet: &Fleet, lanes: &BTreeMap<LaneId, Lane>) -> Round {
+pub fn plan(
+    intent: &Intent<'_>,
+    seen: &Observation,
+    fleet: &Fleet,
+    lanes: &BTreeMap<LaneId, Lane>,
+    mut timers: Timers,
+) -> Round {
     // Needs flow down, so planners run from the top.
-    let clusters = clusters::plan(intent, seen, fleet, lanes);
+    let mut clusters = clusters::plan(intent, seen, fleet, lanes);
     let demands = clusters.demands(intent);
     let hosts = hosts::plan(intent, seen, fleet, &clusters, &demands);
 
-    let mut gate = admit::gate(intent, fleet, &clusters, &demands, &hosts.health, lanes);
-    let ledger = ledger::next(intent, fleet, &clusters, &demands);
+    let mut ledger = ledger::next(intent, fleet, &clusters, &demands);
     let doubt = fleet::doubt_about_state(intent, seen, fleet);
 
     // The hosts stage goes first: on each machine, a cluster's steps rely on its packages.
     let mut wanted = hosts.plan;
-    wanted.extend(clusters.plan);
+    wanted.extend(std::mem::take(&mut clusters.plan));
     ledger::report_orphans(intent, fleet, &ledger, &mut wanted);
-    let Admitted { plan, failures, settled } =
-        admit::admit(intent, seen, fleet, lanes, &mut gate, wanted, doubt.as_ref());
+    intent.bind_discards(&wanted.steps, &mut ledger);
 
-    Round { plan, ledger, failures, settled, is_complete: seen.is_complete, state_may_be_lost: doubt.is_some() }
+    let (clusters, demands, host_problems) = (&clusters, &demands, hosts.problems);
+    let availability = &availability::Sources { intent, seen, fleet, clusters, demands, host_problems, lanes }
+        .sum_up(&wanted, &mut timers);
+    let (trials, timers) =
+        trials::TrialInputs { intent, seen, fleet, clusters, availability, lanes }.judge(timers, &mut wanted);
+    scope::narrow(intent, fleet, &mut wanted);
+
+    let mut admission = Admission::new(availability, trials, &wanted.pending, &intent.job.commit, intent.env.now);
+    let filter = StepFilter { intent, seen, fleet, availability, lanes, ledger: &ledger, doubt: doubt.as_ref() };
+    let Admitted { mut plan, deferred, failures, mut settled } = filter.admit(&mut admission, wanted);
+    let trials = admission.trials;
+    // The errors of a step whose change has failed must not delay its undo.
+    let stored = &intent.env.memory.trials;
+    let has_just_failed = |name: &&Name| trials.attempts.contains_key(*name) && trials.open_attempt(name).is_none();
+    settled.extend(stored.open_attempts().map(|(name, _)| name).filter(has_just_failed).cloned().map(LaneId::Machine));
+    // A failed change elsewhere in the orb does not fail `destroy`, a backup or a restore.
+    let trial_report = match intent.job.mode {
+        Mode::Takeoff | Mode::Daemon => trial::report(stored, &trials, availability, fleet, &mut plan),
+        Mode::Destroy(_) | Mode::Errand { .. } => TrialReport::default(),
+    };
+
+    let (is_complete, state_may_be_lost) = (seen.is_complete, doubt.is_some());
+    Round { plan, deferred, ledger, trials, trial_report, timers, failures, settled, is_complete, state_may_be_lost }
 }
 
 /// Why the engine itself holds something back.
@@ -122,6 +162,13 @@ impl Reason for Wait {
             Self::ForeignMark { .. } | Self::AdoptedAway(_) | Self::InCluster => Outlook::Blocked,
             Self::StateLost | Self::Namesake(_) | Self::Unlisted(_) => Outlook::Blocked,
             Self::Paused(_) | Self::Destroyed(_) => Outlook::Blocked,
+        }
+    }
+
+    fn waits_on(&self) -> Vec<Subject> {
+        match self {
+            Self::Namesake(node) | Self::Unlisted(node) => vec![Subject::Node(node.clone())],
+            _ => Vec::new(),
         }
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 
 use super::Intent;
 use super::gather::{Answer, Patience, Queries, Request};
+use crate::disruption::trial::log_scripts;
 use crate::kind::{ClusterView, HostView, Hosts, ProviderView, Workloads, WorkloadsView};
 use crate::lane::{Lane, LaneId, Tick};
 use crate::model::{Fleet, Inventory, Machine, Offer, Power, Survey};
@@ -41,6 +42,7 @@ pub struct Querier {
     hosts: Queries<Name, Arc<dyn HostView>>,
     clusters: Queries<Name, Arc<dyn ClusterView>>,
     workloads: Queries<Name, Arc<dyn WorkloadsView>>,
+    trusted_checks: Option<BTreeMap<PoolRef, String>>,
 }
 
 impl Querier {
@@ -52,11 +54,13 @@ impl Querier {
             hosts: Queries::new(wake),
             clusters: Queries::new(wake),
             workloads: Queries::new(wake),
+            trusted_checks: None,
         }
     }
 
-    pub fn fence(&self, lease_number: u64) {
-        self.hosts_stage.fence(lease_number);
+    /// From now on, each pool's check is the one given here, or none, whatever the tree says.
+    pub fn restrict_checks(&mut self, trusted: BTreeMap<PoolRef, String>) {
+        self.trusted_checks = Some(trusted);
     }
 
     /// Drops all answers and running queries, because the tree or the world changed under them.
@@ -79,15 +83,15 @@ impl Querier {
 
         let requests = self.probes(intent, &seen, &lanes());
         let mut asked = intent.orb().providers.len() + requests.len();
-        seen.hosts = self.hosts.gather(requests, began, patience).await;
+        seen.hosts = self.hosts.gather(requests, (began, intent.env.now), patience).await;
 
         let requests = cluster_queries(intent, &Arc::new(seen.fleet(intent, &lanes())));
         asked += requests.len();
-        seen.clusters = self.clusters.gather(requests, began, patience).await;
+        seen.clusters = self.clusters.gather(requests, (began, intent.env.now), patience).await;
 
         let requests = self.workload_queries(intent, &seen);
         asked += requests.len();
-        seen.workloads = self.workloads.gather(requests, began, patience).await;
+        seen.workloads = self.workloads.gather(requests, (began, intent.env.now), patience).await;
 
         seen.is_complete =
             asked == seen.providers.len() + seen.hosts.len() + seen.clusters.len() + seen.workloads.len();
@@ -104,7 +108,7 @@ impl Querier {
                 query: async move { provider.query(&env).await }.boxed(),
             }
         });
-        let providers = self.providers.gather(requests.collect(), began, patience).await;
+        let providers = self.providers.gather(requests.collect(), (began, intent.env.now), patience).await;
         let listed = providers
             .iter()
             .filter_map(|(name, answer)| Some((name.clone(), answer.outcome.as_ref().ok()?.inventory())));
@@ -131,7 +135,10 @@ impl Querier {
             let asked = by_pool.entry(&machine.pool).or_insert_with(|| {
                 Arc::new((
                     survey(intent, &machine.pool),
-                    offers.get(&machine.pool.provider).and_then(|offer| check(offer, machine)),
+                    match &self.trusted_checks {
+                        Some(trusted) => trusted.get(&machine.pool).cloned(),
+                        None => offers.get(&machine.pool.provider).and_then(|offer| check(offer, machine)),
+                    },
                 ))
             });
             let (stage, env, asked, machine) =
@@ -170,6 +177,7 @@ fn survey(intent: &Intent<'_>, pool: &PoolRef) -> Survey {
     let users = intent.orb().clusters.iter().filter(|(name, _)| intent.pools_of(name).contains(pool));
     users.for_each(|(_, entry)| survey.extend(entry.node.survey()));
     survey.unread_files.extend(intent.orb().egress.wishes().files.into_keys());
+    survey.scripts.extend(log_scripts(&intent.env.memory.trials));
     survey
 }
 

@@ -1,5 +1,6 @@
 //! One turn of the loop. Steps start only under the lease, and the lease is held only while steps run.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +12,14 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::executor::{Executor, Finished};
 use super::{Event, Job, Mode, Observer, Parts, Turn, journal, summary};
+use crate::disruption::Disruption;
+use crate::disruption::trial::Timers;
 use crate::kind::Env;
 use crate::lane::{LaneId, Tick};
 use crate::memory::{Acquired, Change, Ledger, Store};
 use crate::model::Fleet;
-use crate::names::{NodePath, Owner};
-use crate::plan::{Impact, Outlook, Remark, Target, Waiting};
+use crate::names::{NodePath, Owner, PoolRef};
+use crate::plan::{Outlook, Remark, Target, Waiting};
 use crate::report::{Report, StepLine};
 use crate::round::{self, Intent, Patience, Querier, Round, Wait};
 
@@ -41,6 +44,8 @@ pub struct Engine {
     /// The caller's own errors, which every turn reports.
     troubles: Vec<Remark>,
     has_read_state: bool,
+    timers: Timers,
+    clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
 }
 
 struct Lease {
@@ -73,7 +78,19 @@ impl Engine {
             done: Vec::new(),
             troubles: Vec::new(),
             has_read_state: false,
+            timers: Timers::default(),
+            clock: Box::new(Timestamp::now),
         }
+    }
+
+    /// For a simulation, in which time passes faster.
+    pub fn with_clock(self, clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
+        Self { clock: Box::new(clock), ..self }
+    }
+
+    /// For a tree that is not merged: a pool's check runs as root, so only the checks given here run.
+    pub fn restrict_checks(&mut self, trusted: BTreeMap<PoolRef, String>) {
+        self.querier.restrict_checks(trusted);
     }
 
     /// Errors from outside the rounds, such as a refused commit. They hold no step back, and replace those given before.
@@ -89,7 +106,7 @@ impl Engine {
     pub fn env(&self, job: &Job) -> Env {
         let memory = self.store.memory();
         let owner = Owner { id: memory.orb_id.clone(), name: job.orb.name.clone() };
-        Env { owner, memory, cache_dir: self.cache_dir.clone(), now: Timestamp::now() }
+        Env { owner, memory, cache_dir: self.cache_dir.clone(), now: (self.clock)() }
     }
 
     /// The machines and the way to each, without connecting to any.
@@ -103,7 +120,8 @@ impl Engine {
 
     /// One round that waits for every answer and starts nothing. It uses the state as the store last read it.
     pub async fn preview(&mut self, job: &Job) -> (Turn, Fleet) {
-        let (env, round, fleet) = self.round(job, Patience::Full).await;
+        let (env, mut round, fleet) = self.round(job, Patience::Full).await;
+        round.plan.steps.append(&mut round.deferred);
         (self.sum_up(&Intent { job, env: &env }, &round, &fleet), fleet)
     }
 
@@ -115,7 +133,8 @@ impl Engine {
         self.planned_at = self.executor.now();
         let lanes = self.executor.lanes();
         let fleet = seen.fleet(&intent, &lanes);
-        let mut round = round::plan(&intent, &seen, &fleet, &lanes);
+        let mut round = round::plan(&intent, &seen, &fleet, &lanes, std::mem::take(&mut self.timers));
+        self.timers = std::mem::take(&mut round.timers);
         // In the middle of our own step, a machine's lock is taken and its check may fail. That is no obstacle.
         round.plan.waiting.retain(|Waiting { remark, .. }| {
             let lane = lanes.get(&LaneId::of(&remark.node, &remark.target));
@@ -190,14 +209,17 @@ impl Engine {
             round.plan.wait(&NodePath::root(), Target::whole(), &Wait::Stale);
             return Ok(());
         }
-        if round.plan.steps.is_empty() {
+        let has_news_of_trials = round.trials != env.memory.trials && !env.memory.is_blank();
+        if round.plan.steps.is_empty() && !has_news_of_trials {
             return Ok(());
         }
         let why = journal::starting(job, &round.plan.steps.iter().flat_map(StepLine::all_of).collect::<Vec<_>>());
         let entry = journal::entry(job, &env.memory, round.ledger.clone(), None);
+        let entry = journal::with_trials(entry, &env.memory, round.trials.clone());
         if self.lease.is_some() {
             // The brake needs no lease, and may have been pulled while the round ran.
-            if round.plan.steps.iter().any(|step| step.impact() != Impact::Safe) && self.store.refresh().await? {
+            if round.plan.steps.iter().any(|step| *step.disrupts() > Disruption::Repair) && self.store.refresh().await?
+            {
                 self.querier.forget();
                 round.plan.wait(&NodePath::root(), Target::whole(), &Wait::Stale);
                 return Ok(());
@@ -207,7 +229,12 @@ impl Engine {
             round.plan.wait(&NodePath::root(), Target::whole(), &wait);
             return Ok(());
         }
-        self.executor.start(std::mem::take(&mut round.plan.steps));
+        // Without its attempt on record, a change could reach a second machine after a crash.
+        if self.store.memory().trials != round.trials {
+            round.plan.wait(&NodePath::root(), Target::whole(), &Wait::Stale);
+            return Ok(());
+        }
+        self.executor.start(std::mem::take(&mut round.plan.steps), &round.trials);
         // Lost between the check above and the start, the watchdog would have found nothing to abort.
         if self.lease.as_ref().is_some_and(|lease| lease.watchdog.is_finished()) {
             self.executor.abort();
@@ -221,9 +248,6 @@ impl Engine {
             Acquired::Stale => return Ok(Some(Wait::Stale)),
             Acquired::Taken(holder) => return Ok(Some(Wait::LeaseTaken(holder))),
             Acquired::Held => {}
-        }
-        if let Some(number) = self.store.lease_number() {
-            self.querier.fence(number);
         }
         let (store, executor, wake) = (self.store.clone(), self.executor.clone(), self.wake.clone());
         let watchdog = tokio::spawn(async move {
@@ -303,8 +327,8 @@ impl Engine {
         let retries = round.failures.iter().filter(|failure| !failure.is_due && intent.job.mode.retries(failure));
         let poll = (expects || is_moving).then(|| Instant::now() + POLL);
         Turn {
-            report: summary::report(intent, plan, running, is_moving || expects),
-            machines: summary::machines(fleet),
+            report: summary::report(intent, plan, &round.trial_report, running, is_moving || expects),
+            machines: summary::machines(fleet, plan),
             expiries: summary::expiries(plan),
             done: Vec::new(),
             is_complete: round.is_complete,

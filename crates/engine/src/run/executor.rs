@@ -1,20 +1,25 @@
 //! Runs steps: those of one target in order, targets side by side. It outlives the rounds, and wakes the loop.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::{Event, Observer};
+use crate::disruption::trial::StepOutcome;
+use crate::disruption::{ChangeFailed, Disruption, Trials};
 use crate::guard::guarded;
 use crate::lane::{Failure, Lane, LaneId, Tick};
 use crate::memory::Store;
-use crate::plan::{Impact, Remark, Step, StepContext};
+use crate::plan::{Remark, Step, StepContext};
 use crate::report::StepLine;
 use crate::secret::scrub;
 
@@ -59,7 +64,7 @@ impl Shared {
         let Some((retry_at, lane)) = self.rests_until(id).zip(self.lanes.get_mut(id)) else { return };
         let text = format!("{}: keeps falling due, so it is done less often; look for what undoes it", repair.text);
         let remark = Remark { text, ..repair };
-        let resting = Failure { remark, impact: Impact::Safe, attempts: 1, retry_at, is_due: false };
+        let resting = Failure { remark, disrupts: Disruption::None, attempts: 1, retry_at, is_due: false };
         lane.failure.get_or_insert(resting).retry_at = retry_at;
     }
 }
@@ -129,28 +134,50 @@ impl Executor {
         shared.tasks.values().for_each(AbortHandle::abort);
     }
 
-    pub fn start(&self, steps: Vec<Step>) {
+    pub fn start(&self, steps: Vec<Step>, trials: &Trials) {
         let mut by_lane: BTreeMap<LaneId, Vec<Step>> = BTreeMap::new();
         for step in steps {
             by_lane.entry(LaneId::of(&step.node, &step.target)).or_default().push(step);
         }
         let mut shared = self.shared.lock();
-        for (id, mut steps) in by_lane {
-            // The gate's word is good for now, not for after other steps: such a step waits for the next round.
-            let is_gated = |step: &Step| matches!(id, LaneId::Machine(_)) && step.impact() != Impact::Safe;
-            steps.truncate(steps.iter().skip(1).position(is_gated).map_or(steps.len(), |index| index + 1));
+        for (id, steps) in by_lane {
             let Some(first) = steps.first() else { continue };
-            let blank = Lane { node: first.node.clone(), ended: Tick::default(), running: None, failure: None };
-            let lane = shared.lanes.entry(id.clone()).or_insert(blank);
-            (lane.node, lane.running) = (first.node.clone(), Some(StepLine::all_of(first)));
+            // A step that takes part in an attempt needs a turn, so it is the first of its lane.
+            let takes_part = first.changes().next().is_some() || *first.disrupts() == Disruption::Restart;
+            let attempt = match &id {
+                LaneId::Machine(name) if takes_part => trials.open_attempt(name).map(str::to_owned),
+                _ => None,
+            };
+            let earlier = shared.lanes.remove(&id);
+            let lane = Lane {
+                node: first.node.clone(),
+                ended: earlier.as_ref().map(|lane| lane.ended).unwrap_or_default(),
+                running: Some(StepLine::all_of(first)),
+                disrupts: steps.iter().map(Step::disrupts).max().cloned().unwrap_or_default(),
+                failure: earlier.and_then(|lane| lane.failure),
+                outcome: None,
+            };
+            shared.lanes.insert(id.clone(), lane);
             let ending = Ending { executor: self.clone(), id: id.clone() };
-            let task =
-                tokio::spawn(self.clone().run_lane(ending, steps, shared.generation, shared.outdated.subscribe()));
+            let task = tokio::spawn(self.clone().run_lane(
+                ending,
+                steps,
+                attempt,
+                shared.generation,
+                shared.outdated.subscribe(),
+            ));
             shared.tasks.insert(id, task.abort_handle());
         }
     }
 
-    async fn run_lane(self, ending: Ending, steps: Vec<Step>, generation: u64, outdated: watch::Receiver<()>) {
+    async fn run_lane(
+        self,
+        ending: Ending,
+        steps: Vec<Step>,
+        mut attempt: Option<String>,
+        generation: u64,
+        outdated: watch::Receiver<()>,
+    ) {
         let id = &ending.id;
         let repeats = steps.first().map_or(0, |first| self.count_repeat(id, first));
         let repair = steps.first().map(|first| Remark::new(&first.node, first.target.clone(), scrub(&first.summary())));
@@ -160,13 +187,15 @@ impl Executor {
                 break;
             }
             let about = Remark::new(&step.node, step.target.clone(), scrub(&step.summary()));
-            let impact = step.impact();
-            let problem = match self.run_step(id, step, &about, outdated.clone()).await {
+            let disrupts = step.disrupts().clone();
+            let problem = match self.run_step(id, step, &about, attempt.take(), outdated.clone()).await {
+                // Its change is remembered as failed, so the step is not planned again.
+                Err(_) if self.shared.lock().lanes.get(id).is_some_and(|lane| lane.outcome.is_some()) => break,
                 Err(error) => error,
                 Ok(()) if repeats < MOST_REPEATS => continue,
                 Ok(()) => format!("done {repeats} times and still due; look for something else that undoes it"),
             };
-            failed = Some((Remark { text: format!("{}: {problem}", about.text), ..about }, impact));
+            failed = Some((Remark { text: format!("{}: {problem}", about.text), ..about }, disrupts));
             break;
         }
         let mut shared = self.shared.lock();
@@ -177,9 +206,9 @@ impl Executor {
         if let Some(lane) = shared.lanes.get_mut(id).filter(|_| is_current) {
             let attempts = lane.failure.as_ref().map_or(1, |failure| failure.attempts + 1);
             let pause = FIRST_RETRY.saturating_mul(2u32.saturating_pow(attempts - 1)).min(LONGEST_RETRY);
-            lane.failure = failed.map(|(remark, impact)| Failure {
+            lane.failure = failed.map(|(remark, disrupts)| Failure {
                 remark,
-                impact,
+                disrupts,
                 attempts,
                 retry_at: Instant::now() + pause,
                 is_due: false,
@@ -203,6 +232,7 @@ impl Executor {
         id: &LaneId,
         step: Step,
         about: &Remark,
+        attempt: Option<String>,
         outdated: watch::Receiver<()>,
     ) -> Result<(), String> {
         let lines = StepLine::all_of(&step);
@@ -213,8 +243,22 @@ impl Executor {
         let (observer, running) = (self.observer.clone(), about.clone());
         let progress = move |text: String| observer(Event::Progress(running.clone(), scrub(&text)));
         let start = Instant::now();
-        let context = StepContext::new(self.store.clone(), progress).outdated_by(outdated);
-        let outcome = guarded(async move { (step.work)(context).await }, STEP_DEADLINE).await;
+        let context = StepContext::new(self.store.clone(), progress).outdated_by(outdated).for_attempt(attempt);
+        let work = async {
+            let mut work = (step.work)(context.clone());
+            // A process that wakes from suspension must send nothing more, even before the watchdog has had its turn.
+            let is_lease_lost = || self.store.lease_lost().now_or_never().is_some();
+            let outcome = poll_fn(|waker| if is_lease_lost() { Poll::Pending } else { work.poll_unpin(waker) }).await;
+            let failed = outcome.as_ref().err().and_then(|error| error.downcast_ref::<ChangeFailed>());
+            if let Some((attempt, failed)) = context.attempt().zip(failed) {
+                context.report(attempt.to_owned(), StepOutcome::Failed(failed.clone()));
+            }
+            outcome
+        };
+        let outcome = guarded(work, STEP_DEADLINE).await;
+        if let Some((lane, found)) = self.shared.lock().lanes.get_mut(id).zip(context.take_outcome()) {
+            lane.outcome = Some(found);
+        }
         let error = outcome.clone().err();
         (self.observer)(Event::Finished { step: about.clone(), took: start.elapsed(), error: error.clone() });
         self.shared.lock().finished.push(Finished { lines, error });

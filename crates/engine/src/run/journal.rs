@@ -6,10 +6,22 @@ use jiff::Timestamp;
 
 use super::executor::Finished;
 use super::{Job, Mode};
+use crate::disruption::Trials;
 use crate::memory::{Change, Ledger, Memory, Status};
-use crate::report::{Report, StepLine};
+use crate::report::{MessageLine, Report, StepLine};
 
 const MOST_LINES: usize = 500;
+
+/// Adds the round's record of trials to `entry`, unless another writer changed that record since `seen` was read.
+pub fn with_trials(entry: Change, seen: &Memory, trials: Trials) -> Change {
+    let known = seen.trials.clone();
+    Box::new(move |memory| {
+        entry(memory);
+        if memory.trials == known {
+            memory.trials = trials.clone();
+        }
+    })
+}
 
 /// The change that puts `job` in force and, given a report, records it.
 ///
@@ -19,7 +31,8 @@ pub fn entry(job: &Job, seen: &Memory, ledger: Ledger, report: Option<&Report>) 
     let status = report.map(|report| {
         // The Orb's own notices are the holds, which `status` reads where they are kept.
         let notices = report.notices.iter().filter(|line| !line.node.is_root()).cloned().collect();
-        Status { at: Timestamp::now(), report: Report { steps: Vec::new(), notices, ..report.clone() } }
+        let errors = report.errors.iter().map(|line| MessageLine { evidence: None, ..line.clone() }).collect();
+        Status { at: Timestamp::now(), report: Report { steps: Vec::new(), notices, errors, ..report.clone() } }
     });
     Box::new(move |memory| {
         if memory.applied != applied && memory.applied.as_ref() != Some(&job.commit) {
@@ -61,6 +74,9 @@ fn subject(job: &Job, verb: &str) -> String {
 }
 
 pub fn starting(job: &Job, steps: &[StepLine]) -> String {
+    if steps.is_empty() {
+        return message(job, format!("Record the trials of {}", short_commit(job)), Vec::new());
+    }
     message(job, subject(job, "Start"), steps.iter().map(|line| describe("planned", line)).collect())
 }
 

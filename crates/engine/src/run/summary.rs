@@ -1,10 +1,11 @@
 //! Turns a round into what people and programs read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::disruption::trial::TrialReport;
 use crate::model::{Fleet, Host, Power, Sight};
 use crate::names::{Name, NodePath};
 use crate::plan::{Goal, Outlook, Plan, Remark, Target, Waiting};
@@ -13,7 +14,13 @@ use crate::round::Intent;
 use crate::secret::scrub;
 
 /// `running` are the steps under way; they are listed before those of `plan`.
-pub fn report(intent: &Intent<'_>, plan: &Plan, running: Vec<StepLine>, is_moving: bool) -> Report {
+pub fn report(
+    intent: &Intent<'_>,
+    plan: &Plan,
+    trials: &TrialReport,
+    running: Vec<StepLine>,
+    is_moving: bool,
+) -> Report {
     let steps: Vec<_> = running.into_iter().chain(plan.steps.iter().flat_map(StepLine::all_of)).collect();
     let is_moving = is_moving || !steps.is_empty();
     let waiting = plan.waiting.iter().map(|Waiting { remark, code, outlook, on, is_outage }| WaitingLine {
@@ -30,7 +37,8 @@ pub fn report(intent: &Intent<'_>, plan: &Plan, running: Vec<StepLine>, is_movin
         commit: intent.job.commit.clone(),
         steps,
         waiting: waiting.collect(),
-        errors: plan.errors.iter().map(MessageLine::from).collect(),
+        errors: plan.errors.iter().map(MessageLine::from).chain(trials.errors.iter().cloned()).collect(),
+        trials: trials.lines.clone(),
         notices: plan.notices.iter().map(MessageLine::from).chain(pauses(intent)).collect(),
         ..Report::default()
     };
@@ -71,12 +79,14 @@ pub struct MachineLine {
     pub provider: Name,
     pub pool: Name,
     pub address: String,
-    /// `up`, `busy`, `paused`, `booting`, `unknown`, `off`, `unreachable`, `refused` or `detached`.
+    /// `up`, `degraded`, `busy`, `paused`, `booting`, `unknown`, `off`, `unreachable`, `refused` or `detached`.
     pub state: &'static str,
     pub os: String,
 }
 
-pub fn machines(fleet: &Fleet) -> Vec<MachineLine> {
+pub fn machines(fleet: &Fleet, plan: &Plan) -> Vec<MachineLine> {
+    let outages = plan.waiting.iter().filter(|waiting| waiting.is_outage);
+    let degraded: BTreeSet<_> = outages.map(|waiting| &waiting.remark.target).collect();
     let line = |host: &Host| MachineLine {
         name: host.name().clone(),
         provider: host.machine.pool.provider.clone(),
@@ -89,6 +99,7 @@ pub fn machines(fleet: &Fleet) -> Vec<MachineLine> {
             (Sight::Unreachable, _) => "unreachable",
             (Sight::Awaited, Power::Booting) => "booting",
             (Sight::Awaited, _) => "unknown",
+            (Sight::Seen(_), _) if degraded.contains(&Target::from(host.name())) => "degraded",
             (Sight::Seen(_), _) if host.paused => "paused",
             (Sight::Seen(_), _) if host.busy => "busy",
             (Sight::Seen(_), _) => "up",

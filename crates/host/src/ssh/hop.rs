@@ -46,8 +46,6 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn fence(&self, _lease_number: u64) {}
-
     pub fn new(ssh_config: Option<PathBuf>) -> Arc<Self> {
         let (trust, jumps, lease) = Default::default();
         Arc::new(Self { config: SshConfig::new(ssh_config), trust, jumps, lease })

@@ -6,6 +6,7 @@ use std::time::Duration;
 use orbiter_engine::model::{Facts, Wishes};
 use sha2::{Digest, Sha256};
 
+use crate::kubeadm::changes::Part;
 use crate::kubeadm::observe::Observer;
 use crate::kubeadm::probe::Probe;
 use crate::kubeadm::render::Renderer;
@@ -42,7 +43,11 @@ pub fn make_allowances(seen: &Observer<'_>, world: &mut World) {
 
 /// For a member that still runs the kubelet that it came with.
 pub fn allow(install: &mut Install, node: Option<&mut Node>, has_same_settings: bool) {
-    install.node_settings_differ = !has_same_settings;
+    install.differs.retain(|part| !part.moves_pods());
+    install.differs_from_last_good.retain(|part| !part.moves_pods());
+    if !has_same_settings {
+        install.differs.insert(Part::Kubelet);
+    }
     install.missing.retain(|path| path.starts_with("/etc/kubernetes/"));
     for certificate in install.certificates.values_mut() {
         certificate.from = certificate.from.max(certificate.until.checked_sub(SHORT_LIFE).unwrap_or(certificate.from));

@@ -16,6 +16,7 @@ mod tests;
 
 pub use draft::Draft;
 pub use found::Found;
-pub(super) use inherited::make_allowances;
+pub(super) use inherited::{make_allowances, spare_runtime};
 pub use inspect::ControlPlane;
 pub(super) use observe::{View, script};
+pub(super) use plan::Takeover;

@@ -1,16 +1,16 @@
-//! Puts the moves of a takeover in the place of the cluster's ordinary plan.
+//! Turns the moves of a takeover into steps.
 
 use anyhow::Context;
 use orbiter_artifacts::{Role, Version};
 use orbiter_engine::kind::ClusterPlan;
 use orbiter_engine::memory::Memory;
-use orbiter_engine::model::{ApiAccess, Health};
+use orbiter_engine::model::{ApiAccess, Needs};
 use orbiter_engine::plan::{Action, Plan, StepContext};
 use serde_json::json;
 
 use super::View;
-use super::inherited::{settings_digest, spare_runtime};
-use super::plan::Move;
+use super::inherited::settings_digest;
+use super::plan::{Move, Takeover};
 use crate::kubeadm::birth::Birth;
 use crate::kubeadm::ensure::machine::Parcel;
 use crate::kubeadm::ensure::{Steps, api};
@@ -19,37 +19,39 @@ use crate::kubeadm::observe::api::{MACHINE_LABEL, Reading};
 use crate::kubeadm::world::{Member, World};
 
 impl View {
-    /// For a cluster that is to exist. True while the takeover lasts.
-    pub fn amend(
+    /// `None` unless something is left to take over.
+    pub fn pending(&self, seen: &Observer<'_>, world: &World) -> Option<Takeover> {
+        Some(self.scene(seen, world).decide()).filter(|takeover| !takeover.is_over())
+    }
+
+    pub fn add_notices(&self, seen: &Observer<'_>, world: &World, plan: &mut Plan) {
+        if !seen.config.containerd.is_empty() {
+            for name in &self.scene(seen, world).inherited {
+                plan.notice(&seen.config.path, name, "was adopted, and keeps its own settings of containerd");
+            }
+        }
+    }
+
+    /// It names no pool, so its pools are frozen. Its nodes are unknown, so nothing may take one down.
+    pub fn plan(
         &self,
         seen: Observer<'_>,
         answer: Option<&(ApiAccess, Reading)>,
         world: &World,
-        planned: &mut ClusterPlan,
-    ) -> anyhow::Result<bool> {
-        let (scene, path) = (self.scene(&seen, world), &seen.config.path);
-        for (name, wishes) in &mut planned.needs.wishes {
-            let facts = seen.fleet.hosts.get(name).and_then(|host| host.facts());
-            facts.into_iter().for_each(|facts| spare_runtime(facts, wishes));
-        }
-        for name in scene.inherited.iter().filter(|_| !seen.config.containerd.is_empty()) {
-            planned.plan.notice(path, name, "was adopted, and keeps its own settings of containerd");
-        }
-        let takeover = scene.decide();
-        if takeover.is_over() {
-            return Ok(false);
-        }
-        // Pools that a cluster does not name are frozen, and the gate lets nothing take an unknown node down.
-        planned.plan = Plan::default();
-        planned.needs.pools.clear();
-        planned.needs.wishes.retain(|name, _| world.machines.iter().any(|it| it.name == *name && it.is_claimed()));
-        planned.standing.nodes = world.machines.iter().map(|it| (it.name.clone(), Health::Unknown)).collect();
+        takeover: Takeover,
+        mut needs: Needs,
+    ) -> anyhow::Result<ClusterPlan> {
+        let (path, mut planned) = (&seen.config.path, ClusterPlan::default());
+        needs.pools.clear();
+        needs.wishes.retain(|name, _| world.machines.iter().any(|it| it.name == *name && it.is_claimed()));
+        planned.needs = Some(needs).filter(|needs| !needs.wishes.is_empty());
+        planned.status = world.unknown_status();
         planned.plan.summary(path, format!("{}, being taken over", seen.config.version));
         takeover.waiting.into_iter().for_each(|(target, reason)| planned.plan.wait(path, target, &reason));
         for (target, next) in takeover.moves {
             self.add_step(&Steps { seen, answer, target: &target }, next, &mut planned.plan)?;
         }
-        Ok(true)
+        Ok(planned)
     }
 
     fn add_step(&self, steps: &Steps<'_>, next: Move, plan: &mut Plan) -> anyhow::Result<()> {

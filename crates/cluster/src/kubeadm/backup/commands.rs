@@ -17,18 +17,22 @@ use crate::kubeadm::pki::Keys;
 
 impl KubernetesCluster {
     fn policy(&self) -> anyhow::Result<&Policy> {
-        self.0.config.backup.as_deref().context("there is no store for backups; set `backup` in the cluster's spec")
+        self.shared
+            .config
+            .backup
+            .as_deref()
+            .context("there is no store for backups; set `backup` in the cluster's spec")
     }
 
     fn series(&self, env: &Env) -> anyhow::Result<Option<Series>> {
-        let path = &self.0.config.path;
+        let path = &self.shared.config.path;
         Ok(Keys::stored(&env.memory, path)?.map(|keys| Series::new(path.name(), keys.authority())))
     }
 
     fn on(&self, errand: Errand) -> anyhow::Result<Arc<dyn Cluster>> {
         // It would be detached in the errand's place.
-        ensure!(!self.0.config.detach, "it has `detach: true`; remove that");
-        Ok(Arc::new(Self(self.0.clone(), Some(errand))))
+        ensure!(!self.shared.config.detach, "it has `detach: true`; remove that");
+        Ok(Arc::new(Self { shared: self.shared.clone(), command: Some(errand) }))
     }
 
     async fn fetch(&self, env: &Env, from: Option<String>) -> anyhow::Result<(String, File)> {
@@ -54,7 +58,7 @@ impl KubernetesCluster {
 #[async_trait]
 impl Backups for KubernetesCluster {
     async fn list(&self, env: &Env) -> anyhow::Result<Vec<BackupLine>> {
-        let (listing, series) = (self.policy()?.store.list(self.0.config.path.name()).await?, self.series(env)?);
+        let (listing, series) = (self.policy()?.store.list(self.shared.config.path.name()).await?, self.series(env)?);
         let line = |(name, bytes): (BackupName, u64)| BackupLine {
             name: name.to_string(),
             taken_at: name.taken,
@@ -73,7 +77,7 @@ impl Backups for KubernetesCluster {
     async fn restoring(&self, env: &Env, order: RestoreOrder) -> anyhow::Result<(String, Arc<dyn Cluster>)> {
         let RestoreOrder { from, gone, cipher } = order;
         let (name, mut sealed) = self.fetch(env, from).await?;
-        let last = Birth::recorded(&env.memory, &self.0.config.path)?.and_then(|birth| birth.restore);
+        let last = Birth::recorded(&env.memory, &self.shared.config.path)?.and_then(|birth| birth.restore);
         let id = Restoration::next_id(last.as_ref(), env.now);
         let restore = tokio::task::spawn_blocking(move || {
             sealed.rewind()?;

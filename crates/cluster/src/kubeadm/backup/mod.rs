@@ -25,6 +25,7 @@ use orbiter_engine::secret::Cipher;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
 pub use spec::BackupSpec;
+pub use steps::{plan_command, plan_stop, survivors};
 
 use self::archive::Contents;
 use self::name::BackupName;

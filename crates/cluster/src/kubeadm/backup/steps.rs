@@ -1,18 +1,19 @@
-//! Lays the steps of backups and restores over the cluster's ordinary plan.
+//! The steps of backups and restores.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use orbiter_artifacts::{Program, Role};
+use orbiter_engine::disruption::Disruption;
 use orbiter_engine::kind::ClusterPlan;
-use orbiter_engine::model::{Health, Power};
+use orbiter_engine::model::Power;
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Action, Impact, Plan, Target};
+use orbiter_engine::plan::{Action, Impact, Target};
 
 use super::archive::Contents;
 use super::name::{BackupName, Series};
-use super::plan::{Move, Scene, Wait, history, source, survivors};
+use super::plan::{Move, Scene, Wait, history, source};
 use super::{Errand, Policy, Restore, View, ensure, old_control_planes};
 use crate::kubeadm::ensure::Steps;
 use crate::kubeadm::observe::Observer;
@@ -21,36 +22,63 @@ use crate::kubeadm::wishes;
 use crate::kubeadm::world::World;
 
 impl View {
-    pub fn is_errand(&self) -> bool {
-        self.errand.is_some()
+    pub fn command(&self) -> Option<&Errand> {
+        self.errand.as_ref()
     }
 
-    /// For a cluster that is to exist.
-    pub fn amend(&self, seen: Observer<'_>, world: &World, planned: &mut ClusterPlan) -> anyhow::Result<()> {
-        let old = old_control_planes(&seen);
-        let survivors = survivors(world, &old);
-        if self.is_errand() || !survivors.is_empty() {
-            // Who is a member cannot be told while two clusters answer.
-            let Plan { summaries, expiries, .. } = std::mem::take(&mut planned.plan);
-            planned.plan = Plan { summaries, expiries, ..Plan::default() };
-        }
-        let mut amender = Amender { seen, world, planned };
-        match (&self.errand, &seen.config.backup) {
-            (Some(Errand::Restore(restore)), _) => amender.restore(restore, &old),
-            _ if !survivors.is_empty() => amender.stop(&survivors),
-            (Some(Errand::BackUp { name, is_done }), Some(policy)) if !is_done.load(Ordering::SeqCst) => {
-                amender.back_up(policy, name.clone(), format!("save {name}"), is_done.clone())
-            }
-            (None, Some(policy)) if policy.schedule.every.is_some() => amender.follow_schedule(policy, self),
-            _ => Ok(()),
+    /// Adds the backup that is due to the plan of a cluster that converges.
+    pub fn follow_schedule(&self, seen: Observer<'_>, world: &World, planned: &mut ClusterPlan) -> anyhow::Result<()> {
+        match seen.config.backup.as_ref().filter(|policy| policy.schedule.every.is_some()) {
+            Some(policy) => BackupSteps { seen, world, planned }.follow_schedule(policy, self),
+            None => Ok(()),
         }
     }
 }
 
-struct Amender<'a> {
+/// The control planes that still hold the data from before the last restore.
+pub fn survivors(seen: &Observer<'_>, world: &World) -> Vec<Name> {
+    super::plan::survivors(world, &old_control_planes(seen))
+}
+
+/// `planned` has the cluster's needs and status, and no steps.
+pub fn plan_command(
+    command: &Errand,
+    seen: Observer<'_>,
+    world: &World,
+    mut planned: ClusterPlan,
+) -> anyhow::Result<ClusterPlan> {
+    let (survivors, mut steps) = (survivors(&seen, world), BackupSteps { seen, world, planned: &mut planned });
+    match (command, &seen.config.backup) {
+        (Errand::Restore(restore), _) => steps.restore(restore, &old_control_planes(&seen))?,
+        _ if !survivors.is_empty() => steps.stop(&survivors)?,
+        (Errand::BackUp { name, is_done }, Some(policy)) if !is_done.load(Ordering::SeqCst) => {
+            steps.back_up(policy, name.clone(), format!("save {name}"), is_done.clone())?;
+        }
+        (Errand::BackUp { .. }, _) => {}
+    }
+    Ok(planned)
+}
+
+/// Nothing else is planned meanwhile, since who is a member cannot be told while two clusters answer.
+pub fn plan_stop(
+    survivors: &[Name],
+    seen: Observer<'_>,
+    world: &World,
+    mut planned: ClusterPlan,
+) -> anyhow::Result<ClusterPlan> {
+    BackupSteps { seen, world, planned: &mut planned }.stop(survivors)?;
+    Ok(planned)
+}
+
+struct BackupSteps<'a> {
     seen: Observer<'a>,
     world: &'a World,
     planned: &'a mut ClusterPlan,
+}
+
+/// A restore gives up the old quorum on purpose, so admission has nothing to protect.
+fn ordered_by_restore(text: &str) -> Action {
+    Action::new(Impact::Destructive, text).disrupting(Disruption::Repair)
 }
 
 /// A lane of its own, so that a store which fails holds no machine up.
@@ -58,7 +86,7 @@ fn lane() -> Target {
     Target::part("backup")
 }
 
-impl<'a> Amender<'a> {
+impl<'a> BackupSteps<'a> {
     fn steps<'t>(&self, target: &'t Target) -> Steps<'t>
     where
         'a: 't,
@@ -124,24 +152,18 @@ impl<'a> Amender<'a> {
         Ok(())
     }
 
-    /// Tells the gate that the machine serves the cluster no more.
-    fn write_off(&mut self, machine: &Name) {
-        let standing = &mut self.planned.standing;
-        standing.nodes.insert(machine.clone(), Health::Down);
-        standing.quorum.entry(machine.to_string()).and_modify(|health| *health = Health::Down);
-    }
-
     fn release(&mut self, control_planes: Vec<Name>) {
-        control_planes.iter().for_each(|name| self.write_off(name));
+        let quorum = &mut self.planned.status.quorum.0;
+        quorum.retain(|member, _| !control_planes.iter().any(|name| name.as_str() == member));
+        control_planes.iter().for_each(|name| _ = self.planned.status.control_planes.remove(name));
         let pool = self.seen.config.control_plane().reference.clone();
-        self.planned.needs.pools.entry(pool).or_default().released.extend(control_planes);
+        self.planned.needs.get_or_insert_default().pools.entry(pool).or_default().released.extend(control_planes);
     }
 
     fn stop(&mut self, survivors: &[Name]) -> anyhow::Result<()> {
         for name in survivors {
-            self.write_off(name);
             let machine = self.steps(&name.into()).machine()?;
-            let action = Action::new(Impact::Destructive, "stop the control plane from before the restore");
+            let action = ordered_by_restore("stop the control plane from before the restore");
             let work = |_| async move { ensure::stop(&machine).await };
             self.planned.plan.step(&self.seen.config.path, name, [action], work);
         }
@@ -200,18 +222,17 @@ impl<'a> Amender<'a> {
                 let own = self.world.machines.iter().find(|machine| machine.name == name);
                 let equipment =
                     own.and_then(|own| Some((own.name.clone(), wishes::of(&steps.seen, self.world, own, own.host()?))));
-                self.planned.needs.wishes.extend(equipment);
+                self.planned.needs.get_or_insert_default().wishes.extend(equipment);
                 let action = Action::safe(format!("send {}", restore.name));
                 let work = |context| async move { staging.run(restore, &context).await };
                 self.planned.plan.step(path, target, [action], work);
             }
             Ok(Move::Revive(member)) => {
                 let name: Name = member.node.parse()?;
-                self.write_off(&name);
                 let target = Target::from(&name);
                 let steps = self.steps(&target);
                 let (machine, parcel) = (steps.machine()?, steps.member_parcel(&member, version, true)?);
-                let action = Action::new(Impact::Destructive, "start the control plane from the backup");
+                let action = ordered_by_restore("start the control plane from the backup");
                 let work = |_| async move { ensure::revive(&machine, &restore, parcel).await };
                 self.planned.plan.step(path, target, [action], work);
             }

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, EvictParams, ListParams};
 use kube::{Client, ResourceExt};
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{Loss, StepContext};
 use orbiter_engine::span::Span;
 use orbiter_kube::explain;
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::api::edit_node;
 use crate::kubeadm::observe::api::{ABSENCE, is_evicted};
+use crate::kubeadm::observe::local_data::has_no_controller;
 use crate::kubeadm::world::Absence;
 
 /// On a Node whose cordon is Orbiter's own.
@@ -23,11 +24,18 @@ const CORDON: &str = "orbiter/cordon";
 const POLL: Duration = Duration::from_millis(500);
 
 /// Returns once the pods are gone. If they are not in time, the cordon is undone.
-pub async fn drain(client: Client, node: &str, timeout: Duration, context: &StepContext) -> anyhow::Result<()> {
+/// A pod that no controller would make again is evicted only if it is among the `consented` losses.
+pub async fn drain(
+    client: Client,
+    node: &str,
+    consented: &[Loss],
+    timeout: Duration,
+    context: &StepContext,
+) -> anyhow::Result<()> {
     set_absence(client.clone(), node, Some(Absence::Draining)).await?;
     let deadline = Instant::now() + timeout;
     loop {
-        let obstacle = match evict_all(&client, node).await {
+        let obstacle = match evict_all(&client, node, consented).await {
             Ok(None) => return set_absence(client, node, Some(Absence::Drained)).await,
             Ok(Some(obstacle)) => obstacle,
             Err(error) => explain(error).to_string(),
@@ -43,17 +51,20 @@ pub async fn drain(client: Client, node: &str, timeout: Duration, context: &Step
 }
 
 /// One pass. Says what is still in the way, a refusal rather than a pod that is ending.
-async fn evict_all(client: &Client, node: &str) -> kube::Result<Option<String>> {
+async fn evict_all(client: &Client, node: &str, consented: &[Loss]) -> kube::Result<Option<String>> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
     let pods: Vec<_> = Api::<Pod>::all(client.clone()).list(&on_node).await?.into_iter().filter(is_evicted).collect();
     let running = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
-    let evictions: Vec<_> = running.map(|pod| evict(client, pod)).collect();
+    let evictions: Vec<_> = running.map(|pod| evict(client, pod, consented)).collect();
     let refusal = join_all(evictions).await.into_iter().flatten().next();
     Ok(refusal.or_else(|| pods.first().map(|pod| format!("{} has not ended", full_name(pod)))))
 }
 
 /// Returns the refusal, if there is one.
-async fn evict(client: &Client, pod: &Pod) -> Option<String> {
+async fn evict(client: &Client, pod: &Pod, consented: &[Loss]) -> Option<String> {
+    if has_no_controller(pod) && !consented.iter().any(|loss| pod.uid().as_ref() == Some(&loss.id)) {
+        return Some(format!("{} has no controller, and came after the plan was made", full_name(pod)));
+    }
     let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace()?);
     let why = match pods.evict(&pod.name_any(), &EvictParams::default()).await.err()? {
         kube::Error::Api(status) if status.is_not_found() => return None,

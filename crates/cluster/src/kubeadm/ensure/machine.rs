@@ -7,6 +7,7 @@ use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use orbiter_artifacts::{Artifact, Cache, Version};
+use orbiter_engine::disruption::ChangeFailed;
 use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{Command, Input, Shell, last_lines};
@@ -14,12 +15,14 @@ use serde_json::json;
 
 use crate::kubeadm::observe::Delivery;
 use crate::kubeadm::pki::Keys;
+use crate::kubeadm::plan::KUBELET_LOG;
 use crate::kubeadm::render::File;
 
 pub const LIBRARY: &str = concat!(
     include_str!("../scripts/egress.sh"),
     include_str!("../scripts/lib.sh"),
-    include_str!("../scripts/inherited.sh")
+    include_str!("../scripts/inherited.sh"),
+    include_str!("../scripts/previous.sh")
 );
 /// Enough to keep the link full while the machine unpacks an image.
 const PARALLEL_TRANSFERS: usize = 3;
@@ -108,13 +111,42 @@ impl Machine {
 
     pub async fn check(&self, version: Version, parcel: &Parcel) -> anyhow::Result<()> {
         let command = self.command(include_str!("../scripts/check.sh")).var("version", version);
-        self.shell.run(command.input(parcel.pack()?)).await.map(drop)
+        self.run_with_settings(command.input(parcel.pack()?)).await
     }
 
     /// Runs under the machine's lock, and to its end even if Orbiter dies.
     pub async fn apply(&self, script: &str, version: Version, parcel: &Parcel) -> anyhow::Result<()> {
         let command = self.command(script).var("version", version).input(parcel.pack()?);
-        self.shell.run(command.timeout(CHANGE_TIMEOUT).exclusive()).await.map(drop)
+        self.run_with_settings(command.timeout(CHANGE_TIMEOUT).exclusive()).await
+    }
+
+    /// Like [`Self::apply`], for a script that saves or restores the state from before an attempt.
+    pub async fn apply_in_attempt(
+        &self,
+        attempt: Option<&str>,
+        script: &str,
+        version: Version,
+        parcel: &Parcel,
+    ) -> anyhow::Result<()> {
+        self.apply(&Command::new(script).var("attempt", attempt.unwrap_or_default()).script, version, parcel).await
+    }
+
+    /// Tells a script that refuses its settings from one that fails for another reason.
+    async fn run_with_settings(&self, command: Command) -> anyhow::Result<()> {
+        let output = self.shell.exec(command).await?;
+        let cause = last_lines(&output.stderr);
+        // These are the statuses that the scripts give to `refuse`.
+        let log = match output.status {
+            65 => Some(None),
+            66 => Some(Some("journalctl --quiet --no-pager --output cat --unit containerd --lines 40".to_owned())),
+            67 => Some(Some(KUBELET_LOG.to_owned())),
+            _ => None,
+        };
+        if let Some(log) = log {
+            anyhow::bail!(ChangeFailed { cause, log });
+        }
+        anyhow::ensure!(output.status == 0, "exit status {}: {cause}", output.status);
+        Ok(())
     }
 
     pub async fn route(&self, parcel: &Parcel) -> anyhow::Result<()> {

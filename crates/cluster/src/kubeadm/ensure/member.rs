@@ -49,10 +49,15 @@ impl Steps<'_> {
         }))
     }
 
-    pub(super) fn publish(&self, member: &Member, version: Version) -> anyhow::Result<(Vec<Action>, Work)> {
+    pub(super) fn publish(
+        &self,
+        member: &Member,
+        version: Version,
+        action: Action,
+    ) -> anyhow::Result<(Vec<Action>, Work)> {
         let renderer = self.renderer(version)?;
         let settings = renderer.published();
-        let action = Action::safe("publish the settings and add-ons");
+        let is_trial = !action.changes.is_empty();
         let action = action.with_diff(self.published().unwrap_or(&settings), &settings);
         let parcel = Parcel::default().with("kubeadm.yaml", renderer.init(member, &[], false));
         let addons = [("dns", "coredns\n"), ("proxy", "kube-proxy\n")].into_iter();
@@ -64,7 +69,7 @@ impl Steps<'_> {
         let run = move |_| async move {
             machine.apply(include_str!("../scripts/publish.sh"), version, &parcel).await?;
             if is_same_version {
-                api::restart_kube_proxy(client()?, &settings).await?;
+                api::restart_kube_proxy(client()?, &settings, is_trial).await?;
             }
             api::record_published(client()?, version, settings).await
         };
@@ -82,21 +87,21 @@ impl Steps<'_> {
         }))
     }
 
-    pub(super) fn describe(&self, refresh: &Refresh) -> anyhow::Result<Vec<Action>> {
+    pub(super) fn describe(&self, refresh: &Refresh, change: impl Fn(&str) -> Action) -> anyhow::Result<Vec<Action>> {
         let renderer = self.renderer(refresh.to)?;
         let probe = Probe::of(self.host()?.1).context("the machine was not probed")?;
         let mut files = Vec::from(renderer.node_files());
         files.extend((refresh.member.role == Role::ControlPlane).then(|| renderer.control_plane()));
         let old: String = files.iter().map(|file| probe.text(file.path)).collect();
         let new: String = files.iter().map(|file| file.text.as_str()).collect();
-        let change = |text: &str| Action::new(Impact::Disruptive, text);
         let main = match refresh.cause {
             Cause::Version => change(&format!("upgrade to {}", refresh.to)),
             Cause::NodeSettings | Cause::ControlSettings => change("restart with new settings").with_diff(&old, &new),
             Cause::Certificates => change("renew the certificates"),
             Cause::Unfinished => change("finish the change that was cut short"),
         };
-        let before = [refresh.snapshot.then(|| Action::safe("snapshot etcd")), refresh.drain.then(|| change("drain"))];
+        let drain = refresh.drain.then(|| Action::new(Impact::Disruptive, "drain"));
+        let before = [refresh.snapshot.then(|| Action::safe("snapshot etcd")), drain];
         Ok(before.into_iter().flatten().chain([main]).collect())
     }
 
@@ -113,10 +118,12 @@ impl Steps<'_> {
                 machine.snapshot("etcd-before-upgrade.db").await?;
             }
             if refresh.drain {
-                drain::drain(client()?, refresh.member.node.as_str(), timeout, &context).await?;
+                drain::drain(client()?, refresh.member.node.as_str(), &refresh.losses, timeout, &context).await?;
             }
             context.progress("restarting");
-            machine.apply(include_str!("../scripts/refresh.sh"), refresh.to, &parcel).await
+            // Nothing is kept of the state before a change that cannot be undone, so no undo is planned.
+            let attempt = context.attempt().filter(|_| refresh.is_reversible);
+            machine.apply_in_attempt(attempt, include_str!("../scripts/refresh.sh"), refresh.to, &parcel).await
         }))
     }
 
@@ -192,12 +199,12 @@ fn node_parcel(renderer: &Renderer<'_>, member: &Member, keys: &Keys) -> Parcel 
     keys.fold(parcel, |parcel, (path, key)| parcel.with_content(&format!("pki/{path}"), Content::Secret(key.clone())))
 }
 
-pub fn removal_actions(removal: &Removal, impact: Impact) -> Vec<Action> {
+pub fn removal_actions(removal: &Removal, action: impl Fn(&str) -> Action) -> Vec<Action> {
     let texts = [
         removal.etcd.as_ref().map(|etcd| format!("remove the etcd member {:x}", etcd.id)),
         removal.reset.then(|| "reset".to_owned()),
         removal.release_node.as_ref().map(|_| "release".to_owned()),
         removal.delete_node.as_ref().map(|node| format!("delete the Node {node}")),
     ];
-    texts.into_iter().flatten().map(|text| Action::new(impact, text)).collect()
+    texts.into_iter().flatten().map(|text| action(&text)).collect()
 }

@@ -7,6 +7,7 @@ pub mod machine;
 mod member;
 pub mod record;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -19,11 +20,12 @@ use orbiter_engine::plan::{Action, Step, StepContext, Target};
 
 use self::machine::{Machine, Parcel};
 use super::birth::Birth;
+use super::changes::Changes;
 use super::corefile;
 use super::observe::api::Reading;
 use super::observe::{Delivery, Observer};
 use super::pki::Keys;
-use super::plan::Task;
+use super::plan::{Refresh, Task};
 use super::render::{self, Renderer};
 
 type Work = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, anyhow::Result<()>> + Send>;
@@ -44,9 +46,21 @@ pub struct Steps<'a> {
 
 impl Steps<'_> {
     /// Fails only if the planner asked for something that it could not have known.
-    pub fn step(&self, task: Task) -> anyhow::Result<Step> {
-        let (config, impact, client) = (self.seen.config, task.impact(), self.client());
-        let one = |text: &str| vec![Action::new(impact, text)];
+    pub fn step(&self, task: Task, changes: &Changes) -> anyhow::Result<Step> {
+        let config = match &task {
+            Task::Join { last_good, .. }
+            | Task::Publish { last_good, .. }
+            | Task::Repair { last_good, .. }
+            | Task::Refresh(Refresh { last_good, .. }) => changes.rolled_back(self.seen.config, last_good),
+            _ => Cow::Borrowed(self.seen.config),
+        };
+        Steps { seen: Observer { config: &config, ..self.seen }, ..*self }.build(task)
+    }
+
+    fn build(&self, task: Task) -> anyhow::Result<Step> {
+        let (config, declared, client) = (self.seen.config, task.action(""), self.client());
+        let action = |text: &str| Action { text: text.to_owned(), ..declared.clone() };
+        let one = |text: &str| vec![action(text)];
         let path = config.path.clone();
         let (actions, work) = match task {
             Task::Deliver { version, role } => {
@@ -57,11 +71,13 @@ impl Steps<'_> {
             Task::Init { birth, member, version } => (one("run kubeadm init"), self.init(birth, &member, version)?),
             Task::CompleteBirth => (one("record the birth"), work(|context| record::complete_birth(context, path))),
             Task::ForgetBirth => (one("forget the cluster and its CAs"), work(|context| record::forget(context, path))),
-            Task::Join { member, version, recheck } => {
+            Task::Join { member, version, recheck, .. } => {
                 let text = if member.role == Role::Worker { "join as a worker" } else { "join the control plane" };
                 (one(text), self.rechecked(recheck, self.join(&member, version)?)?)
             }
-            Task::Publish { member, version } => self.publish(&member, version)?,
+            Task::Publish { member, version, .. } => {
+                self.publish(&member, version, action("publish the settings and add-ons"))?
+            }
             Task::FitCorefile { has_resolver } => {
                 let rejected = config.artifacts.quirks().rejected_corefile_directives;
                 let fit = move |corefile: &str| corefile::fit_corefile(corefile, rejected, has_resolver);
@@ -76,19 +92,27 @@ impl Steps<'_> {
                 one("set labels and taints"),
                 work(move |_| async move { api::label(client()?, &node, &wanted).await }),
             ),
-            Task::Repair { member, version, what, kubelet_credentials } => {
+            Task::Repair { member, version, what, kubelet_credentials, .. } => {
                 (one(&what), self.repair(&member, version, kubelet_credentials)?)
             }
-            Task::Refresh(refresh) => (self.describe(&refresh)?, self.refresh(refresh)?),
-            Task::Drain { node, .. } => {
+            Task::Refresh(refresh) => (self.describe(&refresh, action)?, self.refresh(refresh)?),
+            Task::Undo { attempt, version } => {
+                let (machine, script) = (self.machine()?, include_str!("../scripts/undo.sh"));
+                let run = move |_| async move {
+                    machine.apply_in_attempt(Some(&attempt), script, version, &Parcel::default()).await
+                };
+                (one("undo the failed change"), work(run))
+            }
+            Task::Drain { node, losses, .. } => {
                 let timeout = config.drain_timeout;
-                let run = move |context| async move { drain::drain(client()?, &node, timeout, &context).await };
+                let run =
+                    move |context| async move { drain::drain(client()?, &node, &losses, timeout, &context).await };
                 (one("drain"), work(run))
             }
             Task::Uncordon { node } => {
                 (one("uncordon"), work(move |_| async move { drain::set_absence(client()?, &node, None).await }))
             }
-            Task::Remove(removal) => (member::removal_actions(&removal, impact), self.remove(removal)?),
+            Task::Remove(removal) => (member::removal_actions(&removal, action), self.remove(removal)?),
             Task::Reset { recheck, .. } => {
                 let machine = self.machine()?;
                 (one("reset"), self.rechecked(recheck, work(|_| async move { machine.reset().await }))?)

@@ -64,8 +64,10 @@ pub fn node(node: &core::Node) -> Node {
         addresses.filter(|it| it.type_ == "InternalIP").filter_map(|it| it.address.parse::<IpAddr>().ok());
     let address = addresses.next();
     let pod_ranges = spec.and_then(|spec| spec.pod_cidrs.as_ref()).into_iter().flatten();
-    let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
-    let ready = conditions.find(|condition| condition.type_ == "Ready");
+    let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let ready = conditions.iter().find(|condition| condition.type_ == "Ready");
+    let is_bad = |kind: &str| kind.ends_with("Pressure") || kind == "NetworkUnavailable";
+    let pressures = conditions.iter().filter(|condition| condition.status == "True" && is_bad(&condition.type_));
     let info = status.and_then(|status| status.node_info.as_ref());
     let taints = spec.and_then(|spec| spec.taints.as_ref()).into_iter().flatten();
     let not_ready = || {
@@ -82,6 +84,7 @@ pub fn node(node: &core::Node) -> Node {
         version: info.and_then(|info| Version::observed(&info.kubelet_version)),
         boot_id: info.map(|info| info.boot_id.clone()).unwrap_or_default(),
         not_ready: ready.is_none_or(|ready| ready.status != "True").then(not_ready),
+        pressures: pressures.map(|condition| condition.type_.clone()).collect(),
         labels: node.labels().clone(),
         taints: taints
             .map(|taint| ((taint.key.clone(), taint.effect.clone()), taint.value.clone().unwrap_or_default()))

@@ -1,6 +1,7 @@
 //! Turns probes and the API's objects into the planner's [`World`]. It changes nothing.
 
 pub mod api;
+pub mod local_data;
 mod removed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,7 @@ use orbiter_engine::plan::Goal;
 use sha2::{Digest, Sha256};
 
 use super::birth::{Birth, Fixed};
+use super::changes::{Changes, Part, Parts};
 use super::checks::{Candidate, Unfit};
 use super::config::{API_PORT, ApiEndpoint, Config};
 use super::pki::{Keys, Validity};
@@ -39,14 +41,19 @@ impl<'a> Observer<'a> {
             self.pools().into_iter().map(|pool| (pool.clone(), self.fleet.pool(pool))).collect();
         let fixed = self.fixed();
         let api_port = fixed.as_ref().map_or(API_PORT, |fixed| fixed.api_port);
+        let changes = Changes::new(self.config, &self.env.memory, self.env.now);
+        let last_good = changes.rolled_back(self.config, &changes.unproven());
+        let machine = |host: &&model::Host| self.machine(host, api_port, &last_good);
         World {
             now: self.env.now,
             has_keys: self.keys.is_some(),
             birth: self.birth.cloned(),
             fixed,
-            machines: pools.values().flatten().flatten().map(|host| self.machine(host, api_port)).collect(),
+            machines: pools.values().flatten().flatten().map(machine).collect(),
             pools: pools.into_iter().map(|(pool, hosts)| (pool, hosts.is_some())).collect(),
             api,
+            changes,
+            missing_version: None,
         }
     }
 
@@ -87,10 +94,12 @@ impl<'a> Observer<'a> {
         })
     }
 
-    fn machine(&self, host: &model::Host, api_port: u16) -> Machine {
+    fn machine(&self, host: &model::Host, api_port: u16, last_good: &Config) -> Machine {
         let machine = &host.machine;
         let sight = match (&host.sight, host.facts().and_then(Probe::of)) {
-            (model::Sight::Seen(facts), Some(probe)) => Sight::Seen(Box::new(self.host(host, facts, &probe, api_port))),
+            (model::Sight::Seen(facts), Some(probe)) => {
+                Sight::Seen(Box::new(self.host(host, facts, &probe, api_port, last_good)))
+            }
             (model::Sight::Seen(_) | model::Sight::Awaited, _) => Sight::Awaited,
             (model::Sight::Unreachable | model::Sight::Refused, _) => Sight::Lost,
         };
@@ -117,7 +126,7 @@ impl<'a> Observer<'a> {
         }
     }
 
-    fn host(&self, host: &model::Host, facts: &Facts, probe: &Probe<'_>, api_port: u16) -> Host {
+    fn host(&self, host: &model::Host, facts: &Facts, probe: &Probe<'_>, api_port: u16, last_good: &Config) -> Host {
         let is_ours = probe.claimant() == Some(self.config.path.name());
         let member = probe.member().filter(|_| is_ours);
         let wanted_role = self.config.pool(&host.machine.pool).map_or(Role::Worker, |pool| pool.role);
@@ -144,15 +153,26 @@ impl<'a> Observer<'a> {
             claimed: is_ours.then(since),
             delivered: probe.deliveries().filter(is_whole).map(|(version, _)| version).collect(),
             maintenance_due: host.must_go_down(self.env.now),
-            install: member.map(|member| self.install(facts, probe, member)),
+            install: member.map(|member| self.install(facts, probe, member, last_good)),
         }
     }
 
-    fn install(&self, facts: &Facts, probe: &Probe<'_>, member: Member) -> Install {
+    fn install(&self, facts: &Facts, probe: &Probe<'_>, member: Member, last_good: &Config) -> Install {
         let version = probe.state("version").and_then(Version::observed);
-        let renderer =
-            self.birth.zip(version).map(|(birth, version)| Renderer::new(self.config, birth, version, facts));
-        let renderer = renderer.as_ref();
+        let differing = |config: &Config, parts: &mut dyn Iterator<Item = Part>| -> Parts {
+            let Some((birth, version)) = self.birth.zip(version) else { return Parts::new() };
+            let renderer = Renderer::new(config, birth, version, facts);
+            parts
+                .filter(|part| renderer.files_of(*part, member.role).iter().any(|file| file.differs_on(probe)))
+                .collect()
+        };
+        let mut differs = differing(self.config, &mut [Part::Containerd, Part::Kubelet, Part::Kubeadm].into_iter());
+        let has_last_good = |part: &Part| part.value(last_good) != part.value(self.config);
+        let differs_from_last_good = differing(last_good, &mut differs.iter().copied().filter(has_last_good));
+        if probe.first("stale-egress").is_some() {
+            differs.insert(Part::Egress);
+        }
+        let ailing = probe.ailing(member.role);
         let is_control_plane = member.role == Role::ControlPlane;
         let is_in_place = |routes: &Routes| {
             self.birth
@@ -165,17 +185,17 @@ impl<'a> Observer<'a> {
             phase: probe.phase(),
             version,
             unfinished: probe.state("unfinished").is_some(),
-            node_settings_differ: probe.first("stale-egress").is_some()
-                || renderer.is_some_and(|new| new.node_files().iter().any(|file| file.differs_on(probe))),
-            control_settings_differ: is_control_plane
-                && renderer.is_some_and(|new| new.control_plane().differs_on(probe)),
+            differs,
+            differs_from_last_good,
+            saved_attempt: probe.state("previous/attempt").map(str::to_owned),
             missing: probe.missing(member.role),
             stopped: probe.first("stopped").is_some(),
             lost_etcd_data: is_control_plane && probe.first("etcd-data").is_none(),
             settled: probe.seconds_untouched().is_none_or(|seconds| !(0..SETTLED_AFTER_SECONDS).contains(&seconds)),
             certificates,
             kubelet_certificate: Validity::of(probe.text("kubelet-certificate").as_bytes()),
-            ailing: probe.ailing(member.role),
+            ailing,
+            is_crash_looping: ailing.is_some_and(|(program, _)| probe.is_crash_looping(program)),
             serves_api: probe.health("kube-apiserver") == Health::Healthy,
             etcd: if is_cut_off { Health::Down } else { probe.health("etcd") },
             etcd_members: probe.etcd_members(),

@@ -1,4 +1,4 @@
-//! Joins and removals. etcd's members change one at a time, from a healthy state, and only if quorum holds after.
+//! Joins and removals. The engine admits one change of etcd's members at a time, and only if quorum holds after it.
 
 use jiff::SignedDuration;
 use orbiter_artifacts::{Role, Version};
@@ -96,7 +96,7 @@ impl<'a> Planner<'a> {
         if remnant.node.is_some_and(Node::is_control_plane) && self.roster.etcd.is_none() {
             return Err(Wait::Membership);
         }
-        let etcd = remnant.etcd.map(|member| self.etcd_removal(member)).transpose()?;
+        let etcd = remnant.etcd.map(|member| self.etcd_removal(member, remnant.voter())).transpose()?;
         // On the helper's lane, so that the control plane counts as busy while it runs.
         let target = etcd.as_ref().map_or_else(|| Target::part(name), |etcd| Target::from(&etcd.through));
         let delete_node = remnant.node.map(|node| node.name.clone());
@@ -104,33 +104,27 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// Takes the round's one change of the control plane.
-    fn etcd_removal(&mut self, member: &EtcdMember) -> Result<EtcdRemoval, Wait> {
-        let helper = self.may_remove(member)?;
-        self.control_plane_turn = Some(helper.name());
+    fn etcd_removal(&self, member: &EtcdMember, voter: String) -> Result<EtcdRemoval, Wait> {
+        let helper = self.helper_for(member)?;
         Ok(EtcdRemoval {
             id: member.id,
+            voter,
             through: helper.name().clone(),
             through_address: helper.address().ok_or(Wait::Membership)?,
             members: self.roster.etcd.into_iter().flatten().map(|member| member.id).collect(),
         })
     }
 
-    /// Returns the member through which to do it.
-    fn may_remove(&self, member: &EtcdMember) -> Result<&'a Seat<'a>, Wait> {
-        if let Some(other) = self.control_plane_turn {
-            return Err(Wait::Busy(other.clone()));
-        }
-        self.roster.check_quorum_without(member, true)?;
+    /// The member through which to remove this one.
+    fn helper_for(&self, member: &EtcdMember) -> Result<&'a Seat<'a>, Wait> {
         let helpers = self.roster.control_planes().filter(|seat| seat.etcd_health() == Health::Healthy);
         helpers.filter(|seat| seat.etcd != Some(member)).min_by_key(|seat| seat.machine.paused).ok_or(Wait::Membership)
     }
 
-    /// A control plane stays behind the load balancer until it is the next to leave, and can.
+    /// A control plane stays behind the load balancer until etcd can do without it.
     pub(super) fn is_withdrawn(&self, seat: &Seat<'_>, lineup: &Lineup<'_>) -> bool {
-        let may_leave = |member| self.roster.check_quorum_without(member, true).is_ok();
-        lineup.leaves(seat)
-            && (!seat.is_control_plane() || (is_next(seat, lineup).is_ok() && seat.etcd.is_some_and(may_leave)))
+        let may_leave = || seat.etcd.is_some() && self.roster.quorum().after_removing(seat.name().as_str()).holds();
+        lineup.leaves(seat) && (!seat.is_control_plane() || may_leave())
     }
 
     /// For a machine that etcd is not known to list: an earlier run's join may have made it a voter a moment ago.
@@ -162,25 +156,22 @@ impl<'a> Planner<'a> {
             return Err(Wait::Busy(other.name().clone()));
         }
         if seat.is_control_plane() {
-            is_next(seat, lineup)?;
-            self.may_remove(seat.etcd.ok_or(Wait::Membership)?)?;
+            self.helper_for(seat.etcd.ok_or(Wait::Membership)?)?;
         }
-        if seat.machine.routed == Some(true) && seat.health == Health::Healthy {
+        self.forecast_drain(seat);
+        // One that etcd cannot spare is not withdrawn. Its drain is proposed all the same, so that the plan says why.
+        let is_serving = seat.health == Health::Healthy && seat.absence().is_none();
+        if seat.machine.routed == Some(true) && is_serving && self.is_withdrawn(seat, lineup) {
             return Err(Wait::Withdrawal);
         }
         match seat.node.filter(|node| seat.can_be_drained() && node.absence != Some(Absence::Drained)) {
             None => self.remove(seat),
             Some(node) => {
-                self.may_drain(seat)?;
-                self.change(seat, Task::Drain { node: node.name.clone(), for_good: true });
+                let losses = self.check_drain(seat, true)?;
+                self.task(seat.name(), Task::Drain { node: node.name.clone(), for_good: true, losses });
                 Ok(())
             }
         }
-    }
-
-    pub(super) fn may_drain(&self, seat: &Seat<'_>) -> Result<(), Wait> {
-        let budget = self.api().zip(seat.node).and_then(|(api, node)| api.stuck_budgets.get(&node.name));
-        budget.map_or(Ok(()), |budget| Err(Wait::Budget(budget.clone())))
     }
 
     fn remove(&mut self, seat: &Seat<'a>) -> Result<(), Wait> {
@@ -196,11 +187,12 @@ impl<'a> Planner<'a> {
         let has_served = seat.status != Status::Outsider;
         let is_deleted = seat.machine.disposable && has_served && node.is_some();
         let removal = Removal {
-            etcd: seat.etcd.map(|member| self.etcd_removal(member)).transpose()?,
+            etcd: seat.etcd.map(|member| self.etcd_removal(member, seat.name().to_string())).transpose()?,
             reset: !is_deleted && has_served && seat.machine.is_claimed(),
             release_node: node.clone().filter(|_| is_deleted),
             delete_node: node.filter(|_| !is_deleted),
             is_leftover: !matches!(seat.status, Status::Member(_)),
+            losses: if is_deleted { self.disk_losses(seat)? } else { Vec::new() },
         };
         self.task(seat.name(), Task::Remove(removal));
         Ok(())
@@ -213,7 +205,12 @@ impl<'a> Planner<'a> {
             role == Role::Worker || running.is_none_or(|running| running.minor() <= published.minor())
         };
         let version = self.published().filter(is_current).or(running).unwrap_or(self.config.version);
-        let Some(member) = self.prepare(seat, role, version) else { return Ok(()) };
+        let known = &self.world.changes;
+        let oldest = self.roster.members().filter_map(Seat::version).min();
+        let has_failed =
+            |old: &Version| role == Role::Worker && known.trials.has_failed(&known.of_version(role, *old, version));
+        let last_good_version = oldest.filter(has_failed);
+        let Some(member) = self.prepare(seat, role, last_good_version.unwrap_or(version)) else { return Ok(()) };
         if self.published().ok_or(Wait::ControlPlane)? != version {
             return Err(Wait::Published(version));
         }
@@ -230,10 +227,9 @@ impl<'a> Planner<'a> {
             self.may_add_member()?;
         }
         let recheck = self.recheck(seat)?;
-        if role == Role::ControlPlane {
-            self.control_plane_turn = Some(seat.name());
-        }
-        self.task(seat.name(), Task::Join { member, version, recheck });
+        let (version, last_good) = (last_good_version.unwrap_or(version), known.unproven());
+        self.check_last_good(&last_good)?;
+        self.task(seat.name(), Task::Join { member, version, recheck, last_good });
         Ok(())
     }
 
@@ -241,19 +237,9 @@ impl<'a> Planner<'a> {
         if self.world.birth.as_ref().is_some_and(|birth| birth.fixed.endpoint.is_none()) {
             return Err(Wait::NoEndpoint);
         }
-        if let Some(other) = self.control_plane_turn {
-            return Err(Wait::Turn(other.clone()));
-        }
         if let Some(learner) = self.roster.etcd.ok_or(Wait::Membership)?.iter().find(|member| member.learner) {
             return Err(Wait::Taken(format!("{:x}", learner.id)));
         }
-        let unhealthy = self.roster.voters().into_iter().find(|voter| voter.health != Health::Healthy);
-        unhealthy.map_or(Ok(()), |voter| Err(Wait::UnhealthyMember(voter.name)))
+        Ok(())
     }
-}
-
-/// Whether no other control plane leaves before this one.
-fn is_next(seat: &Seat<'_>, lineup: &Lineup<'_>) -> Result<(), Wait> {
-    let first = lineup.leavers.iter().find(|leaver| leaver.is_control_plane()).map(|leaver| leaver.name());
-    first.filter(|first| *first != seat.name()).map_or(Ok(()), |first| Err(Wait::Rollout(first.clone())))
 }

@@ -1,8 +1,8 @@
 //! The pure planner: from the spec and a [`World`] to tasks, reasons and needs. It does no I/O and reads no clock.
 //!
-//! No machine is special, and nothing is remembered between rounds but the birth. At most one task per round
-//! changes etcd's members or restarts a healthy one.
+//! No machine is special, and every task that is due is proposed: the engine says whose turn it is.
 
+mod drains;
 mod founding;
 mod lineup;
 mod membership;
@@ -11,6 +11,7 @@ mod nodes;
 mod reason;
 mod rollout;
 mod roster;
+mod status;
 mod task;
 mod teardown;
 
@@ -18,13 +19,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use founding::member;
 use orbiter_artifacts::{Role, Version};
-use orbiter_engine::model::{PoolNeed, Standing};
-use orbiter_engine::names::{Name, PoolRef};
-use orbiter_engine::plan::{Goal, Target};
+use orbiter_engine::disruption::Change;
+use orbiter_engine::model::{ClusterStatus, PoolNeed};
+use orbiter_engine::names::{Name, NodePath, PoolRef};
+use orbiter_engine::plan::{Goal, Plan, Target, Waiting};
 pub use reason::Wait;
+pub use status::KUBELET_LOG;
 pub use task::*;
 
-use self::lineup::Lineup;
 use self::roster::{Roster, Seat};
 use super::config::Config;
 use super::world::{Api, World};
@@ -37,13 +39,35 @@ pub struct Decisions {
     pub pools: BTreeMap<PoolRef, PoolNeed>,
     /// The machines that are members or about to be, and so need the packages of a node.
     pub equipped: BTreeSet<Name>,
-    pub standing: Standing,
+    pub status: ClusterStatus,
     pub summary: String,
+    /// The changes that each member does not have, whether or not a task carries them.
+    pub lacking: Vec<(Name, Change)>,
+    /// By subject, the values that all members have.
+    pub last_good: Vec<(&'static str, serde_json::Value)>,
+    /// Those of `waiting` that tell of something that has worked and has stopped, with no work of Orbiter's to blame.
+    pub outages: Vec<(Target, Wait)>,
+    /// A drain or a removal is to come, so the next query must read `Api::local_data`.
+    pub needs_local_data: bool,
+}
+
+impl Decisions {
+    /// Adds all but the tasks and the summary to the plan.
+    pub fn report(&self, cluster: &NodePath, plan: &mut Plan) {
+        for entry @ (target, reason) in &self.waiting {
+            let mut waiting = Waiting::new(cluster, target.clone(), reason);
+            waiting.is_outage |= self.outages.contains(entry);
+            plan.waiting.push(waiting);
+        }
+        self.notices.iter().for_each(|(target, text)| plan.notice(cluster, target.clone(), text));
+        self.lacking.iter().for_each(|(machine, change)| plan.lacks(cluster, machine, change.clone()));
+        self.last_good.iter().for_each(|(subject, value)| plan.last_good(cluster, *subject, value.clone()));
+    }
 }
 
 pub fn decide(config: &Config, world: &World, goal: Goal) -> Decisions {
     let roster = Roster::of(world);
-    let mut planner = Planner { config, world, roster: &roster, control_plane_turn: None, out: Decisions::default() };
+    let mut planner = Planner { config, world, roster: &roster, to_drain: Vec::new(), out: Decisions::default() };
     for (pool, _) in world.pools.iter().filter(|(_, is_listed)| !**is_listed) {
         planner.wait(Target::whole(), Wait::Unlisted(pool.clone()));
     }
@@ -58,8 +82,8 @@ struct Planner<'a> {
     config: &'a Config,
     world: &'a World,
     roster: &'a Roster<'a>,
-    /// Who has this round's one change of the control plane.
-    control_plane_turn: Option<&'a Name>,
+    /// The members that are to be drained, now or later.
+    to_drain: Vec<&'a Seat<'a>>,
     out: Decisions,
 }
 
@@ -73,22 +97,15 @@ impl<'a> Planner<'a> {
             _ if self.is_lost() => self.wait(Target::whole(), Wait::Lost),
             _ => {
                 self.check_fixed();
-                let is_busy = |seat: &&Seat<'_>| seat.machine.busy && self.concerns_control_plane(seat, lineup);
-                self.control_plane_turn = self.roster.seats.iter().find(is_busy).map(Seat::name);
                 self.repair(lineup);
                 lineup.into_iter().for_each(|lineup| self.change_members(lineup));
                 self.roll_out(lineup);
                 self.tend_nodes(lineup);
+                self.tell_of_drains();
             }
         }
         self.state_needs(lineup);
-        self.state_standing();
-    }
-
-    fn concerns_control_plane(&self, seat: &Seat<'_>, lineup: Option<&Lineup<'_>>) -> bool {
-        let may_be_joining = seat.machine.pool == self.config.control_plane().reference
-            && (seat.machine.is_claimed() || seat.is_lost() || lineup.is_none_or(|lineup| lineup.joins(seat)));
-        seat.is_control_plane() || seat.etcd.is_some() || seat.was_control_plane() || may_be_joining
+        self.state_status(lineup);
     }
 
     fn is_born(&self) -> bool {
@@ -107,19 +124,10 @@ impl<'a> Planner<'a> {
         self.out.tasks.push((target.into(), task));
     }
 
-    /// A task that, on a control plane, is this round's one change of it.
-    fn change(&mut self, seat: &Seat<'a>, task: Task) {
-        self.task(seat.name(), task);
-        self.control_plane_turn = self.control_plane_turn.or(seat.is_control_plane().then_some(seat.name()));
-    }
-
     fn wait(&mut self, target: impl Into<Target>, reason: Wait) {
         let target: Target = target.into();
-        // The one that holds the control plane's turn may be this very machine.
-        let is_own = matches!(
-            &reason,
-            Wait::Busy(name) | Wait::Turn(name) | Wait::Rollout(name) if target == Target::from(name)
-        );
+        self.out.needs_local_data |= reason == Wait::PodsUnread;
+        let is_own = matches!(&reason, Wait::Busy(name) if target == Target::from(name));
         let entry = (target, if is_own { Wait::OwnWork } else { reason });
         if !self.out.waiting.contains(&entry) {
             self.out.waiting.push(entry);

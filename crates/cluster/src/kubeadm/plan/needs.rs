@@ -1,11 +1,9 @@
-//! What the cluster tells others: providers, how many machines and which they may delete; the gate, who is healthy.
+//! What the cluster tells providers: how many machines it needs, which they may delete, and which may go down.
 
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use orbiter_artifacts::Role;
-use orbiter_engine::model::{Health, Opening, PoolNeed, Standing};
-use orbiter_engine::words;
+use orbiter_engine::model::{Endpoint, Opening, PoolNeed};
 
 use super::Planner;
 use super::lineup::Lineup;
@@ -45,6 +43,12 @@ impl Planner<'_> {
             let mut need = PoolNeed { size, openings: openings.clone(), ..PoolNeed::default() };
             if let Some(fixed) = fixed.filter(|_| *reference == self.config.control_plane().reference) {
                 need.openings.insert(Opening::Ports { first: fixed.api_port, last: fixed.api_port });
+                let made_with =
+                    self.world.birth.as_ref().and_then(|birth| birth.fixed.endpoint.as_ref()?.rsplit_once(':'));
+                need.api_endpoint = made_with.and_then(|(address, port)| {
+                    let (address, backend_pools) = (address.to_owned(), [reference.pool.clone()].into());
+                    Some(Endpoint { address, port: port.parse().ok()?, backend_port: fixed.api_port, backend_pools })
+                });
             }
             for seat in own {
                 let is_elastic = seat.machine.disposable && pool.is_none_or(|pool| pool.elastic);
@@ -68,7 +72,6 @@ impl Planner<'_> {
                 need.withdrawn.extend(is_withdrawn.then(|| seat.name().clone()));
                 let may_go_down = match seat.status {
                     Status::Outsider => is_free,
-                    Status::Member(Role::ControlPlane) if self.check_no_other_reboots(seat).is_err() => false,
                     Status::Member(_) => lineup.is_some_and(|lineup| !lineup.leaves(seat)) && self.may_go_down(seat),
                     Status::Former | Status::Released => false,
                 };
@@ -77,29 +80,5 @@ impl Planner<'_> {
             }
             self.out.pools.insert(reference.clone(), need);
         }
-    }
-
-    pub(super) fn state_standing(&mut self) {
-        let roster = self.roster;
-        let may_be_member = |seat: &&Seat<'_>| self.is_born() && self.api().is_none() && seat.machine.host().is_none();
-        let nodes = roster.members().chain(roster.seats.iter().filter(may_be_member));
-        let nodes = nodes.map(|seat| (seat.name().clone(), seat.health)).collect();
-        let quorum = match roster.etcd {
-            Some(_) => roster.voters().into_iter().map(|voter| (voter.name, voter.health)).collect(),
-            None => {
-                let pool = &self.config.control_plane().reference;
-                let unseen = roster.seats.iter().filter(may_be_member).filter(|seat| seat.machine.pool == *pool);
-                // One that calls itself healthy and is contradicted cannot be counted on.
-                let health = |seat: &Seat<'_>| seat.etcd_health().max(Health::Unknown);
-                roster.control_planes().chain(unseen).map(|seat| (seat.name().to_string(), health(seat))).collect()
-            }
-        };
-        self.out.standing = Standing { nodes, quorum };
-
-        let (count, wanted) = (roster.members().count(), self.config.version);
-        self.out.summary = match roster.members().filter_map(Seat::version).filter(|version| *version != wanted).min() {
-            Some(version) => format!("{version} → {wanted}"),
-            None => format!("{wanted}, {}", words::count(count, "node")),
-        };
     }
 }

@@ -18,17 +18,33 @@ impl<'a> Planner<'a> {
             if let (Some(api), Some(node)) = (self.api(), seat.node) {
                 self.route(api, seat, node);
                 self.label(seat, node);
-                self.cordon(seat, node, lineup);
+                self.cordon(seat, node);
             }
-            self.report(seat, self.readiness(seat));
+            if let Err(reason) = self.readiness(seat) {
+                if self.was_left_alone(seat) && matches!(reason, Wait::Ailing(_) | Wait::NotReady(_) | Wait::NoNode) {
+                    self.out.outages.push((seat.name().into(), reason.clone()));
+                }
+                self.wait(seat.name(), reason);
+            }
         }
         let is_hopeless =
             self.roster.control_planes().all(Seat::is_lost) && !self.roster.seats.iter().any(Seat::is_awaited);
         match &self.world.api {
             Ok(api) => self.tend_addons(api),
             Err(_) if is_hopeless => self.wait(Target::whole(), Wait::ControlPlaneLost),
-            Err(why) => self.wait(Target::whole(), Wait::NoApi(why.clone())),
+            Err(why) => {
+                if self.roster.control_planes().all(|seat| self.was_left_alone(seat)) {
+                    self.out.outages.push((Target::whole(), Wait::NoApi(why.clone())));
+                }
+                self.wait(Target::whole(), Wait::NoApi(why.clone()));
+            }
         }
+    }
+
+    /// Whether no recent work of Orbiter's explains what is wrong with the member.
+    fn was_left_alone(&self, seat: &Seat<'_>) -> bool {
+        let machine = seat.machine;
+        !machine.busy && !machine.rebooting && machine.install().is_none_or(|install| install.settled)
     }
 
     fn network(&self) -> Network {
@@ -61,9 +77,11 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Goes ahead of the machine's other tasks, which the gate may hold back for long.
+    /// Goes ahead of the machine's other tasks, which may be held for long. An undo must not wait for it.
     fn upkeep(&mut self, seat: &Seat<'_>, task: Task) {
-        self.out.tasks.insert(0, (seat.name().into(), task));
+        if !self.is_to_be_undone(seat) {
+            self.out.tasks.insert(0, (seat.name().into(), task));
+        }
     }
 
     fn label(&mut self, seat: &Seat<'_>, node: &Node) {
@@ -91,46 +109,26 @@ impl<'a> Planner<'a> {
     }
 
     /// Drains a node that the hosts stage waits to take down, and lets pods back on one that is done.
-    fn cordon(&mut self, seat: &Seat<'a>, node: &Node, lineup: Option<&Lineup<'a>>) {
+    fn cordon(&mut self, seat: &'a Seat<'a>, node: &Node) {
         let (Some(host), Some(install)) = (seat.machine.host(), seat.machine.install()) else { return };
-        if install.unfinished || self.tasks_of(seat).any(|task| matches!(task, Task::Refresh(_))) {
+        if install.unfinished || self.tasks_of(seat).any(|task| matches!(task, Task::Refresh(_) | Task::Undo { .. })) {
             return;
         }
         if host.maintenance_due {
+            self.forecast_restart(seat, !self.may_go_down(seat));
             if self.may_go_down(seat) {
                 return;
             }
-            let turn = match seat.is_control_plane() {
-                true => self.may_restart(seat).and(self.check_none_returns(lineup)),
-                false => self.may_follow_maintenance(),
-            };
-            match self.may_drain(seat).and(turn) {
-                Ok(()) => return self.change(seat, Task::Drain { node: node.name.clone(), for_good: false }),
+            match self.check_drain(seat, false) {
+                Ok(losses) => {
+                    return self.task(seat.name(), Task::Drain { node: node.name.clone(), for_good: false, losses });
+                }
                 Err(reason) => self.wait(seat.name(), reason),
             }
         }
         if node.absence.is_some() && node.is_ready() && seat.has_reported() && install.ailing.is_none() {
             self.task(seat.name(), Task::Uncordon { node: node.name.clone() });
         }
-    }
-
-    /// A control plane keeps its turn until it is uncordoned. One that has yet to go down or leave may need the
-    /// others cured first, so it holds nobody up.
-    fn check_none_returns(&self, lineup: Option<&Lineup<'a>>) -> Result<(), Wait> {
-        let returns = |seat: &&Seat<'_>| {
-            let is_done = seat.machine.host().is_some_and(|host| !host.maintenance_due)
-                && seat.machine.install().is_some_and(|install| !install.unfinished);
-            let stays = lineup.is_none_or(|lineup| !lineup.leaves(seat));
-            seat.absence() == Some(Absence::Drained) && is_done && stays && !seat.machine.paused
-        };
-        self.roster.control_planes().find(returns).map_or(Ok(()), |first| Err(Wait::Rollout(first.name().clone())))
-    }
-
-    /// Workers wait for the control planes, as a drain needs the API.
-    fn may_follow_maintenance(&self) -> Result<(), Wait> {
-        let is_due =
-            |seat: &&Seat<'_>| !seat.machine.paused && seat.machine.host().is_some_and(|it| it.maintenance_due);
-        self.roster.control_planes().find(is_due).map_or(Ok(()), |first| Err(Wait::Rollout(first.name().clone())))
     }
 
     /// Whether a reboot would take no pod with it that could have been moved.

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use orbiter_artifacts::Version;
-use orbiter_engine::names::{Name, PoolRef};
-use orbiter_engine::plan::{Outlook, Reason};
+use orbiter_engine::names::{Name, NodePath, PoolRef};
+use orbiter_engine::plan::{Outlook, Reason, Subject};
 
 use crate::kubeadm::checks::Unfit;
 
@@ -33,8 +33,6 @@ pub enum Wait {
     Withdrawal,
     #[error("joins once the control plane is up")]
     ControlPlane,
-    #[error("joins after {0}: etcd takes one change at a time")]
-    Turn(Name),
     #[error("joins once the old member {0} is removed")]
     Taken(String),
     #[error("the API does not answer: {0}")]
@@ -59,16 +57,18 @@ pub enum Wait {
     Membership,
     #[error("etcd does not list it, but it has just changed; it is removed if that still holds in a minute")]
     JustChanged,
-    #[error("etcd would lose quorum: {healthy} members would be healthy and {needed} are needed; repair the others")]
-    WouldLoseQuorum { healthy: usize, needed: usize },
-    #[error("the etcd member {0} is not healthy, and none is added until it is; repair it, or give it `destroy: true`")]
-    UnhealthyMember(String),
     #[error("leaves once its replacement is healthy")]
     Replacement,
     #[error("{dead} of {nodes} nodes look dead, which points at a shared fault; none is replaced until that is found")]
     TooManyDead { dead: usize, nodes: usize },
-    #[error("waits for {0}: control planes change one at a time, and before the workers")]
-    Rollout(Name),
+    #[error("the cluster's stored settings follow once {0} is current and healthy")]
+    NotCurrent(Name),
+    #[error("{0} have failed, and no earlier value is on record; correct or revert them")]
+    NoLastGood(&'static str),
+    #[error("{0}")]
+    NoSuchVersion(String),
+    #[error("waits for the list of the pods that its drain would move")]
+    PodsUnread,
     #[error("waits for the control plane to be at {0}")]
     Published(Version),
     #[error("goes on to {wanted} once every node is at {stop}")]
@@ -100,13 +100,27 @@ impl Reason for Wait {
         use Wait::*;
         match self {
             Unseen | NoApi(_) | Membership | Ailing(_) | NoNode | NotReady(_) | NoNetwork | Restarting => Outlook::Soon,
-            Pod { .. } | Addon(_) | JustChanged => Outlook::Soon,
-            Unlisted(_) | Machines { .. } | Busy(_) | Init | Endpoint | Withdrawal | Turn(_) => Outlook::AfterOthers,
-            ControlPlane | Taken(_) | Replacement | Rollout(_) | Published(_) | Stop { .. } => Outlook::AfterOthers,
+            Pod { .. } | Addon(_) | JustChanged | PodsUnread => Outlook::Soon,
+            Unlisted(_) | Machines { .. } | Busy(_) | Init | Endpoint | Withdrawal => Outlook::AfterOthers,
+            ControlPlane | Taken(_) | Replacement | NotCurrent(_) | Published(_) | Stop { .. } => Outlook::AfterOthers,
             OwnWork | Deletion => Outlook::AfterOthers,
             NoSpare { .. } | Unfit(_) | Lost | NoRecord | Immutable { .. } | NoEndpoint => Outlook::Blocked,
-            Downgrade { .. } | RemovedApi { .. } | WouldLoseQuorum { .. } | UnhealthyMember(_) => Outlook::Blocked,
+            Downgrade { .. } | RemovedApi { .. } | NoLastGood(_) | NoSuchVersion(_) => Outlook::Blocked,
             Moved { .. } | TooManyDead { .. } | Budget(_) | CannotReset | ControlPlaneLost => Outlook::Blocked,
         }
+    }
+
+    fn waits_on(&self) -> Vec<Subject> {
+        match self {
+            Self::Busy(machine) | Self::NotCurrent(machine) => vec![Subject::Machine(machine.clone())],
+            Self::Unlisted(pool) | Self::Machines { pool, .. } | Self::NoSpare { pool, .. } => {
+                vec![Subject::Node(NodePath::provider(&pool.provider))]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Lost | Self::ControlPlaneLost | Self::TooManyDead { .. })
     }
 }

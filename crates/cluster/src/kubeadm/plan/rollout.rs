@@ -1,19 +1,22 @@
-//! Keeps members whole and current: repairs, upgrades, new settings and new certificates.
+//! Keeps members whole and current: repairs, undos, upgrades, new settings and new certificates.
 //!
-//! Control planes go first, one at a time. Then the cluster's stored settings and add-ons follow, and then workers.
+//! Every member that is due gets its task, and the engine admits them in turn. Only what a task depends on is waited
+//! for here: the cluster's stored settings follow the control planes, and the workers' version follows those.
 
-use orbiter_artifacts::Version;
+use orbiter_artifacts::{Role, Version};
+use orbiter_engine::disruption::Change;
 use orbiter_engine::model::Health;
-use orbiter_engine::plan::Target;
+use orbiter_engine::plan::{Loss, Target};
 
 use super::lineup::Lineup;
 use super::roster::Seat;
 use super::{Cause, Planner, Refresh, Task, Wait};
+use crate::kubeadm::changes::{Part, Parts};
 use crate::kubeadm::world::{Install, Phase, RemovedApi};
 
 impl<'a> Planner<'a> {
     /// The members that can be worked on, with their version.
-    fn installed(&self) -> Vec<(&'a Seat<'a>, &'a Install, Version)> {
+    pub(super) fn installed(&self) -> Vec<(&'a Seat<'a>, &'a Install, Version)> {
         let parts = |seat: &'a Seat<'a>| {
             let install = seat.machine.host().filter(|host| host.unfit.is_none())?.install.as_ref()?;
             (!install.lost_etcd_data).then_some((seat, install, install.version?))
@@ -26,9 +29,19 @@ impl<'a> Planner<'a> {
             || install.missing.iter().any(|path| path.ends_with("/kubelet.conf"))
     }
 
+    /// Whether the machine has kept its state from before an attempt that has failed.
+    pub(super) fn is_to_be_undone(&self, seat: &Seat<'_>) -> bool {
+        let saved = seat.machine.install().and_then(|install| install.saved_attempt.as_deref());
+        saved.is_some() && saved == self.world.changes.trials.undo_due(seat.name())
+    }
+
     /// Needs neither the API nor quorum, so that a cluster whose control planes have all stopped comes back.
     pub(super) fn repair(&mut self, lineup: Option<&Lineup<'a>>) {
         for (seat, install, version) in self.installed() {
+            if let Some(attempt) = install.saved_attempt.clone().filter(|_| self.is_to_be_undone(seat)) {
+                self.task(seat.name(), Task::Undo { attempt, version });
+                continue;
+            }
             // A repair that keeps failing must not hold a removal up.
             if lineup.is_some_and(|lineup| self.is_withdrawn(seat, lineup)) {
                 continue;
@@ -42,8 +55,17 @@ impl<'a> Planner<'a> {
                 None if is_unregistered => "register the Node".to_owned(),
                 None => continue,
             };
-            self.change(seat, Task::Repair { member: install.member.clone(), version, what, kubelet_credentials });
+            // What it has lost must fit what it still has, which is new only where it does not differ from the spec.
+            let is_old = |part: &Part| install.differs.contains(part) && !self.is_trying(seat, *part);
+            let last_good = self.world.changes.unproven().into_iter().filter(is_old).collect();
+            let member = install.member.clone();
+            self.task(seat.name(), Task::Repair { member, version, what, kubelet_credentials, last_good });
         }
+    }
+
+    fn is_trying(&self, seat: &Seat<'_>, part: Part) -> bool {
+        let changes = &self.world.changes;
+        changes.of(part).is_some_and(|change| changes.trials.is_trying(seat.name(), change))
     }
 
     /// The version that the cluster goes to next, which is never more than one minor from any node.
@@ -53,6 +75,10 @@ impl<'a> Planner<'a> {
         let newest = *versions.iter().max()?;
         if wanted.minor() < newest.minor() {
             self.wait(Target::whole(), Wait::Downgrade { running: newest, wanted });
+            return None;
+        }
+        if let Some(why) = &self.world.missing_version {
+            self.wait(Target::whole(), Wait::NoSuchVersion(why.clone()));
             return None;
         }
         if wanted.minor() == newest.minor() {
@@ -75,12 +101,16 @@ impl<'a> Planner<'a> {
             if lineup.is_some_and(|lineup| lineup.leaves(seat)) {
                 continue;
             }
-            let is_patch = |stop: &Version| stop.minor() == from.minor() && install.is_control_plane();
-            let to = stop.filter(|stop| self.api().is_some() || is_patch(stop)).unwrap_or(from);
-            self.deliver(seat, to, install.member.role);
-            due.extend(self.refresh(seat, install, from, to).map(|refresh| (seat, refresh)));
+            match self.refresh(seat, install, from, stop) {
+                _ if self.is_to_be_undone(seat) => {}
+                Ok(refresh) => {
+                    self.deliver(seat, refresh.as_ref().map_or(from, |it| it.to), install.member.role);
+                    due.extend(refresh.map(|refresh| (seat, refresh)));
+                }
+                Err(reason) => self.wait(seat.name(), reason),
+            }
         }
-        // The ailing go first: the change may be their cure, and the healthy must wait for them anyway.
+        // Unhealthy members come first. They already count against the budget, so they cost no availability.
         due.sort_by_key(|(seat, _)| {
             (
                 !seat.is_control_plane(),
@@ -94,91 +124,151 @@ impl<'a> Planner<'a> {
             self.wait(Target::whole(), reason);
         }
         for (seat, refresh) in due {
-            let drain = if refresh.drain { self.may_drain(seat) } else { Ok(()) };
-            let turn = if seat.is_control_plane() {
-                self.may_restart(seat)
-            } else {
-                self.may_follow(seat, &refresh, control_plane)
-            };
-            match drain.and(turn) {
+            self.forecast_restart(seat, refresh.drain);
+            match self.check_refresh(seat, &refresh) {
+                Ok(losses) => self.task(seat.name(), Task::Refresh(Refresh { losses, ..refresh })),
                 Err(reason) => self.wait(seat.name(), reason),
-                Ok(()) if self.tasks_of(seat).next().is_none() => self.change(seat, Task::Refresh(refresh)),
-                // Its programs are on their way. Another control plane would overtake it for no gain.
-                Ok(()) => {
-                    self.control_plane_turn = self.control_plane_turn.or(seat.is_control_plane().then_some(seat.name()))
-                }
             }
         }
         if let Some(stop) = stop.filter(|stop| *stop != self.config.version) {
             self.wait(Target::whole(), Wait::Stop { stop, wanted: self.config.version });
         }
+        self.note_last_good();
     }
 
-    fn refresh(&self, seat: &Seat<'_>, install: &Install, from: Version, to: Version) -> Option<Refresh> {
+    /// Also says which changes the member lacks. Its task leaves out those that have failed.
+    fn refresh(
+        &mut self,
+        seat: &Seat<'_>,
+        install: &Install,
+        from: Version,
+        stop: Option<Version>,
+    ) -> Result<Option<Refresh>, Wait> {
+        let (known, now) = (&self.world.changes, self.world.now);
+        let is_unfinished = install.unfinished || install.phase != Phase::Joined;
+        let has_expired = install.certificates.values().any(|certificate| certificate.until <= now);
+        // A member that needs a restart to work at all gets that first, so that no window or trial can hold it up.
+        let is_withheld = |change: &Change| {
+            let is_admitted = known.trials.is_proven(change) || known.trials.is_trying(seat.name(), change);
+            known.trials.has_failed(change) || ((has_expired || is_unfinished) && !is_admitted)
+        };
+        let (mut changes, mut last_good, mut differing) = (Vec::new(), Parts::new(), Parts::new());
+        for part in install.differs.iter().copied() {
+            let Some(change) = known.of(part) else {
+                differing.insert(part);
+                continue;
+            };
+            self.out.lacking.push((seat.name().clone(), change.clone()));
+            // Without a last good value there is no other to restart with, and the proxy's files are there anyway.
+            let has_choice = known.has_last_good(part) || known.trials.has_failed(change);
+            if is_withheld(change) && has_choice {
+                last_good.insert(part);
+                differing.extend(install.differs_from_last_good.get(&part));
+            } else {
+                changes.push(change.clone());
+                differing.insert(part);
+            }
+        }
+        let mut to = from;
+        if let Some(stop) = stop.filter(|stop| *stop != from) {
+            let change = known.of_version(install.member.role, from, stop);
+            self.out.lacking.push((seat.name().clone(), change.clone()));
+            let is_patch = stop.minor() == from.minor() && install.is_control_plane();
+            if !is_withheld(&change) && (self.api().is_some() || is_patch) {
+                changes.push(change);
+                to = stop;
+            }
+        }
+
         let causes = [
             (from != to, Cause::Version),
-            (install.node_settings_differ, Cause::NodeSettings),
-            (install.unfinished || install.phase != Phase::Joined, Cause::Unfinished),
-            (install.control_settings_differ, Cause::ControlSettings),
-            (install.certificates.values().any(|certificate| certificate.is_due(self.world.now)), Cause::Certificates),
+            (differing.iter().any(|part| part.moves_pods()), Cause::NodeSettings),
+            (is_unfinished, Cause::Unfinished),
+            (differing.contains(&Part::Kubeadm), Cause::ControlSettings),
+            (install.certificates.values().any(|certificate| certificate.is_due(now)), Cause::Certificates),
         ];
-        let (_, cause) = causes.into_iter().find(|(applies, _)| *applies)?;
+        let Some((_, cause)) = causes.into_iter().find(|(applies, _)| *applies) else { return Ok(None) };
+        self.check_last_good(&last_good)?;
         let moves_pods = matches!(cause, Cause::Version | Cause::NodeSettings) && self.roster.members().count() > 1;
-        Some(Refresh {
+        Ok(Some(Refresh {
             member: install.member.clone(),
             to,
             cause,
             drain: moves_pods && seat.can_be_drained(),
             snapshot: cause == Cause::Version && install.etcd == Health::Healthy,
             kubelet_credentials: self.needs_kubelet_credentials(install),
-        })
+            changes,
+            is_reversible: (!install.is_control_plane() || from.minor() == to.minor())
+                && (!is_unfinished || install.saved_attempt.is_some()),
+            last_good,
+            losses: Vec::new(),
+        }))
     }
 
-    pub(super) fn may_restart(&self, seat: &Seat<'_>) -> Result<(), Wait> {
-        if let Some(other) = self.control_plane_turn {
-            return Err(Wait::Rollout(other.clone()));
-        }
-        self.check_no_other_reboots(seat)?;
-        if seat.etcd_health() == Health::Down {
-            return Ok(());
-        }
-        // A change that broke one control plane must not reach the next.
-        let is_ailing = |seat: &Seat<'_>| seat.machine.install().is_some_and(|install| install.ailing.is_some());
-        if let Some(other) = self.roster.control_planes().find(|other| is_ailing(other) && !is_ailing(seat)) {
-            return Err(Wait::Rollout(other.name().clone()));
-        }
-        let member = seat.etcd.ok_or(Wait::Membership)?;
-        if self.roster.voters().len() == 1 { Ok(()) } else { self.roster.check_quorum_without(member, false) }
+    /// No machine is set up from settings that have failed.
+    pub(super) fn check_last_good(&self, parts: &Parts) -> Result<(), Wait> {
+        let changes = &self.world.changes;
+        let failed = changes.failed();
+        let unknown = parts.intersection(&failed).find(|part| **part != Part::Egress && !changes.has_last_good(**part));
+        unknown.map_or(Ok(()), |part| Err(Wait::NoLastGood(part.subject())))
     }
 
-    /// While one control plane reboots, the others may read as down only because they elect a leader.
-    pub(super) fn check_no_other_reboots(&self, seat: &Seat<'_>) -> Result<(), Wait> {
-        let reboots = |other: &&Seat<'_>| other.machine.rebooting && other.name() != seat.name();
-        self.roster.control_planes().find(reboots).map_or(Ok(()), |other| Err(Wait::Rollout(other.name().clone())))
-    }
-
-    fn may_follow(&self, seat: &Seat<'_>, refresh: &Refresh, control_plane: Option<&Seat<'_>>) -> Result<(), Wait> {
+    /// Returns what its drain would lose.
+    fn check_refresh(&self, seat: &Seat<'_>, refresh: &Refresh) -> Result<Vec<Loss>, Wait> {
+        let losses = if refresh.drain { self.check_drain(seat, false)? } else { Vec::new() };
+        if refresh.member.role == Role::ControlPlane {
+            return Ok(losses);
+        }
         if refresh.cause == Cause::Version && self.published() != Some(refresh.to) {
             return Err(Wait::Published(refresh.to));
         }
-        match (seat.health, control_plane, &self.world.api) {
-            (Health::Down, ..) => Ok(()),
-            (_, Some(first), _) => Err(Wait::Rollout(first.name().clone())),
-            (_, _, Err(why)) => Err(Wait::NoApi(why.clone())),
-            _ => Ok(()),
+        match &self.world.api {
+            Err(why) if seat.health != Health::Down => Err(Wait::NoApi(why.clone())),
+            _ => Ok(losses),
+        }
+    }
+
+    /// A value is good once every member that answers has it, and a control plane works with it.
+    fn note_last_good(&mut self) {
+        let (installed, Some(published)) = (self.installed(), self.api().and_then(|api| api.published)) else { return };
+        if !installed.iter().any(|(_, install, _)| install.is_control_plane() && install.ailing.is_none()) {
+            return;
+        }
+        for part in Part::ALL {
+            let is_lacked = installed.iter().any(|(_, install, _)| install.differs.contains(&part))
+                || (part == Part::KubeProxy && published.kube_proxy_differs);
+            if let Some(value) = part.value(self.config).filter(|_| !is_lacked) {
+                self.out.last_good.push((part.subject(), value));
+            }
         }
     }
 
     /// `outdated` is a control plane that has yet to be refreshed.
     fn publish(&mut self, stop: Option<Version>, outdated: Option<&Seat<'_>>) -> Result<(), Wait> {
         let Some(api) = self.api() else { return Ok(()) };
+        let (known, mut change) = (&self.world.changes, None);
+        // kube-proxy's settings are tried under the name of a control plane: that of their open attempt, or the first.
+        let is_trying = |seat: &&Seat<'_>| self.is_trying(seat, Part::KubeProxy);
+        let preferred = self.roster.control_planes().find(is_trying);
+        let first = preferred.or_else(|| self.roster.control_planes().min_by_key(|seat| seat.health));
+        if let (Some(new), Some(seat)) = (known.of(Part::KubeProxy), first)
+            && api.published.is_some_and(|published| published.kube_proxy_differs)
+        {
+            self.out.lacking.push((seat.name().clone(), new.clone()));
+            change = Some(new.clone()).filter(|new| !known.trials.has_failed(new));
+        }
+        let last_good: Parts = &known.failed() & &Parts::from([Part::Kubeadm, Part::KubeProxy]);
         let version = match api.published {
             None => self.roster.control_planes().filter_map(Seat::version).min(),
             Some(published) => {
-                let version = stop.unwrap_or(published.version);
+                let has_failed = |stop: &Version| {
+                    known.trials.has_failed(&known.of_version(Role::ControlPlane, published.version, *stop))
+                };
+                let version = stop.filter(|stop| !has_failed(stop)).unwrap_or(published.version);
                 if version == published.version && !published.settings_differ {
                     return Ok(());
                 }
+                self.check_last_good(&last_good)?;
                 let is_behind = |seat: &&Seat<'_>| match seat.is_control_plane() {
                     true => {
                         seat.version() != Some(version)
@@ -189,18 +279,19 @@ impl<'a> Planner<'a> {
                         self.tasks_of(seat).any(|task| matches!(task, Task::Deliver { .. })) && !seat.machine.paused
                     }
                 };
-                let behind = outdated.or(self.roster.members().find(is_behind)).map(Seat::name);
-                if let Some(name) = behind.or(self.control_plane_turn) {
-                    return Err(Wait::Rollout(name.clone()));
+                if let Some(seat) = outdated.or(self.roster.members().find(is_behind)) {
+                    return Err(Wait::NotCurrent(seat.name().clone()));
                 }
                 Some(version)
             }
         };
         let helpers =
             self.installed().into_iter().filter(|(_, install, own)| install.serves_api && Some(*own) == version);
+        let is_second_choice = |seat: &Seat<'_>| (seat.machine.paused, Some(seat.name()) != first.map(Seat::name));
         let (seat, install, version) =
-            helpers.min_by_key(|(seat, ..)| seat.machine.paused).ok_or(Wait::Ailing("kube-apiserver"))?;
-        self.change(seat, Task::Publish { member: install.member.clone(), version });
+            helpers.min_by_key(|(seat, ..)| is_second_choice(seat)).ok_or(Wait::Ailing("kube-apiserver"))?;
+        let (member, is_first) = (install.member.clone(), api.published.is_none());
+        self.task(seat.name(), Task::Publish { member, version, is_first, change, last_good });
         Ok(())
     }
 }

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use orbiter_artifacts::{Role, Version};
+use orbiter_engine::disruption::Quorum;
 use orbiter_engine::model::Health;
 use orbiter_engine::names::Name;
 
-use super::Wait;
 use crate::kubeadm::world::{Absence, EtcdMember, Install, Machine, Node, Phase, Sight, World};
 
 pub struct Roster<'a> {
@@ -21,6 +21,7 @@ pub struct Seat<'a> {
     pub node: Option<&'a Node>,
     pub etcd: Option<&'a EtcdMember>,
     pub status: Status,
+    /// A cordon does not count.
     pub health: Health,
 }
 
@@ -38,13 +39,6 @@ pub enum Status {
 pub struct Remnant<'a> {
     pub node: Option<&'a Node>,
     pub etcd: Option<&'a EtcdMember>,
-}
-
-pub struct Voter {
-    /// Its machine's, where it has one.
-    pub name: String,
-    pub id: u64,
-    pub health: Health,
 }
 
 impl<'a> Roster<'a> {
@@ -102,24 +96,15 @@ impl<'a> Roster<'a> {
         self.seats.iter().filter(|seat| seat.is_control_plane())
     }
 
-    pub fn voters(&self) -> Vec<Voter> {
-        let voter = |name, etcd: Option<&EtcdMember>, health| {
-            Some(Voter { name, id: etcd.filter(|etcd| !etcd.learner)?.id, health })
-        };
-        let seated = self.seats.iter().filter_map(|seat| voter(seat.name().to_string(), seat.etcd, seat.etcd_health()));
-        let loose = self.remnants.iter().filter_map(|remnant| {
+    /// Empty unless etcd's members are known.
+    pub fn quorum(&self) -> Quorum {
+        let votes = |etcd: Option<&EtcdMember>| etcd.is_some_and(|etcd| !etcd.learner);
+        let seated = self.seats.iter().filter(|seat| votes(seat.etcd));
+        let loose = self.remnants.iter().filter(|remnant| votes(remnant.etcd)).map(|remnant| {
             let health = if remnant.node.is_some_and(Node::is_ready) { Health::Unknown } else { Health::Down };
-            voter(format!("{} (not listed)", remnant.name()), remnant.etcd, health)
+            (remnant.voter(), health)
         });
-        seated.chain(loose).collect()
-    }
-
-    /// Whether a majority stays healthy while the member is stopped, or once it is removed.
-    pub fn check_quorum_without(&self, member: &EtcdMember, for_good: bool) -> Result<(), Wait> {
-        let voters = self.voters();
-        let healthy = voters.iter().filter(|voter| voter.id != member.id && voter.health == Health::Healthy).count();
-        let needed = voters.len().saturating_sub(usize::from(for_good && !member.learner)) / 2 + 1;
-        if healthy < needed { Err(Wait::WouldLoseQuorum { healthy, needed }) } else { Ok(()) }
+        Quorum(seated.map(|seat| (seat.name().to_string(), seat.etcd_health())).chain(loose).collect())
     }
 }
 
@@ -163,7 +148,7 @@ impl<'a> Seat<'a> {
             if has_expired { Health::Down } else { install.ailing.map_or(Health::Healthy, |(_, health)| health) }
         });
         let as_node = match self.node {
-            Some(node) if node.absence.is_some() || !node.is_ready() => Health::Down,
+            Some(node) if !node.is_ready() => Health::Down,
             Some(_) if self.has_reported() => Health::Healthy,
             None if world.api.is_ok() => Health::Down,
             _ => Health::Unknown,
@@ -230,6 +215,11 @@ impl Remnant<'_> {
     pub fn name(&self) -> String {
         let of_member = || self.etcd.map(|etcd| format!("{:x}", etcd.id));
         self.node.map(|node| node.name.clone()).or_else(of_member).unwrap_or_default()
+    }
+
+    /// Its name in the quorum, which no machine can have.
+    pub fn voter(&self) -> String {
+        format!("{} (not listed)", self.name())
     }
 
     pub fn address(&self) -> Option<IpAddr> {

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use orbiter_artifacts::{Role, Version};
+use orbiter_engine::disruption::{Change, Disruption};
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::Impact;
+use orbiter_engine::plan::{Action, Impact, Loss};
 
 use crate::kubeadm::birth::Birth;
+use crate::kubeadm::changes::Parts;
 use crate::kubeadm::world::{Member, Notes, Routes};
 
+/// Where a task has `last_good`, those parts are rendered from their last good values and not from the spec.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {
     /// Claims the machine if need be, and sends it programs and images. What runs is not touched.
@@ -28,11 +31,16 @@ pub enum Task {
         member: Member,
         version: Version,
         recheck: Option<Recheck>,
+        last_good: Parts,
     },
     /// Stores the settings in the cluster, and installs the add-ons.
     Publish {
         member: Member,
         version: Version,
+        is_first: bool,
+        /// That of kube-proxy's settings, which reach the nodes this way.
+        change: Option<Change>,
+        last_good: Parts,
     },
     FitCorefile {
         has_resolver: bool,
@@ -48,12 +56,19 @@ pub enum Task {
         version: Version,
         what: String,
         kubelet_credentials: bool,
+        last_good: Parts,
     },
     Refresh(Refresh),
+    /// Puts back the state from before a failed attempt.
+    Undo {
+        attempt: String,
+        version: Version,
+    },
     /// Cordons and evicts, ahead of a reboot or a removal.
     Drain {
         node: String,
         for_good: bool,
+        losses: Vec<Loss>,
     },
     Uncordon {
         node: String,
@@ -76,6 +91,11 @@ pub struct Refresh {
     pub drain: bool,
     pub snapshot: bool,
     pub kubelet_credentials: bool,
+    pub changes: Vec<Change>,
+    /// False for a control plane that goes to another minor version, and for a half-done restart that saved nothing.
+    pub is_reversible: bool,
+    pub last_good: Parts,
+    pub losses: Vec<Loss>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,13 +115,16 @@ pub struct Removal {
     pub delete_node: Option<String>,
     /// A machine that its provider deletes keeps its Node until then, as the record of its release.
     pub release_node: Option<String>,
-    /// Nothing of it serves any more, so the gate has nothing to weigh.
+    /// Nothing of it serves any more, so it counts against no budget.
     pub is_leftover: bool,
+    pub losses: Vec<Loss>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdRemoval {
     pub id: u64,
+    /// Its name in the cluster's quorum.
+    pub voter: String,
     /// A healthy member that stays. It makes the change, and takes the leadership if need be.
     pub through: Name,
     pub through_address: IpAddr,
@@ -128,9 +151,38 @@ pub struct Marks {
 }
 
 impl Task {
+    /// The action that says what the task disrupts, carries and would lose.
+    pub fn action(&self, text: impl Into<String>) -> Action {
+        let action = Action::new(self.impact(), text).disrupting(self.disrupts());
+        match self {
+            Self::Refresh(refresh) => action.carrying(refresh.changes.clone()).losing(refresh.losses.clone()),
+            Self::Publish { change, .. } => action.carrying(change.clone()),
+            Self::Drain { losses, .. } | Self::Remove(Removal { losses, .. }) => action.losing(losses.clone()),
+            _ => action,
+        }
+    }
+
+    fn disrupts(&self) -> Disruption {
+        match self {
+            Self::Repair { .. } => Disruption::Repair,
+            Self::Undo { .. } => Disruption::Undo,
+            Self::Publish { is_first: false, .. } => Disruption::ClusterWide,
+            Self::Join { member, .. } if member.role == Role::ControlPlane => Disruption::AddEtcdMember,
+            Self::Remove(Removal { is_leftover: true, etcd: Some(etcd), .. }) => {
+                Disruption::RemoveEtcdMember(etcd.voter.clone())
+            }
+            Self::Refresh(_) => Disruption::Restart,
+            Self::Drain { for_good: false, .. } => Disruption::Maintenance,
+            Self::Remove(Removal { is_leftover: false, .. })
+            | Self::Drain { for_good: true, .. }
+            | Self::Reset { whole_cluster: true, .. } => Disruption::Remove,
+            _ => Disruption::None,
+        }
+    }
+
     pub fn impact(&self) -> Impact {
         match self {
-            Self::Refresh(_) | Self::Drain { for_good: false, .. } => Impact::Disruptive,
+            Self::Refresh(_) | Self::Undo { .. } | Self::Drain { for_good: false, .. } => Impact::Disruptive,
             Self::Remove(Removal { is_leftover: false, .. })
             | Self::Drain { for_good: true, .. }
             | Self::Reset { whole_cluster: true, .. }

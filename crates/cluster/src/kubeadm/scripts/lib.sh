@@ -4,10 +4,17 @@ programs=/opt/orbiter/kubernetes
 kube=/etc/kubernetes
 PATH=$programs/current:$PATH:/usr/sbin:/sbin
 umask 022
+leaves="apiserver apiserver-kubelet-client apiserver-etcd-client front-proxy-client etcd/server etcd/peer etcd/healthcheck-client"
 
 fail() {
   echo "$*" >&2
   exit 1
+}
+
+# refuse check|containerd|kubelet TEXT: the settings are to blame. The status tells Orbiter whose log says why.
+refuse() {
+  echo "$2" >&2
+  case $1 in containerd) exit 66 ;; kubelet) exit 67 ;; *) exit 65 ;; esac
 }
 
 # put PATH: replaces the file with standard input, all at once.
@@ -43,6 +50,9 @@ has_etcd_data() { ls /var/lib/etcd/member/wal/*.wal >/dev/null 2>&1; }
 # answers URL [SECONDS]: whether it does within that time, or half a minute.
 answers() { curl -q -sf --noproxy '*' -o /dev/null --retry "${2:-30}" --retry-delay 1 --max-time 5 --retry-all-errors "$1"; }
 
+# The kubelet numbers a container's logs by its restarts, so the probe can tell a crash loop from this list.
+list_container_logs() { ls -d /var/log/pods/kube-system_*/*/*.log 2>/dev/null || true; }
+
 k8s_ctr() { ctr --namespace k8s.io "$@"; }
 
 # running NAME: the ids of the running containers of that name in kube-system.
@@ -77,14 +87,13 @@ install_node() {
   fi
   if ! cmp -s "$sent/containerd.toml" /etc/containerd/config.toml; then
     echo containerd | put $state/unfinished
-    [ ! -e /etc/containerd/config.toml ] || cp /etc/containerd/config.toml "$sent/old.toml"
     put /etc/containerd/config.toml <"$sent/containerd.toml"
   fi
   ! egress_is_stale || echo containerd | put $state/unfinished
   take_kubelet_over
   put /etc/systemd/system/kubelet.service <"$sent/kubelet.service"
   if [ -e $kube/kubelet.d/50-orbiter.conf ] && ! cmp -s "$sent/kubelet.yaml" $kube/kubelet.d/50-orbiter.conf; then
-    cp $kube/kubelet.d/50-orbiter.conf "$sent/old.yaml"
+    : | put $state/kubelet-unconfirmed
   fi
   put $kube/kubelet.d/50-orbiter.conf <"$sent/kubelet.yaml"
   mkdir -p $kube/manifests /etc/cni/net.d
@@ -93,22 +102,14 @@ install_node() {
   systemctl daemon-reload
   systemctl enable --quiet containerd kubelet
   if grep -sq containerd $state/unfinished; then action=restart; else action=start; fi
-  if systemctl $action containerd; then
-    (umask 077 && egress_now | put $state/egress)
-    return
-  fi
-  [ ! -e "$sent/old.toml" ] || put /etc/containerd/config.toml <"$sent/old.toml"
-  systemctl restart containerd || true
-  fail "containerd does not start with the new settings, and has the old ones back; correct spec.containerd"
+  systemctl $action containerd || refuse containerd "containerd does not start with the new settings"
+  (umask 077 && egress_now | put $state/egress)
 }
 
-# Puts the kubelet's old settings back if it does not come up with new ones.
 confirm_kubelet() {
-  if [ ! -e "$sent/old.yaml" ] || answers http://127.0.0.1:10248/healthz; then return; fi
-  journalctl --quiet --no-pager --output cat --unit kubelet | grep '^E' | tail -n 1 >&2
-  put $kube/kubelet.d/50-orbiter.conf <"$sent/old.yaml"
-  systemctl restart kubelet
-  fail "the kubelet does not start with the new settings, and has the old ones back; correct spec.kubelet"
+  [ ! -e $state/kubelet-unconfirmed ] || answers http://127.0.0.1:10248/healthz ||
+    refuse kubelet "the kubelet does not start with the new settings"
+  rm -f $state/kubelet-unconfirmed
 }
 
 # Installs the CAs and the service-account key. One that is there already must be the same.
@@ -136,8 +137,7 @@ install_kubelet_credentials() {
 
 # Makes the certificates and kubeconfigs of a control plane that are missing.
 complete_credentials() {
-  for file in apiserver apiserver-kubelet-client apiserver-etcd-client front-proxy-client \
-    etcd/server etcd/peer etcd/healthcheck-client; do
+  for file in $leaves; do
     [ -s $kube/pki/$file.crt ] && [ -s $kube/pki/$file.key ] && continue
     rm -f $kube/pki/$file.crt $kube/pki/$file.key
     quietly kubeadm init phase certs "$(echo $file | tr / -)" --config "$sent/kubeadm.yaml"
@@ -173,7 +173,7 @@ wipe() {
     [ ! -d $folder ] || find $folder -xdev -mindepth 1 -name lost+found -o -path /var/lib/kubelet/config.json -o -delete
   done
   rm -rf /run/netns/cni-* /var/log/pods /var/log/containers /run/orbiter-ipam /var/lib/cni/results
-  rm -f $state/cluster.yaml $state/unfinished
+  rm -rf $state/cluster.yaml $state/unfinished $state/kubelet-unconfirmed $state/logs-before $state/previous
 }
 
 # Starts an init or a join from a clean slate, whatever an earlier attempt left.
@@ -191,6 +191,7 @@ finish_membership() {
   [ ! -e "$sent/cluster.yaml" ] || put $state/cluster.yaml <"$sent/cluster.yaml"
   # A power cut must not leave a member whose keys never reached the disk.
   find $kube /var/lib/kubelet/pki /var/lib/kubelet/config.yaml -type f -exec sync {} +
+  list_container_logs | put $state/logs-before
   echo joined | put $state/phase
-  rm -f $state/unfinished
+  rm -f $state/unfinished $state/kubelet-unconfirmed
 }

@@ -42,7 +42,7 @@ fi
 . $state/member
 
 grep -sH '' $state/phase $state/version $state/unfinished $state/cluster.yaml $state/network.sh \
-  $state/inherited/* /etc/systemd/system/kubelet.service $kube/kubelet.d/50-orbiter.conf \
+  $state/previous/attempt $state/inherited/* /etc/systemd/system/kubelet.service $kube/kubelet.d/50-orbiter.conf \
   /etc/cni/net.d/10-orbiter.conflist "$kube"/pki/*.crt "$kube"/pki/etcd/*.crt
 [ -d $state/inherited ] || grep -sH '' /etc/containerd/config.toml
 grep -sH client-certificate-data $kube/admin.conf $kube/controller-manager.conf $kube/scheduler.conf
@@ -72,6 +72,10 @@ if [ "$ROLE" = control-plane ]; then
 fi
 answers=$(check --parallel --parallel-immediate --insecure -w 'check:%{url} %{http_code} %{exitcode}\n' "$@" 2>/dev/null)
 echo "$answers"
+if echo "$answers" | grep -qv ' 200 0$'; then
+  grep -sH '' $state/logs-before
+  for log in /var/log/pods/kube-system_*/*/*.log; do echo "log:$log"; done
+fi
 case $answers in *':2381/health 200'*)
   echo "etcd:$(check --cacert $kube/pki/etcd/ca.crt --cert $kube/pki/etcd/healthcheck-client.crt \
     --key $kube/pki/etcd/healthcheck-client.key -d '{}' https://localhost:2379/v3/cluster/member/list)"

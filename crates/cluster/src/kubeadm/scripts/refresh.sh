@@ -4,6 +4,7 @@ require_claim
 # shellcheck source=/dev/null
 . $state/member
 [ "$ROLE" = worker ] || has_etcd_data || fail "the machine has lost its etcd data; run again"
+save_previous
 [ -e $state/unfinished ] || echo refresh | put $state/unfinished
 
 if [ "$ROLE" = worker ]; then
@@ -19,7 +20,7 @@ else
   install_keys
   install_kubelet_credentials
   # Once the static pods are stopped, only the kubelet can bring them back.
-  if [ -e "$sent/old.yaml" ]; then
+  if [ -e $state/kubelet-unconfirmed ]; then
     quietly kubeadm init phase kubelet-start --config "$sent/kubeadm.yaml"
     confirm_kubelet
     systemctl stop kubelet
@@ -37,9 +38,11 @@ else
 fi
 finish_membership
 
+# The version from before the attempt stays, as an undo would need it.
+kept=$programs/v$(cat $previous$state/version 2>/dev/null || echo "$version")
 for old in "$programs"/v*; do
-  [ "$old" != "$programs/v$version" ] || continue
-  for image in $(grep -svxFf "$programs/v$version/images" "$old/images" || true); do
+  case $old in "$programs/v$version" | "$kept") continue ;; esac
+  for image in $(cat "$programs/v$version/images" "$kept/images" 2>/dev/null | grep -svxFf - "$old/images" || true); do
     k8s_ctr images label "$image" io.cri-containerd.pinned= >/dev/null 2>&1 || true
   done
   rm -rf "$old"

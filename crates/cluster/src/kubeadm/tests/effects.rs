@@ -1,11 +1,16 @@
 //! What each task does to the simulated truth, and the rules that it must keep at the moment when it is admitted.
 
+use std::time::Duration;
+
 use orbiter_artifacts::{Role, Version};
-use orbiter_engine::model::Health;
+use orbiter_engine::disruption::ChangeFailed;
 use orbiter_engine::names::MachineId;
 use orbiter_engine::plan::{Goal, Impact, Target};
+use rand::RngExt;
 
-use super::simulator::{Computer, Simulator, YEAR};
+use super::kinds::Work;
+use super::simulator::{Breaks, Computer, Setting, Simulator, YEAR};
+use crate::kubeadm::changes::{Changes, Parts};
 use crate::kubeadm::pki::Validity;
 use crate::kubeadm::plan::{Refresh, Removal, Task};
 use crate::kubeadm::world::*;
@@ -18,14 +23,76 @@ fn changes_etcd(task: &Task) -> bool {
     }
 }
 
+fn takes_out(task: &Task) -> bool {
+    task.impact() != Impact::Safe && !matches!(task, Task::Undo { .. })
+}
+
+/// An answer may be this old when a step is admitted, so the engine cannot know of anything newer.
+const STALE_FOR: Duration = Duration::from_secs(30);
+
 impl Simulator {
-    pub fn check(&self, target: &Target, task: &Task) {
+    pub fn check(&self, target: &Target, work: &Work) {
+        let computer = self.computers.iter().find(|computer| Target::from(&computer.name) == *target);
+        match (work, computer) {
+            (Work::Cluster(task), _) => self.check_task(target, task),
+            (Work::Reboot, Some(computer)) => self.check_turn(computer),
+            (Work::Set(value), Some(computer)) => self.check_spread(computer, Setting::Host, value.parse().unwrap()),
+            _ => {}
+        }
+    }
+
+    /// A control plane that works is not taken down while another is away because of Orbiter.
+    fn check_turn(&self, own: &Computer) {
+        if !self.is_voter(own) || !own.runs(self.now) || self.voters() == 1 {
+            return;
+        }
+        let others = || self.computers.iter().filter(|other| other.name != own.name && self.is_voter(other));
+        let reboots = |other: &Computer| {
+            other.boots_for > 0
+                || self.running.iter().any(|it| it.target == Target::from(&other.name) && it.work == Work::Reboot)
+        };
+        assert!(!others().any(reboots), "{} goes down while another control plane reboots", own.name);
+        // One that has broken a moment ago by itself may still read as healthy.
+        let seems_up = |other: &&Computer| {
+            other.runs(self.now) || other.broken_by.values().any(|since| self.now < *since + STALE_FOR)
+        };
+        assert!(
+            !self.has_quorum() || others().filter(seems_up).count() > self.voters() / 2,
+            "{} costs the quorum",
+            own.name
+        );
+    }
+
+    /// A value that has broken a machine for long enough to be seen reaches no other.
+    fn check_spread(&self, own: &Computer, setting: Setting, value: u32) {
+        let is_seen_broken = |other: &&Computer| {
+            let since = other.broken_by.get(&setting).filter(|_| other.value(setting) == value);
+            other.name != own.name && since.is_some_and(|since| *since + STALE_FOR < self.now)
+        };
+        let broken = self.computers.iter().find(is_seen_broken).filter(|_| own.value(setting) != value);
+        assert!(broken.is_none(), "{} gets {value}, which has broken {}", own.name, broken.unwrap().name);
+    }
+
+    /// The value of each of the cluster's settings that a task renders.
+    fn rendered(&self, last_good: &Parts) -> [(Setting, u32); 3] {
+        let config = Changes::new(&self.config, &self.driver.memory(), self.now).rolled_back(&self.config, last_good);
+        Setting::PARTS.map(|(setting, _)| (setting, setting.in_spec(&config)))
+    }
+
+    fn give(&mut self, name: &str, setting: Setting, value: u32) {
+        let now = self.now;
+        let computer = self.computer(name);
+        if computer.value(setting) != value && (setting != Setting::Kubeadm || computer.pool == Role::ControlPlane) {
+            computer.values.insert(setting, (value, now));
+            let name = computer.name.clone();
+            self.recipients.entry(value).or_default().insert(name);
+        }
+    }
+
+    fn check_task(&self, target: &Target, task: &Task) {
         let computer = self.computers.iter().find(|computer| Target::from(&computer.name) == *target);
         let others_up = |address| self.live_voters().filter(|other| Some(other.address) != address).count();
-        assert!(
-            !changes_etcd(task) || !self.running.iter().any(|(_, other)| changes_etcd(other)),
-            "two changes at once"
-        );
+        assert!(!changes_etcd(task) || !self.tasks().any(|(_, other)| changes_etcd(other)), "two changes at once");
         match task {
             Task::Init { .. } => assert!(!self.birth.as_ref().is_some_and(|birth| birth.complete), "a second init"),
             Task::Join { member, version, .. } if member.role == Role::ControlPlane => {
@@ -38,9 +105,13 @@ impl Simulator {
                 let left = self.voters() - usize::from(!member.learner);
                 assert!(others_up(member.address) > left / 2, "the removal loses quorum");
             }
-            Task::Refresh(Refresh { member, .. }) if self.has_quorum() && self.voters() > 1 => {
-                assert!(others_up(Some(member.address)) > self.voters() / 2, "the restart loses quorum");
+            Task::Refresh(refresh) => {
+                self.check_turn(computer.unwrap());
+                let own = self.rendered(&refresh.last_good).into_iter();
+                let own = own.filter(|(it, _)| *it != Setting::Kubeadm || refresh.member.role == Role::ControlPlane);
+                own.for_each(|(setting, value)| self.check_spread(computer.unwrap(), setting, value));
             }
+            Task::Drain { for_good: false, .. } => self.check_turn(computer.unwrap()),
             Task::Reset { .. } | Task::Remove(Removal { reset: true, .. }) if self.goal == Goal::Present => {
                 let is_born = self.birth.as_ref().is_some_and(|birth| birth.complete);
                 assert!(!is_born || !self.is_voter(computer.unwrap()), "a voter is reset");
@@ -51,47 +122,34 @@ impl Simulator {
         let serves = |id: &MachineId| node_of(id).is_some_and(|node| node.is_ready() && node.absence.is_none());
         if let Some(own) = computer.filter(|own| own.pool == Role::Worker && own.runs(self.now) && serves(&own.id)) {
             let is_out = |other: &&Computer| {
-                let is_disrupted = |(target, task): &(Target, Task)| {
-                    *target == Target::from(&other.name) && task.impact() != Impact::Safe
-                };
+                let is_disrupted =
+                    |(target, task): (&Target, &Task)| *target == Target::from(&other.name) && takes_out(task);
                 let is_drained = node_of(&other.id)
                     .is_some_and(|node| matches!(node.absence, Some(Absence::Draining | Absence::Drained)));
                 other.host.install.as_ref().is_some_and(|own| own.phase != Phase::Leaving)
                     && other.pool == Role::Worker
                     && other.name != own.name
-                    && (is_drained || self.running.iter().any(is_disrupted))
+                    && (is_drained || self.tasks().any(is_disrupted))
             };
             let out = self.computers.iter().filter(is_out).count();
-            assert!(self.goal == Goal::Absent || task.impact() == Impact::Safe || out == 0, "the budget is exceeded");
+            let allowed = self.rollout.max_unavailable.of(self.members(Role::Worker).len());
+            assert!(self.goal == Goal::Absent || !takes_out(task) || out < allowed, "the budget is exceeded");
         }
     }
 
-    fn install(&mut self, member: &Member, version: Version) {
+    fn install(&mut self, member: &Member, version: Version, last_good: &Parts) {
         let validity = Validity { from: self.now, until: self.now + YEAR };
-        let is_control_plane = member.role == Role::ControlPlane;
-        let control_settings_differ =
-            is_control_plane && self.api.published.is_some_and(|published| published.settings_differ);
+        let certificates = (member.role == Role::ControlPlane).then(|| ("apiserver".to_owned(), validity));
         let computer = self.computers.iter_mut().find(|computer| computer.id == member.machine).unwrap();
         computer.warm_up = 2;
         computer.host.install = Some(Install {
-            member: member.clone(),
             phase: Phase::Joining,
-            version: Some(version),
             unfinished: true,
-            node_settings_differ: false,
-            control_settings_differ,
-            missing: Vec::new(),
-            stopped: false,
-            lost_etcd_data: false,
-            settled: true,
-            certificates: is_control_plane.then(|| ("apiserver".to_owned(), validity)).into_iter().collect(),
-            kubelet_certificate: None,
-            ailing: None,
-            serves_api: false,
-            etcd: Health::Unknown,
-            etcd_members: None,
-            routes: None,
+            certificates: certificates.into_iter().collect(),
+            ..Install::of(member.clone(), version)
         });
+        let name = computer.name.to_string();
+        self.rendered(last_good).into_iter().for_each(|(setting, value)| self.give(&name, setting, value));
     }
 
     fn register(&mut self, member: &Member) {
@@ -123,11 +181,51 @@ impl Simulator {
         self.api.nodes.iter_mut().find(|node| has_quorum && node.name == name).map(edit);
     }
 
-    /// Does the task's first `parts`, of at most four.
-    pub fn carry_out(&mut self, target: &Target, task: Task, parts: usize) {
-        let (name, now) = (target.to_string(), self.now);
+    /// Does the work's first `parts`, of at most four.
+    pub fn carry_out(
+        &mut self,
+        target: &Target,
+        work: Work,
+        attempt: Option<String>,
+        parts: usize,
+    ) -> anyhow::Result<()> {
+        let name = target.to_string();
         let computer = self.computers.iter().find(|computer| computer.name.as_str() == name);
-        let is_reached = computer.is_some_and(|computer| computer.is_on && computer.has_ssh);
+        let is_reached = computer.is_some_and(|computer| computer.is_on && computer.has_ssh && computer.boots_for == 0);
+        let may_be_refused = attempt.is_some();
+        match work {
+            Work::Cluster(task) => self.carry_task_out(&name, *task, attempt, is_reached, parts),
+            _ if parts == 0 || !is_reached => {}
+            Work::Reboot => {
+                let (boot_id, boots_for) = (self.next().to_string(), self.random.random_range(2..6));
+                let computer = self.computer(&name);
+                (computer.host.boot_id, computer.host.maintenance_due) = (boot_id, false);
+                (computer.boots_for, computer.warm_up) = (boots_for, 2);
+            }
+            Work::Set(value) => {
+                let computer = self.computer(&name);
+                if let Some(attempt) =
+                    attempt.filter(|id| computer.saved_by_host.as_ref().is_none_or(|(own, _)| own != id))
+                {
+                    computer.saved_by_host = Some((attempt, computer.value(Setting::Host)));
+                }
+                self.give(&name, Setting::Host, value.parse().unwrap());
+            }
+            Work::UndoSet => {
+                let (_, value) = self.computer(&name).saved_by_host.take().unwrap();
+                self.give(&name, Setting::Host, value);
+            }
+        }
+        self.let_values_break_machines();
+        let values = self.computers.iter().filter(|it| it.name.as_str() == name).flat_map(|it| it.values.values());
+        if may_be_refused && values.into_iter().any(|(value, _)| self.faults.get(value) == Some(&Breaks::TheStep)) {
+            anyhow::bail!(ChangeFailed { cause: "it does not start".to_owned(), log: Some("cat log".to_owned()) });
+        }
+        Ok(())
+    }
+
+    fn carry_task_out(&mut self, name: &str, task: Task, attempt: Option<String>, is_reached: bool, parts: usize) {
+        let (name, now) = (name.to_owned(), self.now);
         match task {
             _ if parts == 0 => {}
             Task::CompleteBirth => self.birth.as_mut().unwrap().complete = true,
@@ -150,7 +248,7 @@ impl Simulator {
             }
             Task::Init { birth, member, version } => {
                 (self.birth, self.etcd, self.api) = (Some(birth), Vec::new(), Api::default());
-                self.install(&member, version);
+                self.install(&member, version, &Parts::new());
                 if parts > 1 {
                     self.add_to_etcd(&member, false);
                     self.computer(&name).warm_up = 0;
@@ -161,8 +259,9 @@ impl Simulator {
                     self.birth.as_mut().unwrap().complete = parts > 3;
                 }
             }
-            Task::Join { member, version, .. } if self.has_quorum() => {
-                self.install(&member, version);
+            Task::Join { member, version, last_good, .. } if self.has_quorum() => {
+                self.install(&member, version, &last_good);
+                self.give(&name, Setting::Kubeadm, self.published_value);
                 if parts > 1 {
                     self.register(&member);
                     self.computer(&name).warm_up = 0;
@@ -174,29 +273,50 @@ impl Simulator {
                     self.finish(&name);
                 }
             }
-            Task::Publish { version, .. } if self.has_quorum() => {
-                self.api.published = Some(Published { version, settings_differ: false });
+            Task::Publish { version, last_good, .. } if self.has_quorum() => {
+                self.api.published = Some(Published { version, settings_differ: false, kube_proxy_differs: false });
+                self.published_value = self.rendered(&last_good)[2].1;
             }
             Task::Route(routes) => self.computer(&name).host.install.as_mut().unwrap().routes = Some(routes),
             Task::Repair { member, .. } => {
                 self.computer(&name).host.install.as_mut().unwrap().stopped = false;
                 self.register(&member);
             }
-            Task::Refresh(refresh) => self.refresh(&name, &refresh, parts),
-            Task::Reset { .. } => self.computer(&name).host = Host::default(),
+            Task::Refresh(refresh) => self.refresh(&name, &refresh, attempt, parts),
+            Task::Undo { .. } => {
+                let computer = self.computer(&name);
+                let (_, values, version) = computer.saved.take().unwrap();
+                let install = computer.host.install.as_mut().unwrap();
+                (install.version, install.unfinished, install.stopped, computer.warm_up) = (version, false, false, 2);
+                for (setting, _) in Setting::PARTS {
+                    self.give(&name, setting, values.get(&setting).map_or(0, |(value, _)| *value));
+                }
+            }
+            Task::Reset { .. } => self.reset(&name),
             Task::Join { .. } | Task::Publish { .. } | Task::FitCorefile { .. } => {}
         }
     }
 
-    fn refresh(&mut self, name: &str, refresh: &Refresh, parts: usize) {
+    fn reset(&mut self, name: &str) {
+        let computer = self.computer(name);
+        (computer.host, computer.saved) = Default::default();
+        computer.values.retain(|setting, _| *setting == Setting::Host);
+    }
+
+    fn refresh(&mut self, name: &str, refresh: &Refresh, attempt: Option<String>, parts: usize) {
         if refresh.drain {
             self.edit_node(refresh.member.node.as_str(), |node| node.absence = Some(Absence::Drained));
         }
         if parts > 1 && (self.has_quorum() || !refresh.drain) {
-            let routes = self.computer(name).host.install.take().and_then(|install| install.routes);
-            self.install(&refresh.member, refresh.to);
+            let computer = self.computer(name);
+            let old = computer.host.install.take().unwrap();
+            let attempt = attempt.filter(|_| refresh.is_reversible);
+            if computer.saved.as_ref().map(|(own, ..)| own) != attempt.as_ref() {
+                computer.saved = attempt.map(|attempt| (attempt, computer.values.clone(), old.version));
+            }
+            self.install(&refresh.member, refresh.to, &refresh.last_good);
             let install = self.computer(name).host.install.as_mut().unwrap();
-            (install.phase, install.routes, install.control_settings_differ) = (Phase::Joined, routes, false);
+            (install.phase, install.routes) = (Phase::Joined, old.routes);
             (install.unfinished, install.stopped) = (parts == 2, parts == 2);
         }
         let (control_planes, workers) = (self.versions(Role::ControlPlane), self.versions(Role::Worker));
@@ -222,7 +342,7 @@ impl Simulator {
             return install.into_iter().for_each(|install| (install.phase, install.stopped) = (Phase::Leaving, true));
         }
         if removal.reset {
-            self.computer(name).host = Host::default();
+            self.reset(name);
         }
         if let Some(node) = &removal.release_node {
             self.edit_node(node, |node| node.absence = Some(Absence::Released));

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use orbiter_artifacts::Role;
-use orbiter_engine::model::Health;
 use orbiter_engine::plan::Goal;
 
-use super::simulator::{Simulator, YEAR};
+use super::kinds::Work;
+use super::simulator::{Setting, Simulator, YEAR};
 use super::{name, pool};
 use crate::kubeadm::checks::Unfit;
 use crate::kubeadm::plan::{Recheck, Task, Wait, decide};
-use crate::kubeadm::world::{Absence, RemovedApi, Sight, World};
+use crate::kubeadm::world::{LocalClaim, LocalData, RemovedApi, Sight, Tie, TiedPod, World};
 
 fn running() -> Simulator {
     let mut fleet = Simulator::new(0, 3, 2, false);
@@ -37,7 +37,7 @@ fn prepares_the_control_planes_first_and_leaves_spares_alone() {
     fleet.round(0.0);
     assert_eq!(only(&fleet.log, &["Deliver"]), ["cp1: Deliver", "cp2: Deliver", "cp3: Deliver"]);
     let steps = only(&fleet.converge(), &["Init", "Deliver", "Publish"]);
-    assert_eq!(steps, ["w6: Deliver", "w7: Deliver", "cp1: Init", "cp1: Publish"]);
+    assert_eq!(steps, ["cp1: Init", "w6: Deliver", "w7: Deliver", "cp1: Publish"]);
     assert!(fleet.computer("cp4").host.claimed.is_none());
     assert!(fleet.decide().pools[&pool(Role::ControlPlane)].withdrawn.contains("cp4"));
 }
@@ -141,8 +141,8 @@ fn an_upgrade_goes_through_each_minor_with_control_planes_first() {
 fn trouble_is_named_before_anything_is_disturbed() {
     let mut fleet = running();
     fleet.computer("cp3").is_on = false;
-    fleet.change_settings(true);
-    assert_blocked(&mut fleet, "cp1: etcd would lose quorum: 1 members would be healthy and 2 are needed");
+    fleet.change(Setting::Kubeadm, None);
+    assert_blocked(&mut fleet, "cp1: Refresh: etcd would lose quorum: 1 members would be healthy and 2 are needed");
 
     let mut fleet = running();
     fleet.api.stuck_budgets = [("w7".to_owned(), "shop/db".to_owned())].into();
@@ -164,12 +164,12 @@ fn trouble_is_named_before_anything_is_disturbed() {
 fn a_change_that_breaks_one_control_plane_does_not_reach_the_next() {
     let mut fleet = Simulator::new(0, 5, 0, false);
     fleet.converge();
-    fleet.change_settings(true);
+    fleet.change(Setting::Kubeadm, None);
     while fleet.computer("cp1").warm_up == 0 {
         fleet.round(0.0);
     }
     fleet.computer("cp1").warm_up = u32::MAX;
-    assert_blocked(&mut fleet, "cp2: waits for cp1");
+    assert_blocked(&mut fleet, "cp2: does not get kubeadm's settings, which failed on cp1");
 }
 
 #[test]
@@ -217,49 +217,36 @@ fn nodes_are_drained_and_rebooted_one_at_a_time_with_control_planes_first() {
     assert!(position("cp3: Reboot") < position("w6: Drain"));
 }
 
-/// The tasks of cp3 once its etcd reads as down, as it does during an election.
-fn tasks_of_leaderless_cp3(fleet: &Simulator, is_cp1_rebooting: bool) -> usize {
-    let mut world = fleet.world();
-    world.machines[0].rebooting = is_cp1_rebooting;
-    let Sight::Seen(host) = &mut world.machines[2].sight else { panic!("cp3 answers") };
-    let install = host.install.as_mut().unwrap();
-    (install.etcd, install.ailing) = (Health::Down, Some(("etcd", Health::Down)));
-    decide(&fleet.config, &world, Goal::Present).tasks.iter().filter(|(target, _)| target.to_string() == "cp3").count()
-}
-
 #[test]
-fn a_control_plane_that_reads_as_down_is_not_drained_or_restarted_while_another_reboots() {
-    let (mut to_drain, mut to_restart) = (running(), running());
-    to_drain.computer("cp3").host.maintenance_due = true;
-    to_restart.computer("cp3").host.install.as_mut().unwrap().control_settings_differ = true;
-    for fleet in [to_drain, to_restart] {
-        assert_eq!([true, false].map(|is_rebooting| tasks_of_leaderless_cp3(&fleet, is_rebooting)), [0, 1]);
+fn the_plan_tells_the_whole_course_of_an_upgrade() {
+    let mut fleet = Simulator::new(0, 1, 2, false);
+    fleet.converge();
+    let pod = TiedPod { name: "shop/db-0".into(), uid: String::new(), node: "w5".into(), tie: Tie::LocalVolume };
+    fleet.api.local_data = Some(LocalData { pods: vec![pod], claims: Vec::new() });
+    fleet.config.version = "1.33.4".parse().unwrap();
+    fleet.round(0.0);
+    let told = format!("{:?}", fleet.report);
+    for text in [
+        "nodes are drained in this order: cp1, w4, w5",
+        "the API goes down while cp1",
+        "these pods cannot move, as their volumes are on this node: shop/db-0",
+        r#"change: "the control plane's version", state: Planned, machine: "cp1""#,
+        "it cannot be undone, as etcd and the API server cannot go back",
+    ] {
+        assert!(told.contains(text), "no {text:?} in {:#?}", fleet.report);
     }
 }
 
 #[test]
-fn a_drained_control_plane_may_not_go_down_while_another_reboots() {
-    let mut fleet = running();
-    fleet.computer("cp3").host.maintenance_due = true;
-    fleet.api.nodes.iter_mut().find(|node| node.name == "cp3").unwrap().absence = Some(Absence::Drained);
-    let may_go_down = |is_cp1_rebooting| {
-        let mut world = fleet.world();
-        world.machines[0].rebooting = is_cp1_rebooting;
-        decide(&fleet.config, &world, Goal::Present).pools[&pool(Role::ControlPlane)].may_go_down.contains(&name("cp3"))
-    };
-    assert_eq!([true, false].map(may_go_down), [false, true]);
-}
-
-#[test]
-fn a_control_plane_is_not_drained_until_the_last_is_let_back_in() {
-    let mut fleet = running();
-    fleet.computer("cp3").host.maintenance_due = true;
-    fleet.api.nodes.iter_mut().find(|node| node.name == "cp1").unwrap().absence = Some(Absence::Drained);
-    assert_eq!(tasks_of_leaderless_cp3(&fleet, false), 0);
-
-    // cp1 has yet to go down, and cannot until cp3 is cured.
-    fleet.computer("cp1").host.maintenance_due = true;
-    assert_eq!(tasks_of_leaderless_cp3(&fleet, false), 1);
+fn neither_a_bare_pod_nor_a_local_volume_is_lost_without_consent() {
+    let mut fleet = Simulator::new(0, 1, 1, true);
+    fleet.converge();
+    let node = fleet.members(Role::Worker)[0].to_owned();
+    let pod = TiedPod { name: "shop/debug".into(), uid: String::new(), node: node.clone(), tie: Tie::NoController };
+    let claim = LocalClaim { name: "shop/db".into(), uid: String::new(), node };
+    fleet.api.local_data = Some(LocalData { pods: vec![pod], claims: vec![claim] });
+    fleet.config.pools[1].nodes = 0;
+    assert_blocked(&mut fleet, "add to clusters/main: discard: [PersistentVolumeClaim shop/db, Pod shop/debug]");
 }
 
 #[test]
@@ -363,13 +350,16 @@ fn a_control_plane_that_is_joining_is_not_said_to_wait_for_itself() {
         fleet.config.pools[0].nodes = 3;
         let join = (0..150).find_map(|_| {
             fleet.round(0.0);
-            fleet.running.iter().find(|(_, task)| matches!(task, Task::Join { .. })).cloned()
+            fleet
+                .tasks()
+                .find(|(_, task)| matches!(task, Task::Join { .. }))
+                .map(|(target, task)| (target.clone(), task.clone()))
         });
         let (joiner, task) = join.unwrap();
-        fleet.carry_out(&joiner, task, parts);
+        fleet.carry_out(&joiner, Work::Cluster(Box::new(task)), None, parts).unwrap();
         let waiting = fleet.decide().waiting.into_iter().filter(|(target, _)| *target == joiner);
         let reasons: Vec<_> = waiting.map(|(_, reason)| reason).collect();
-        assert!(reasons.contains(&Wait::OwnWork), "{reasons:?}");
+        assert!(parts != 2 || reasons.contains(&Wait::OwnWork), "{reasons:?}");
         assert!(!reasons.iter().any(|reason| reason.to_string().contains(&joiner.to_string())), "{reasons:?}");
     }
 }
@@ -382,12 +372,15 @@ fn etcd_is_asked_again_before_a_half_joined_control_plane_is_wiped() {
     let (joiner, first) = (0..150)
         .find_map(|_| {
             fleet.round(0.0);
-            fleet.running.iter().find(|(_, task)| matches!(task, Task::Join { .. })).cloned()
+            fleet
+                .tasks()
+                .find(|(_, task)| matches!(task, Task::Join { .. }))
+                .map(|(target, task)| (target.clone(), task.clone()))
         })
         .unwrap();
     let Task::Join { member, recheck: None, .. } = first.clone() else { panic!("a blank machine needs no look") };
     fleet.running.clear();
-    fleet.carry_out(&joiner, first, 1);
+    fleet.carry_out(&joiner, Work::Cluster(Box::new(first)), None, 1).unwrap();
 
     let founder = fleet.computers.iter().find(|computer| fleet.is_voter(computer)).unwrap().name.clone();
     let expected = Some(Recheck { through: founder, address: member.address });

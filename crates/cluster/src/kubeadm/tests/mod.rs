@@ -2,13 +2,16 @@
 
 mod crashes;
 mod detach;
+mod driver;
 mod effects;
 mod formats;
 mod hosts;
+mod kinds;
 mod lifecycle;
 mod random;
 pub mod simulator;
 mod text;
+mod trials;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -45,6 +48,8 @@ fn config(control_planes: usize, workers: usize, elastic: bool) -> Config {
         egress: Default::default(),
         networks: Vec::new(),
         registry_files: Default::default(),
+        has_registries: false,
+        retry_after: None,
         version: "1.32.3".parse().unwrap(),
         pools: vec![pool(Role::ControlPlane, control_planes), pool(Role::Worker, workers)],
         endpoint: Some(ApiEndpoint::Outside { address: Ipv4Addr::new(192, 0, 2, 1).to_string(), port: 443 }),

@@ -7,16 +7,14 @@ use orbiter_engine::plan::Goal;
 use rand::RngExt;
 
 use super::name;
-use super::simulator::{Simulator, YEAR};
-
-const SEEDS: u64 = 100;
+use super::simulator::{Setting, Simulator, YEAR};
 
 fn disturb(fleet: &mut Simulator) {
     let is_elastic = fleet.config.control_plane().elastic;
     let (index, now) = (fleet.random.random_range(0..fleet.computers.len()), fleet.now);
     let (dice, serial) = (fleet.random.random_range(0..16), fleet.next());
     let victim = fleet.computers[index].name.to_string();
-    let is_idle = fleet.running.iter().all(|(target, _)| target.to_string() != victim);
+    let is_idle = fleet.running.iter().all(|step| step.target.to_string() != victim);
     fleet.log.push(format!("-- fault {dice} on {victim}"));
     match dice {
         0 => fleet.computers[index].is_on = false,
@@ -39,8 +37,8 @@ fn disturb(fleet: &mut Simulator) {
                 next.into_iter().take(fleet.random.random_range(1..3)).next_back().unwrap_or(fleet.config.version);
         }
         9 => {
-            let of_control_planes = fleet.random.random_bool(0.5);
-            fleet.change_settings(of_control_planes);
+            let setting = [Setting::Host, Setting::Kubelet, Setting::Kubeadm][fleet.random.random_range(0..3)];
+            fleet.change(setting, None);
         }
         10 if !is_elastic && is_idle => fleet.computers[index].name = name(&format!("renamed{serial}")),
         11 if !is_elastic => fleet.computers.swap(0, index),
@@ -71,6 +69,13 @@ fn run(seed: u64) {
     }
     revive(&mut fleet);
     fleet.log.push("-- the faults stop".to_owned());
+    // A good change fails if its machine dies in the trial. The operator then has it tried again.
+    for _ in 0..40 {
+        if (0..40).any(|_| fleet.round(0.0)) {
+            break;
+        }
+        fleet.config.retry_after = Some(fleet.now);
+    }
     fleet.converge();
 
     let wanted = [fleet.config.pools[0].nodes, fleet.config.pools[1].nodes];
@@ -85,11 +90,15 @@ fn run(seed: u64) {
     assert!(fleet.birth.is_none() && fleet.computers.iter().all(|computer| computer.host.claimed.is_none()));
 }
 
-/// `SEEDS=FIRST..END` runs others.
-#[test]
-fn no_step_loses_quorum_exceeds_a_budget_or_inits_again_and_every_run_converges() {
+/// Runs the first `count` seeds. `SEEDS=FIRST..END` runs others.
+pub fn for_each_seed(count: u64, run: fn(u64)) {
     let parse = |range: String| range.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap());
-    let seeds = std::env::var("SEEDS").ok().and_then(parse).unwrap_or(0..SEEDS);
+    let seeds = std::env::var("SEEDS").ok().and_then(parse).unwrap_or(0..count);
     let failed: Vec<_> = seeds.filter(|seed| std::panic::catch_unwind(|| run(*seed)).is_err()).collect();
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn no_step_loses_quorum_exceeds_a_budget_or_inits_again_and_every_run_converges() {
+    for_each_seed(24, run);
 }

@@ -1,31 +1,71 @@
-//! A fake of machines, etcd and the API that the real planner and the real gate drive, round by round.
+//! A fake of machines, etcd and the API, which the real engine and the real planner drive round by round.
 //!
-//! It keeps the truth, shows the planner only what could be observed, and checks each step against the truth.
+//! It keeps the truth, shows them only what could be observed, and checks each step against the truth. `driver` runs the
+//! engine, `kinds` connects it, and `effects` has what the steps do.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use orbiter_artifacts::{Role, Version};
-use orbiter_engine::gate::{self, Gate};
-use orbiter_engine::model::Health;
+use orbiter_engine::model::{Health, Rollout};
 use orbiter_engine::names::{MachineId, Name};
-use orbiter_engine::plan::{Goal, Impact, Target};
+use orbiter_engine::plan::{Goal, Target};
+use orbiter_engine::report::{Report, State};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::driver::Driver;
+use super::kinds::{HostState, Snapshot, Started, Tree, Work};
 use super::{config, name, pool};
 use crate::kubeadm::birth::{Birth, Fixed};
+use crate::kubeadm::changes::{Changes, Part, Parts};
 use crate::kubeadm::config::Config;
 use crate::kubeadm::pki::Validity;
 use crate::kubeadm::plan::{Decisions, Task, decide};
 use crate::kubeadm::world::*;
 
+const TICK: Duration = Duration::from_secs(10);
 pub const YEAR: Duration = Duration::from_hours(365 * 24);
 /// How many rounds a Node stays Ready without its kubelet.
 const GRACE: u32 = 3;
 const CUT_LASTS: u32 = 6;
+
+/// What a commit can change. Each value is a number that no other change has, and 0 at first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Setting {
+    Host,
+    Containerd,
+    Kubelet,
+    Kubeadm,
+}
+
+impl Setting {
+    pub const PARTS: [(Self, Part); 3] =
+        [(Self::Containerd, Part::Containerd), (Self::Kubelet, Part::Kubelet), (Self::Kubeadm, Part::Kubeadm)];
+
+    pub fn in_spec(self, config: &Config) -> u32 {
+        let settings = match self {
+            Self::Containerd => &config.containerd,
+            Self::Kubelet => &config.kubelet,
+            _ => &config.kubeadm,
+        };
+        settings.get("value").map_or(0, |value| value.as_u64().unwrap() as u32)
+    }
+}
+
+/// What a bad value does to a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Breaks {
+    /// It breaks the machine at once, and the step that brings it notices.
+    TheStep,
+    After(Duration),
+}
+
+/// Each value that a machine has, and since when.
+pub type Values = BTreeMap<Setting, (u32, Timestamp)>;
 
 pub struct Computer {
     pub name: Name,
@@ -39,13 +79,31 @@ pub struct Computer {
     /// Rounds until what was started is healthy.
     pub warm_up: u32,
     pub silent_for: u32,
+    /// Rounds until it answers after a reboot.
+    pub boots_for: u32,
+    pub is_paused: bool,
+    /// How long its probe takes.
+    pub lag: Duration,
     /// Its health is filled in when it is observed.
     pub host: Host,
+    pub values: Values,
+    /// The id of an attempt and the values from before it, as the cluster keeps them. Its version is among those.
+    pub saved: Option<(String, Values, Option<Version>)>,
+    /// The same, as the hosts stage keeps it.
+    pub saved_by_host: Option<(String, u32)>,
+    /// The settings whose values have broken it, and since when.
+    pub broken_by: BTreeMap<Setting, Timestamp>,
 }
 
 pub struct Simulator {
     pub config: Config,
     pub goal: Goal,
+    pub rollout: Rollout,
+    pub host_value: u32,
+    pub unrelated_commits: u32,
+    pub faults: BTreeMap<u32, Breaks>,
+    /// By value, every machine that has ever had it.
+    pub recipients: BTreeMap<u32, BTreeSet<Name>>,
     pub random: StdRng,
     pub now: Timestamp,
     pub has_keys: bool,
@@ -53,7 +111,15 @@ pub struct Simulator {
     pub computers: Vec<Computer>,
     pub etcd: Vec<EtcdMember>,
     pub api: Api,
-    pub running: Vec<(Target, Task)>,
+    /// The values of `Setting::Kubeadm` that those who join get.
+    pub published_value: u32,
+    pub running: Vec<Started>,
+    pub driver: Driver,
+    /// Of the last round.
+    pub report: Report,
+    leader: Option<IpAddr>,
+    /// Rounds until etcd has a leader again. Until then, every member reads as down.
+    election: u32,
     /// Each step that was admitted, as `target: Task`.
     pub log: Vec<String>,
     pub serial: u32,
@@ -81,10 +147,19 @@ pub enum Fault {
 }
 
 impl Computer {
+    pub fn value(&self, setting: Setting) -> u32 {
+        self.values.get(&setting).map_or(0, |(value, _)| *value)
+    }
+
     /// Whether its kubelet and static pods run.
     pub fn runs(&self, now: Timestamp) -> bool {
         let works = |install: &Install| !install.stopped && install.certificates.values().all(|own| own.until > now);
-        self.is_on && self.warm_up == 0 && self.host.install.as_ref().is_some_and(works)
+        let is_broken = self.broken_by.keys().any(|setting| *setting != Setting::Host);
+        self.is_on
+            && self.boots_for == 0
+            && self.warm_up == 0
+            && !is_broken
+            && self.host.install.as_ref().is_some_and(works)
     }
 }
 
@@ -94,6 +169,11 @@ impl Simulator {
         let mut this = Self {
             config: config(control_planes, workers, elastic),
             goal: Goal::Present,
+            rollout: Rollout { settle_time: Some(TICK), ..Rollout::default() },
+            host_value: 0,
+            unrelated_commits: 0,
+            faults: BTreeMap::new(),
+            recipients: BTreeMap::new(),
             random: StdRng::seed_from_u64(seed),
             now: "2027-01-01T00:00:00Z".parse().unwrap(),
             has_keys: true,
@@ -101,7 +181,12 @@ impl Simulator {
             computers: Vec::new(),
             etcd: Vec::new(),
             api: Api::default(),
+            published_value: 0,
             running: Vec::new(),
+            driver: Driver::new(),
+            report: Report::default(),
+            leader: None,
+            election: 0,
             log: Vec::new(),
             serial: 0,
             steps_ended: 0,
@@ -132,7 +217,14 @@ impl Simulator {
             replace_after: None,
             warm_up: 0,
             silent_for: 0,
+            boots_for: 0,
+            is_paused: false,
+            lag: Duration::ZERO,
             host: Host::default(),
+            values: Values::new(),
+            saved: None,
+            saved_by_host: None,
+            broken_by: BTreeMap::new(),
         });
     }
 
@@ -144,15 +236,57 @@ impl Simulator {
         let id = format!("id{}", self.next()).parse().unwrap();
         let computer = self.computer(name);
         (computer.id, computer.host) = (id, Host::default());
-        self.running.retain(|(target, _)| target.to_string() != name);
+        (computer.values, computer.saved, computer.saved_by_host) = Default::default();
+        self.running.retain(|step| step.target.to_string() != name);
     }
 
-    pub fn change_settings(&mut self, of_control_planes: bool) {
-        for install in self.computers.iter_mut().filter_map(|computer| computer.host.install.as_mut()) {
-            install.node_settings_differ |= !of_control_planes;
-            install.control_settings_differ |= of_control_planes && install.is_control_plane();
+    pub fn value(&self, setting: Setting) -> u32 {
+        if setting == Setting::Host { self.host_value } else { setting.in_spec(&self.config) }
+    }
+
+    pub fn set(&mut self, setting: Setting, value: u32) {
+        self.log.push(format!("-- {setting:?} is set to {value}, which breaks {:?}", self.faults.get(&value)));
+        let settings = match setting {
+            Setting::Host => return self.host_value = value,
+            Setting::Containerd => &mut self.config.containerd,
+            Setting::Kubelet => &mut self.config.kubelet,
+            Setting::Kubeadm => &mut self.config.kubeadm,
+        };
+        *settings = (value != 0).then(|| ("value".to_owned(), value.into())).into_iter().collect();
+    }
+
+    /// Commits a new value, and returns it.
+    pub fn change(&mut self, setting: Setting, breaks: Option<Breaks>) -> u32 {
+        // The number of its digits decides whether a host restarts for it.
+        let value = self.next() + [1_000, 10_000][self.random.random_range(0..2)];
+        self.faults.extend(breaks.map(|breaks| (value, breaks)));
+        self.set(setting, value);
+        value
+    }
+
+    pub fn machines_with(&self, setting: Setting, value: u32) -> Vec<&Name> {
+        self.computers
+            .iter()
+            .filter(|computer| computer.value(setting) == value)
+            .map(|computer| &computer.name)
+            .collect()
+    }
+
+    /// The cluster's steps that are running.
+    pub fn tasks(&self) -> impl Iterator<Item = (&Target, &Task)> {
+        self.running
+            .iter()
+            .filter_map(|step| if let Work::Cluster(task) = &step.work { Some((&step.target, &**task)) } else { None })
+    }
+
+    /// Orbiter dies, and each step that it was running gets only so far.
+    pub fn kill(&mut self) {
+        self.log.push("-- Orbiter is killed".to_owned());
+        for step in std::mem::take(&mut self.running) {
+            let parts = self.random.random_range(0..5);
+            drop(self.carry_out(&step.target, step.work, step.attempt, parts));
         }
-        self.api.published.iter_mut().for_each(|published| published.settings_differ |= of_control_planes);
+        self.driver.kill();
     }
 
     pub fn is_voter(&self, computer: &Computer) -> bool {
@@ -190,11 +324,18 @@ impl Simulator {
         self.cut.0 == fault && self.cut.1 > 0
     }
 
-    fn observe(&self, computer: &Computer) -> Machine {
+    fn observe(&self, computer: &Computer, last_good: &Config) -> Machine {
         let mut host = computer.host.clone();
         if let Some(install) = &mut host.install {
             let (runs, is_control_plane) = (computer.runs(self.now), install.is_control_plane());
-            let serves = runs && self.is_voter(computer) && self.has_quorum();
+            let serves = runs && self.is_voter(computer) && self.has_quorum() && self.election == 0;
+            let differing = |config: &Config| -> Parts {
+                let own = Setting::PARTS.into_iter().filter(|(_, part)| is_control_plane || *part != Part::Kubeadm);
+                own.filter(|(it, _)| computer.value(*it) != it.in_spec(config)).map(|(_, part)| part).collect()
+            };
+            install.differs = differing(&self.config);
+            install.differs_from_last_good = &install.differs & &differing(last_good);
+            install.saved_attempt = computer.saved.as_ref().map(|(attempt, ..)| attempt.clone());
             let ailing = if runs { "etcd" } else { "kubelet" };
             install.ailing = (!runs || (is_control_plane && !serves)).then_some((ailing, Health::Down));
             install.serves_api = serves;
@@ -203,16 +344,16 @@ impl Simulator {
             install.kubelet_certificate = Some(Validity { from: self.now, until: self.now + YEAR });
         }
         let is_elastic = self.config.control_plane().elastic;
-        let is_seen = computer.is_on && computer.has_ssh && !self.is_cut(Fault::SshCut);
+        let is_seen = computer.is_on && computer.has_ssh && computer.boots_for == 0 && !self.is_cut(Fault::SshCut);
         Machine {
             name: computer.name.clone(),
             pool: pool(computer.pool),
             id: is_seen.then(|| computer.id.clone()),
             address: Some(computer.address),
             sight: if is_seen { Sight::Seen(Box::new(host)) } else { Sight::Lost },
-            busy: self.running.iter().any(|(target, _)| *target == Target::from(&computer.name)),
+            busy: self.running.iter().any(|step| step.target == Target::from(&computer.name)),
             rebooting: false,
-            paused: false,
+            paused: computer.is_paused,
             destroy: computer.destroy,
             disposable: is_elastic,
             replace_after: computer.replace_after,
@@ -232,8 +373,16 @@ impl Simulator {
             };
             STATIC_PODS.into_iter().chain(["kube-proxy"]).map(pod)
         });
-        let answers =
-            !self.is_cut(Fault::ApiCut) && self.has_quorum() && self.birth.as_ref().is_some_and(|birth| birth.complete);
+        let is_born = self.birth.as_ref().is_some_and(|birth| birth.complete);
+        let answers = !self.is_cut(Fault::ApiCut) && self.has_quorum() && self.election == 0 && is_born;
+        let changes = Changes::new(&self.config, &self.driver.memory(), self.now);
+        let (last_good, in_force) = (
+            changes.rolled_back(&self.config, &changes.unproven()),
+            changes.rolled_back(&self.config, &changes.failed()),
+        );
+        let settings_differ = self.published_value != Setting::Kubeadm.in_spec(&in_force);
+        let published = self.api.published.map(|published| Published { settings_differ, ..published });
+        let local_data = Some(self.api.local_data.clone().unwrap_or_default());
         World {
             now: self.now,
             has_keys: self.has_keys,
@@ -247,8 +396,14 @@ impl Simulator {
                 network: *network,
             }),
             pools: [Role::ControlPlane, Role::Worker].map(|role| (pool(role), true)).into(),
-            machines: self.computers.iter().map(|computer| self.observe(computer)).collect(),
-            api: if answers { Ok(Api { pods: pods.collect(), ..self.api.clone() }) } else { Err("down".to_owned()) },
+            machines: self.computers.iter().map(|computer| self.observe(computer, &last_good)).collect(),
+            api: if answers {
+                Ok(Api { pods: pods.collect(), published, local_data, ..self.api.clone() })
+            } else {
+                Err("down".to_owned())
+            },
+            changes,
+            missing_version: None,
         }
     }
 
@@ -258,9 +413,16 @@ impl Simulator {
 
     /// Kubelets register and report, and Nodes whose kubelet is silent turn not Ready.
     fn let_time_pass(&mut self) {
-        self.now += Duration::from_secs(10);
+        self.now += TICK;
         self.cut.1 = self.cut.1.saturating_sub(1);
-        self.computers.iter_mut().for_each(|computer| computer.warm_up = computer.warm_up.saturating_sub(1));
+        for computer in &mut self.computers {
+            match computer.boots_for {
+                0 => computer.warm_up = computer.warm_up.saturating_sub(1),
+                _ => computer.boots_for -= 1,
+            }
+        }
+        self.let_values_break_machines();
+        self.elect();
         if !self.has_quorum() {
             return;
         }
@@ -282,7 +444,29 @@ impl Simulator {
         }
     }
 
-    fn provide(&mut self, decisions: &Decisions) {
+    pub fn let_values_break_machines(&mut self) {
+        for computer in &mut self.computers {
+            let breaks_at = |(setting, (value, since)): (&Setting, &(u32, Timestamp))| match self.faults.get(value)? {
+                Breaks::TheStep => Some((*setting, *since)),
+                Breaks::After(delay) => Some((*setting, *since + *delay)),
+            };
+            computer.broken_by =
+                computer.values.iter().filter_map(breaks_at).filter(|(_, at)| *at <= self.now).collect();
+        }
+    }
+
+    /// Once the leader has stopped, the other members take a round or none to elect the next.
+    fn elect(&mut self) {
+        self.election = self.election.saturating_sub(1);
+        if self.live_voters().all(|voter| Some(voter.address) != self.leader) {
+            let next = self.live_voters().next().map(|voter| voter.address);
+            self.election = u32::from(self.leader.is_some() && self.random.random_bool(0.7));
+            self.leader = next;
+        }
+    }
+
+    fn provide(&mut self) {
+        let Some(decisions) = self.driver.link.0.lock().needs.take() else { return };
         for role in [Role::ControlPlane, Role::Worker] {
             let need = decisions.pools.get(&pool(role)).cloned().unwrap_or_default();
             for computer in self.computers.iter().filter(|computer| need.released.contains(&computer.name)) {
@@ -298,104 +482,106 @@ impl Simulator {
         }
     }
 
-    /// The hosts stage's part: a machine whose reboot is due goes down once its cluster and the gate allow it.
-    fn reboot(&mut self, decisions: &Decisions, gate: &mut Gate, busy: &BTreeSet<Target>) {
-        for name in decisions.pools.values().flat_map(|need| &need.may_go_down) {
-            let computer = self.computer(name.as_str());
-            let is_due = computer.host.maintenance_due && computer.is_on && computer.has_ssh;
-            if !is_due
-                || busy.contains(&name.into())
-                || gate.admit(name, Impact::Disruptive, gate::Planner::Provider).is_err()
-            {
-                continue;
-            }
-            self.log.push(format!("{name}: Reboot"));
-            let (had_quorum, boot_id) = (self.has_quorum(), self.next().to_string());
-            let computer = self.computer(name.as_str());
-            (computer.host.boot_id, computer.host.maintenance_due, computer.warm_up) = (boot_id, false, 3);
-            assert!(!had_quorum || self.voters() == 1 || self.has_quorum(), "the reboot loses quorum");
-        }
-    }
-
-    fn gate(&self, world: &World, decisions: &Decisions) -> Gate {
-        let mut gate = Gate::default();
-        for role in [Role::ControlPlane, Role::Worker] {
-            let member = |machine: &Machine| {
-                let host = if machine.host().is_some() { Health::Healthy } else { Health::Down };
-                let node = decisions.standing.nodes.get(&machine.name).copied().unwrap_or(Health::Healthy);
-                (machine.name.clone(), gate::Member { host, node, busy: machine.busy, has_failed: false })
-            };
-            let members: BTreeMap<_, _> =
-                world.machines.iter().filter(|own| own.pool == pool(role)).map(member).collect();
-            gate.add_pool(
-                pool(role),
-                gate::Pool { members, max_unavailable: 1, window_is_open: true, unknown_cluster: None },
-            );
-        }
-        gate.add_quorum(decisions.standing.quorum.clone());
-        gate
-    }
-
     fn end_steps(&mut self, kill: f64) {
         let mut has_crashed = false;
-        for (target, task) in std::mem::take(&mut self.running) {
-            if self.running.iter().any(|(earlier, _)| *earlier == target) || self.random.random_bool(0.3) {
-                self.running.push((target, task));
+        for step in std::mem::take(&mut self.running) {
+            if self.random.random_bool(0.3) {
+                self.running.push(step);
                 continue;
             }
             let is_cut_short = self.random.random_bool(kill) || has_crashed;
             let mut parts = if is_cut_short { self.random.random_range(0..4) } else { usize::MAX };
             if let Some(crash) = self.crash.take_if(|crash| crash.step == self.steps_ended) {
-                self.log.push(format!("-- {:?} after {} parts of {target}'s step", crash.fault, crash.parts));
+                self.log.push(format!("-- {:?} after {} parts of {}'s step", crash.fault, crash.parts, step.target));
                 (parts, self.cut, has_crashed) = (crash.parts, (crash.fault, CUT_LASTS), true);
             }
             self.steps_ended += 1;
-            self.carry_out(&target, task, parts);
+            let outcome = self.carry_out(&step.target, step.work, step.attempt, parts);
+            if parts == usize::MAX {
+                drop(step.end.send(outcome));
+            }
         }
         if has_crashed {
             self.running.clear();
+            if self.cut.0 == Fault::Kill {
+                self.driver.kill();
+            }
         }
+    }
+
+    fn commit(&mut self) {
+        let Self { config, goal, rollout, host_value, unrelated_commits, .. } = self;
+        let sizes = config.pools.iter().map(|pool| pool.nodes).collect::<Vec<_>>();
+        let values = Setting::PARTS.map(|(setting, _)| setting.in_spec(config));
+        let rest = (
+            config.version,
+            config.pod_cidr,
+            config.endpoint.is_some(),
+            config.replace_unhealthy_after,
+            config.retry_after,
+        );
+        let commit = format!("{:?}", (sizes, values, rest, &goal, &rollout, &host_value, unrelated_commits));
+        self.driver.follow(commit, |link| {
+            let (config, rollout, setting) = (Arc::new(config.clone()), rollout.clone(), host_value.to_string());
+            Tree { link, config, goal: *goal, rollout, setting }
+        });
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let host = |computer: &Computer| HostState {
+            setting: computer.value(Setting::Host).to_string(),
+            saved_attempt: computer.saved_by_host.as_ref().map(|(attempt, _)| attempt.clone()),
+            is_broken: computer.broken_by.contains_key(&Setting::Host),
+            lag: computer.lag,
+        };
+        Snapshot { world: self.world(), hosts: self.computers.iter().map(|it| (it.name.clone(), host(it))).collect() }
     }
 
     /// One round. Steps that run end at random, and are cut short with the chance `kill`. True if it was converged.
     pub fn round(&mut self, kill: f64) -> bool {
-        self.let_time_pass();
         self.end_steps(kill);
-        let world = self.world();
-        let decisions = decide(&self.config, &world, self.goal);
-        let mut gate = self.gate(&world, &decisions);
-        let mut closed: BTreeSet<_> = self.running.iter().map(|(target, _)| target.clone()).collect();
-        for (target, task) in &decisions.tasks {
-            let mut passes =
-                |name| self.goal == Goal::Absent || gate.admit(name, task.impact(), gate::Planner::Cluster).is_ok();
-            if !closed.insert(target.clone()) || matches!(target, Target::Machine(name) if !passes(name)) {
-                continue;
-            }
-            self.log.push(format!("{target}: {task:?}"));
-            self.check(target, task);
-            self.running.push((target.clone(), task.clone()));
+        self.let_time_pass();
+        self.commit();
+        let (report, started) = self.driver.turn(TICK, self.snapshot());
+        for step in started {
+            self.log.push(match &step.work {
+                Work::Cluster(task) => format!("{}: {task:?}", step.target),
+                other => format!("{}: {other:?}", step.target),
+            });
+            self.check(&step.target, &step.work);
+            self.running.push(step);
         }
+        let before = self.computers.len();
+        self.provide();
+        // A machine that is off for good stays an error of its provider.
+        let is_about_dead = |target: &String| self.computers.iter().any(|it| it.name.as_str() == target && !it.is_on);
+        let is_done = report.steps.is_empty()
+            && report.waiting.is_empty()
+            && report.errors.iter().all(|it| is_about_dead(&it.target));
+        let is_converged = report.state == State::Converged || (report.state == State::Failed && is_done);
+        self.report = report;
         let is_reboot_due = self.computers.iter().any(|computer| computer.host.maintenance_due);
-        self.reboot(&decisions, &mut gate, &closed);
-        self.provide(&decisions);
-        // The hosts stage reports machines that do not answer.
-        let are_hosts_done = !is_reboot_due && !self.is_cut(Fault::SshCut);
-        decisions.tasks.is_empty() && decisions.waiting.is_empty() && self.running.is_empty() && are_hosts_done
+        is_converged && before == self.computers.len() && !is_reboot_due
     }
 
     /// Runs until it is converged, and returns the steps that it took.
     #[track_caller]
     pub fn converge(&mut self) -> Vec<String> {
         let start = self.log.len();
-        assert!((0..1500).any(|_| self.round(0.0)), "not converged: {:#?}", self.decide());
+        assert!(
+            (0..1500).any(|_| self.round(0.0)),
+            "not converged: {:#?}\n{:#?}",
+            self.report,
+            self.driver.memory().trials
+        );
         self.log[start..].to_vec()
     }
 
     /// Runs for long enough to do all that can be done, and returns the steps that it took and what still waits.
     pub fn stall(&mut self) -> (Vec<String>, String) {
         let start = self.log.len();
-        (0..150).for_each(|_| _ = self.round(0.0));
-        let waiting = self.decide().waiting.into_iter().map(|(target, reason)| format!("{target}: {reason}\n"));
+        (0..80).for_each(|_| _ = self.round(0.0));
+        let waiting = self.report.waiting.iter().map(|line| format!("{}: {}\n", line.target, line.reason));
         (self.log[start..].to_vec(), waiting.collect())
     }
 }
@@ -405,7 +591,7 @@ impl Drop for Simulator {
         if std::thread::panicking() {
             let lines = self.log.iter().filter(|line| !line.contains(": Route") && !line.contains(": Label"));
             let lines: Vec<_> = lines.map(|line| line.chars().take(150).collect::<String>()).collect();
-            eprintln!("{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+            eprintln!("{}", lines[lines.len().saturating_sub(30)..].join("\n"));
         }
     }
 }

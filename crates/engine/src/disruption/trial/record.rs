@@ -15,7 +15,7 @@ pub struct Trials {
     /// By machine, the changes that it is getting and has not yet been seen healthy with.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) attempts: BTreeMap<Name, Attempt>,
-    /// By id, the changes that have passed their trial and that some machine still lacks.
+    /// By id, the changes that have passed their trial.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) proven: BTreeMap<String, Proof>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -45,6 +45,10 @@ pub(crate) struct Attempt {
     /// The checks that did not pass before the attempt began. They are not held against its changes.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub baseline: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub began_without_quorum: bool,
+    /// The commit in force when its last change was admitted.
+    pub commit: String,
     pub phase: Phase,
 }
 
@@ -75,6 +79,8 @@ pub(crate) struct Proof {
     pub change: Change,
     /// The machine of the trial.
     pub machine: Name,
+    /// The commit in force when the trial ended. The proof is kept for as long as that is, so that `status` shows it.
+    pub commit: String,
     /// The first machines that got the change, each with its baseline. The change spreads only while they are healthy.
     pub recipients: BTreeMap<Name, BTreeSet<String>>,
 }
@@ -88,6 +94,8 @@ pub(crate) struct FailedAttempt {
     pub machine: Name,
     pub changes: Vec<Change>,
     pub cause: String,
+    /// The commit that asked for them.
+    pub commit: String,
     pub at: Timestamp,
 }
 
@@ -104,6 +112,31 @@ impl Trials {
     /// The id of the attempt that is open on the machine and has not failed.
     pub fn open_attempt(&self, machine: &Name) -> Option<&str> {
         self.attempts.get(machine).filter(|attempt| attempt.phase == Phase::Applying).map(|attempt| attempt.id.as_str())
+    }
+
+    pub(crate) fn open_attempts(&self) -> impl Iterator<Item = (&Name, &Attempt)> {
+        self.attempts.iter().filter(|(_, attempt)| attempt.phase == Phase::Applying)
+    }
+
+    /// Whether the machine's open attempt has brought it this change, or has begun to.
+    pub fn is_trying(&self, machine: &Name, change: &Change) -> bool {
+        let open = self.attempts.get(machine).filter(|attempt| attempt.phase == Phase::Applying);
+        open.is_some_and(|attempt| attempt.changes.iter().any(|own| own.id == change.id))
+    }
+
+    /// Whether the machine has an attempt, open or being undone. Without one, no saved state of it is needed.
+    pub fn has_attempt(&self, machine: &Name) -> bool {
+        self.attempts.contains_key(machine)
+    }
+
+    /// Whether the machine was blank, and is still being set up.
+    pub fn is_new(&self, machine: &Name) -> bool {
+        self.new_machines.contains(machine)
+    }
+
+    /// Whether some machine has an attempt at this subject that has not ended.
+    pub fn is_judging(&self, subject: &str) -> bool {
+        self.attempts.values().flat_map(|attempt| &attempt.changes).any(|change| change.subject == subject)
     }
 
     /// The id of the machine's failed attempt. A kind that finds an earlier state kept under that id on the machine

@@ -134,7 +134,8 @@ impl World {
                 store: Arc::new(Fused(self.store.clone(), fuse.clone())),
                 cache_dir: PathBuf::new(),
                 observer: Arc::new(drop),
-            });
+            })
+            .with_clock(fake::clock());
             tokio::select! {
                 biased;
                 () = fuse.killed.notified() => {}
@@ -152,7 +153,7 @@ impl World {
 }
 
 fn with_cluster(setting: &str) -> Job {
-    job(&format!("spec: {{machines: [a, b, c], setting: {setting}}}"), CLUSTER, Mode::Takeoff)
+    job(&format!("spec: {{machines: [a, b, c], setting: {setting}, settle: 1s}}"), CLUSTER, Mode::Takeoff)
 }
 
 /// `check` gets the world after the run that follows the crash.
@@ -189,6 +190,24 @@ fn of_the_first_run() {
 #[test]
 fn of_a_change_of_hosts() {
     at_every_point(Some(&with_cluster("one")), &with_cluster("two"), |world| assert_eq!(world.settings(), ["two"; 3]));
+}
+
+#[test]
+fn of_a_bad_change_and_its_undo() {
+    let (good, bad) = (setting("one"), setting("worse"));
+    let survives = |fault, point| {
+        let world = World { hosts: FakeHosts::default(), store: FakeStore::new() };
+        as_a_process(world.takeoff(&good));
+        let has_crashed = world.crash(&bad, fault, point);
+        let world = World { store: world.store.another_writer(), ..world };
+        assert_eq!(as_a_process(world.takeoff(&bad)).state, State::Failed, "{fault:?} at point {point}");
+        assert_eq!(world.settings(), ["one"; 3], "{fault:?} at point {point}");
+        assert_eq!(world.machines_that_got("worse").len(), 1, "{fault:?} at point {point}");
+        has_crashed
+    };
+    for fault in [Fault::Kill, Fault::SshCut, Fault::GitCut] {
+        assert!((0..).take_while(|point| survives(fault, *point)).count() > 10);
+    }
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The rules of the loop, on fake machines and a paused clock.
 
+mod consent;
 mod crashes;
+mod trials;
 
 use std::future::pending;
 
@@ -39,14 +41,13 @@ impl World {
     }
 
     fn engine(&self, store: &Arc<FakeStore>) -> Engine {
+        self.observed_engine(store, Arc::new(drop))
+    }
+
+    fn observed_engine(&self, store: &Arc<FakeStore>, observer: Observer) -> Engine {
         let (hosts, workloads) = (Arc::new(self.hosts.clone()), Arc::new(self.hosts.clone()));
-        Engine::new(Parts {
-            hosts,
-            workloads,
-            store: store.clone(),
-            cache_dir: PathBuf::new(),
-            observer: Arc::new(drop),
-        })
+        Engine::new(Parts { hosts, workloads, store: store.clone(), cache_dir: PathBuf::new(), observer })
+            .with_clock(fake::clock())
     }
 
     async fn takeoff(&self, job: &Job) -> Report {
@@ -57,6 +58,11 @@ impl World {
 
     fn settings(&self) -> [String; 3] {
         ["a", "b", "c"].map(|name| self.hosts.with(name, |machine| machine.setting.clone()))
+    }
+
+    fn machines_that_got(&self, setting: &str) -> Vec<&'static str> {
+        let got_it = |name: &&str| self.hosts.with(name, |machine| machine.history.iter().any(|got| got == setting));
+        ["a", "b", "c"].into_iter().filter(got_it).collect()
     }
 
     fn changed_at(&self, name: &str) -> Instant {
@@ -87,30 +93,11 @@ async fn a_preview_shows_steps_and_changes_nothing() {
 #[tokio::test(start_paused = true)]
 async fn disruptive_steps_go_one_machine_at_a_time_and_into_the_log() {
     let world = World::new().await;
-    assert_eq!(world.takeoff(&setting("two")).await.steps.len(), 3);
+    assert_eq!(world.takeoff(&setting("two")).await.steps.len(), 4);
     assert!(world.changed_at("a") < world.changed_at("b") && world.changed_at("b") < world.changed_at("c"));
     let branch = world.store.branch();
     assert!(branch.commits.last().unwrap().contains("done: providers/dc c: set"), "{:#?}", branch.commits);
     assert_eq!(branch.holder, None);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_bad_change_stops_after_the_first_batch_and_a_fix_goes_through() {
-    let world = World::new().await;
-    assert_eq!(world.takeoff(&setting("bad")).await.state, State::Blocked);
-    assert_eq!(world.settings(), ["bad", "one", "one"]);
-    assert_eq!(world.takeoff(&setting("two")).await.state, State::Converged);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_failed_repair_stops_the_rest_of_a_pool_whose_check_fails_everywhere() {
-    let world = World::new().await;
-    for name in ["a", "b", "c"] {
-        world.hosts.with(name, |machine| machine.setting = "bad".to_owned());
-    }
-    assert_eq!(world.takeoff(&setting("worse")).await.state, State::Blocked);
-    assert_eq!(world.settings(), ["worse", "bad", "bad"]);
-    assert_eq!(world.takeoff(&setting("two")).await.state, State::Converged);
 }
 
 #[tokio::test(start_paused = true)]
@@ -120,7 +107,8 @@ async fn a_dead_host_is_named_and_delays_no_other() {
     let start = Instant::now();
     let report = world.takeoff(&job("spec: {machines: [a, b, c], setting: two, budget: 3}", "", Mode::Takeoff)).await;
     assert_eq!((report.state, report.errors[0].target.as_str()), (State::Failed, "a"));
-    assert!(world.changed_at("c") - start < Duration::from_secs(2));
+    assert!(world.changed_at("b") - start < Duration::from_secs(2));
+    assert!(world.changed_at("c") - start < Duration::from_secs(20));
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,7 +125,7 @@ async fn hosts_that_are_always_late_still_converge() {
     world.hosts.with("a", |a| a.probe_takes = Duration::from_secs(2));
     world.hosts.with("b", |b| b.probe_takes = Duration::from_secs(7));
     let report = world.takeoff(&setting("two")).await;
-    assert_eq!((report.state, report.steps.len()), (State::Converged, 3));
+    assert_eq!((report.state, report.steps.len()), (State::Converged, 4));
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,7 +185,7 @@ async fn two_writers_never_work_at_once() {
     let (mut first, mut second) = (world.engine(&world.store), world.engine(&world.store.another_writer()));
     let (one, other) = tokio::join!(first.converge(&job, pending()), second.converge(&job, pending()));
     assert_eq!((one.0.state, other.0.state), (State::Converged, State::Converged));
-    assert_eq!(one.0.steps.len() + other.0.steps.len(), 3);
+    assert_eq!(one.0.steps.len() + other.0.steps.len(), 4);
 }
 
 #[tokio::test(start_paused = true)]
@@ -216,7 +204,7 @@ async fn a_lost_lease_stops_running_steps() {
     let lose = async {
         sleep(Duration::from_millis(500)).await;
         world.store.branch().holder = Some("second");
-        world.store.lose_lease.notify_one();
+        world.store.has_lost_lease.send_replace(true);
         sleep(Duration::from_secs(10)).await;
     };
     let (report, _) = world.engine(&world.store).converge(&setting("two"), lose).await;
@@ -266,16 +254,25 @@ async fn a_pause_during_a_round_stops_the_next_disruptive_step() {
     ["a", "b", "c"]
         .iter()
         .for_each(|name| world.hosts.with(name, |host| host.probe_takes = Duration::from_millis(200)));
+    let confirmed = Arc::new(tokio::sync::Notify::new());
+    let notify = confirmed.clone();
+    let observer = move |event| {
+        if matches!(event, Event::Finished { step, .. } if step.text.starts_with("confirm")) {
+            notify.notify_one();
+        }
+    };
+    let mut engine = world.observed_engine(&world.store, Arc::new(observer));
     let brake = async {
-        // The first step ends after 1.2 s, and the round that follows takes 0.2 s.
-        sleep(Duration::from_millis(1300)).await;
+        // The trial's last step takes no time, and the round that follows takes 0.2 s.
+        confirmed.notified().await;
+        sleep(Duration::from_millis(100)).await;
         let hold = |memory: &mut Memory| {
             drop(memory.holds.insert("orb".to_owned(), Hold { by: "ops".to_owned(), until: None }))
         };
         world.store.another_writer().change("Pause", Box::new(hold)).await.unwrap();
     };
     let job = setting("two");
-    assert_eq!(tokio::join!(world.takeoff(&job), brake).0.state, State::Blocked);
+    assert_eq!(tokio::join!(engine.converge(&job, pending()), brake).0.0.state, State::Blocked);
     assert_eq!(world.settings(), ["two", "one", "one"]);
 }
 

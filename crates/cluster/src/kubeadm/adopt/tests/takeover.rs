@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use orbiter_artifacts::Role;
 use orbiter_engine::names::Name;
+use orbiter_engine::plan::Goal;
 use serde_json::json;
 
 use super::readings;
@@ -12,11 +13,12 @@ use crate::kubeadm::adopt::found::Found;
 use crate::kubeadm::adopt::inherited::allow;
 use crate::kubeadm::adopt::plan::{Move, Scene, Takeover};
 use crate::kubeadm::birth::Birth;
+use crate::kubeadm::changes::Part;
 use crate::kubeadm::checks::Unfit;
-use crate::kubeadm::plan::Task;
+use crate::kubeadm::plan::{Task, decide};
 use crate::kubeadm::tests::name;
 use crate::kubeadm::tests::simulator::Simulator;
-use crate::kubeadm::world::{Host, Install, Published};
+use crate::kubeadm::world::{Host, Install, Published, Sight};
 
 struct Case {
     fleet: Simulator,
@@ -73,7 +75,8 @@ impl Case {
                 self.fleet.api.nodes.iter_mut().find(|own| own.name == node).unwrap().machine = Some(machine);
             }
             Move::Upload { version, .. } => {
-                self.fleet.api.published = Some(Published { version, settings_differ: false })
+                self.fleet.api.published =
+                    Some(Published { version, settings_differ: false, kube_proxy_differs: false })
             }
         }
         Some(done)
@@ -187,16 +190,18 @@ fn an_inherited_member_restarts_only_for_new_settings_or_certificates_that_are_a
         case.run();
         let (fleet, day) = (&mut case.fleet, Duration::from_hours(24));
         fleet.converge();
-        let now = fleet.now;
-        let install = fleet.computers[0].host.install.as_mut().unwrap();
+        let (now, mut world) = (fleet.now, fleet.world());
+        let Sight::Seen(host) = &mut world.machines[0].sight else { panic!("cp1 answers") };
+        let install = host.install.as_mut().unwrap();
         let certificate = install.certificates.get_mut("apiserver").unwrap();
         certificate.until = now + Duration::from_hours(24 * days_left);
         certificate.from = certificate.until - day * 365;
         install.missing = vec!["/opt/orbiter/kubernetes/current/kubelet".to_owned()];
-        install.node_settings_differ = true;
-        fleet.api.nodes[0].version = "1.32.1".parse().ok();
-        allow(install, fleet.api.nodes.first_mut(), has_same_settings);
-        let decisions = fleet.decide();
+        install.differs = [Part::Containerd, Part::Kubelet].into();
+        let node = world.api.as_mut().unwrap().nodes.first_mut().unwrap();
+        node.version = "1.32.1".parse().ok();
+        allow(install, Some(node), has_same_settings);
+        let decisions = decide(&fleet.config, &world, Goal::Present);
         assert!(decisions.waiting.is_empty(), "{decisions:?}");
         decisions.tasks.iter().any(|(_, task)| matches!(task, Task::Refresh(_) | Task::Repair { .. }))
     };

@@ -44,25 +44,7 @@ fn control_plane(index: usize) -> Machine {
         outdated: false,
         routed: None,
     };
-    let install = Install {
-        member: member(&machine, Role::ControlPlane).unwrap(),
-        phase: Phase::Joined,
-        version: "1.34.3".parse().ok(),
-        unfinished: false,
-        node_settings_differ: false,
-        control_settings_differ: false,
-        missing: Vec::new(),
-        stopped: false,
-        lost_etcd_data: false,
-        settled: true,
-        certificates: Default::default(),
-        kubelet_certificate: None,
-        ailing: None,
-        serves_api: false,
-        etcd: Health::Down,
-        etcd_members: None,
-        routes: None,
-    };
+    let install = Install::of(member(&machine, Role::ControlPlane).unwrap(), "1.34.3".parse().unwrap());
     Machine { sight: Sight::Seen(Box::new(Host { install: Some(install), ..Host::default() })), ..machine }
 }
 
@@ -77,6 +59,8 @@ impl Case {
             pools: [(pool(), true)].into(),
             machines: (0..3).map(control_plane).collect(),
             api: Err(String::new()),
+            changes: Default::default(),
+            missing_version: None,
         };
         let order = Order { id: 1, version: "1.34.3".parse().unwrap(), fixed, gone: BTreeSet::new() };
         Self { world, order, old: BTreeSet::new(), orphans: Vec::new(), is_own: true }

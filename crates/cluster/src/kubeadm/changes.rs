@@ -1,0 +1,156 @@
+//! The parts of the spec that go through trials, and the last good value of each.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use orbiter_artifacts::{Role, Version};
+use orbiter_engine::disruption::{Change, Trials};
+use orbiter_engine::memory::Memory;
+use serde_json::{Value, json};
+
+use super::config::Config;
+
+/// Settings that are tried, proven and undone on their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Containerd,
+    Kubelet,
+    Kubeadm,
+    KubeProxy,
+    /// The orb's proxy and CAs. The hosts stage writes their files, and containerd reads those when it starts.
+    Egress,
+}
+
+pub type Parts = BTreeSet<Part>;
+
+impl Part {
+    pub const ALL: [Self; 5] = [Self::Containerd, Self::Kubelet, Self::Kubeadm, Self::KubeProxy, Self::Egress];
+
+    /// It names the part in messages and in the record of trials.
+    pub fn subject(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd's settings",
+            Self::Kubelet => "the kubelet's settings",
+            Self::Kubeadm => "kubeadm's settings",
+            Self::KubeProxy => "kube-proxy's settings",
+            Self::Egress => "containerd's proxy and CAs",
+        }
+    }
+
+    /// Whether a change of it restarts the kubelet or containerd, so that the node is drained first.
+    pub fn moves_pods(self) -> bool {
+        matches!(self, Self::Containerd | Self::Kubelet | Self::Egress)
+    }
+
+    /// `None` for the proxy, whose URL may hold a password.
+    pub fn value(self, config: &Config) -> Option<Value> {
+        Some(match self {
+            Self::Containerd => json!({"settings": config.containerd, "registries": config.has_registries}),
+            Self::Kubelet => json!(config.kubelet),
+            Self::Kubeadm => json!(config.kubeadm),
+            Self::KubeProxy => json!(config.kube_proxy),
+            Self::Egress => return None,
+        })
+    }
+
+    fn set(self, config: &mut Config, value: &Value) {
+        let settings = |value: &Value| value.as_object().cloned().unwrap_or_default();
+        match self {
+            Self::Containerd => {
+                (config.containerd, config.has_registries) =
+                    (settings(&value["settings"]), value["registries"] == true);
+            }
+            Self::Kubelet => config.kubelet = settings(value),
+            Self::Kubeadm => config.kubeadm = settings(value),
+            Self::KubeProxy => config.kube_proxy = settings(value),
+            Self::Egress => {}
+        }
+    }
+}
+
+/// What the spec asks for, held against the record of trials.
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    pub trials: Trials,
+    /// A part whose value is the last good one is missing: where a machine differs from that, it has drifted.
+    by_part: BTreeMap<Part, Change>,
+    last_good: BTreeMap<Part, Value>,
+    cluster: String,
+    retry_after: Option<Timestamp>,
+}
+
+impl Changes {
+    pub fn new(config: &Config, memory: &Memory, now: Timestamp) -> Self {
+        let (trials, cluster) = (memory.trials.clone(), config.path.to_string());
+        let stored = |part: Part| Some((part, trials.last_good(&config.path, part.subject())?));
+        let last_good: BTreeMap<Part, Value> = Part::ALL.into_iter().filter_map(stored).collect();
+        let retry_after = config.retry_after.filter(|time| *time <= now);
+        let mut this = Self { trials, by_part: BTreeMap::new(), last_good, cluster, retry_after };
+        for part in Part::ALL {
+            let change = match (part.value(config), this.last_good.get(&part)) {
+                (Some(value), Some(old)) if value == *old => continue,
+                (Some(value), Some(old)) => this.change(part.subject(), &value, Some(old)),
+                (Some(value), None) => this.change(part.subject(), &value, None),
+                (None, _) => {
+                    let files = config.egress.wishes().files.into_values();
+                    let change = Change::new(
+                        part.subject(),
+                        files.flat_map(|it| it.content.expose().to_vec()).collect::<Vec<_>>(),
+                    );
+                    let change = Change { retry_after, ..change.irreversible("containerd reads them at every start") };
+                    let has_password = config.egress.proxy_file().is_some_and(|file| file.content.is_secret());
+                    if has_password { change.of_secret(memory) } else { change }
+                }
+            };
+            this.by_part.insert(part, change);
+        }
+        this
+    }
+
+    /// What is proven in one cluster is not proven in another, so the cluster is part of the value.
+    fn change(&self, subject: &str, value: &Value, old: Option<&Value>) -> Change {
+        let text = |value: &Value| format!("{} {value}", self.cluster);
+        let change = Change { retry_after: self.retry_after, ..Change::new(subject, text(value)) };
+        match old {
+            Some(old) => change.replacing(text(old)),
+            None => change,
+        }
+    }
+
+    pub fn of(&self, part: Part) -> Option<&Change> {
+        self.by_part.get(&part)
+    }
+
+    pub fn of_version(&self, role: Role, from: Version, to: Version) -> Change {
+        let subject = if role == Role::Worker { "the workers' version" } else { "the control plane's version" };
+        let change = self.change(subject, &json!(to.to_string()), Some(&json!(from.to_string())));
+        if role == Role::ControlPlane && from.minor() != to.minor() {
+            return change.irreversible("etcd and the API server cannot go back a minor version");
+        }
+        change
+    }
+
+    pub fn has_last_good(&self, part: Part) -> bool {
+        self.last_good.contains_key(&part)
+    }
+
+    pub fn failed(&self) -> Parts {
+        self.by_part.iter().filter(|(_, change)| self.trials.has_failed(change)).map(|(part, _)| *part).collect()
+    }
+
+    /// The parts that a join or a repair takes from the last good settings, since no trial has proven their new value.
+    pub fn unproven(&self) -> Parts {
+        let unproven = self.by_part.iter().filter(|(_, change)| !self.trials.is_proven(change));
+        unproven.map(|(part, _)| *part).collect()
+    }
+
+    /// The spec with these parts at their last good values. One that has none stays as it is.
+    pub fn rolled_back<'a>(&self, config: &'a Config, parts: &Parts) -> Cow<'a, Config> {
+        let mut config = Cow::Borrowed(config);
+        for (part, value) in parts.iter().filter_map(|part| self.last_good.get_key_value(part)) {
+            part.set(config.to_mut(), value);
+        }
+        config
+    }
+}

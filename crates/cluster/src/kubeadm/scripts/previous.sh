@@ -1,0 +1,42 @@
+# Goes with lib.sh. A copy of all that a refresh changes, from which a failed change is undone.
+previous=$state/previous
+
+refreshed_files() {
+  echo /etc/containerd/config.toml /etc/systemd/system/kubelet.service $kubelet_override $programs/current \
+    $kube/kubelet.d/50-orbiter.conf $kube/admin.conf $kube/controller-manager.conf $kube/scheduler.conf \
+    /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env /var/lib/kubelet/instance-config.yaml \
+    $state/version $state/cluster.yaml $state/inherited/settings
+  for pod in etcd kube-apiserver kube-controller-manager kube-scheduler; do echo $kube/manifests/$pod.yaml; done
+  for leaf in $leaves; do echo $kube/pki/$leaf.crt $kube/pki/$leaf.key; done
+}
+
+is_there() { [ -e "$1" ] || [ -L "$1" ]; }
+
+# An attempt may take several refreshes, and the copy is of the state before the first. Its id is written last.
+# A refresh with no $attempt cannot be undone, and leaves no copy from which an earlier one could be.
+save_previous() {
+  if [ -n "$attempt" ] && grep -sqxF "$attempt" $previous/attempt; then return; fi
+  rm -f $previous/attempt
+  rm -rf $previous
+  [ -n "$attempt" ] || return 0
+  mkdir -m 700 $previous
+  for file in $(refreshed_files); do
+    ! is_there $file || cp -a --parents $file $previous
+  done
+  find $previous -type f -exec sync {} +
+  echo "$attempt" | put $previous/attempt
+}
+
+# Puts the files back, and prints the paths of those that differed.
+restore_previous() {
+  for file in $(refreshed_files); do
+    if ! is_there $previous$file; then
+      ! is_there $file || { rm -f $file && echo $file; }
+    elif [ -L $previous$file ] || ! cmp -s $previous$file $file; then
+      cp -a -T $previous$file ${file%/*}/.orbiter-new
+      [ -L $previous$file ] || sync ${file%/*}/.orbiter-new
+      mv -f -T ${file%/*}/.orbiter-new $file
+      echo $file
+    fi
+  done
+}

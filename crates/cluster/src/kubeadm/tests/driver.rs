@@ -1,0 +1,84 @@
+//! Runs the real engine on the simulator, one round per tick of a paused clock.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use orbiter_engine::memory::Memory;
+use orbiter_engine::names::OrbId;
+use orbiter_engine::report::Report;
+use orbiter_engine::run::{Engine, Job, Mode, Parts};
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
+
+use super::kinds::{Link, Shared, Snapshot, Started, Tree};
+
+/// A probe that lags may be answered from a snapshot this many rounds old.
+const KEPT_SNAPSHOTS: usize = 16;
+
+pub struct Driver {
+    pub link: Link,
+    clock: Arc<Mutex<Timestamp>>,
+    /// A kill drops it, with all its steps, queries and timers.
+    process: Option<(Engine, Runtime)>,
+    job: Option<Job>,
+}
+
+impl Driver {
+    pub fn new() -> Self {
+        let memory = Arc::new(Memory::new(OrbId::random()));
+        let shared = Shared { snapshots: BTreeMap::new(), memory, started: Vec::new(), needs: None };
+        Self { link: Link(Arc::new(Mutex::new(shared))), clock: Arc::default(), process: None, job: None }
+    }
+
+    pub fn memory(&self) -> Arc<Memory> {
+        self.link.0.lock().memory.clone()
+    }
+
+    pub fn kill(&mut self) {
+        self.process = None;
+        self.link.0.lock().started.clear();
+    }
+
+    /// Puts another commit in force, unless `commit` is the one that is.
+    pub fn follow(&mut self, commit: String, tree: impl FnOnce(Link) -> Tree) {
+        if self.job.as_ref().is_none_or(|job| job.commit != commit) {
+            self.job = Some(Job { orb: Arc::new(tree(self.link.clone()).orb()), commit, mode: Mode::Daemon });
+        }
+    }
+
+    /// Lets `tick` pass and runs a round. Returns its report, and the steps that have started since the last one.
+    pub fn turn(&mut self, tick: Duration, snapshot: Snapshot) -> (Report, Vec<Started>) {
+        *self.clock.lock() = snapshot.world.now;
+        {
+            let snapshots = &mut self.link.0.lock().snapshots;
+            snapshots.insert(snapshots.last_key_value().map_or(0, |(last, _)| last + 1), Arc::new(snapshot));
+            if snapshots.len() > KEPT_SNAPSHOTS {
+                snapshots.pop_first();
+            }
+        }
+        let (link, clock) = (Arc::new(self.link.clone()), self.clock.clone());
+        let (engine, runtime) = self.process.get_or_insert_with(|| {
+            let (cache_dir, observer) = (Default::default(), Arc::new(drop));
+            let parts = Parts { hosts: link.clone(), workloads: link.clone(), store: link, cache_dir, observer };
+            let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+            (Engine::new(parts).with_clock(move || *clock.lock()), runtime)
+        });
+        let report = runtime.block_on(async {
+            tokio::time::sleep(tick).await;
+            let turn = engine.turn(self.job.as_ref().unwrap()).await;
+            // The clock moves on only once every step has gone as far as it can.
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            turn.report
+        });
+        (report, std::mem::take(&mut self.link.0.lock().started))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // Steps and snapshots hold the link, and the link holds them.
+        self.kill();
+    }
+}

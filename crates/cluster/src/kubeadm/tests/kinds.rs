@@ -1,0 +1,351 @@
+//! The kinds through which the real engine sees the simulator: a provider, hosts, a cluster and a state branch.
+//!
+//! They answer from snapshots of the truth. Their steps only queue their work, which the simulator then carries out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use async_trait::async_trait;
+use orbiter_engine::disruption::{Change, Disruption, Problem, Severity};
+use orbiter_engine::files::MemoryFiles;
+use orbiter_engine::kind::*;
+use orbiter_engine::memory::{self, Acquired, Memory, Store};
+use orbiter_engine::model::{self, ApiAccess, Demand, Facts, Fleet, Inventory, Mark, Needs, Offer, PoolOffer, Rollout};
+use orbiter_engine::names::{Name, NodePath, PoolRef};
+use orbiter_engine::plan::{Action, Goal, Plan, StepContext, Target};
+use orbiter_engine::secret::Secret;
+use orbiter_engine::shell::{Command, Output, Shell, Stream};
+use orbiter_engine::tree::{self, Orb, Registry, Source};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::name;
+use crate::kubeadm::changes::Changes;
+use crate::kubeadm::config::Config;
+use crate::kubeadm::plan::{Task, decide};
+use crate::kubeadm::world::{Sight, World};
+
+/// What could be observed at one moment.
+pub struct Snapshot {
+    pub world: World,
+    pub hosts: BTreeMap<Name, HostState>,
+}
+
+/// What the hosts stage sees of a machine: one setting, which a service reads.
+#[derive(Clone, Default)]
+pub struct HostState {
+    pub setting: String,
+    pub saved_attempt: Option<String>,
+    pub is_broken: bool,
+    /// How long its probe takes. The answer is as old by the time it arrives.
+    pub lag: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Work {
+    Cluster(Box<Task>),
+    Reboot,
+    Set(String),
+    UndoSet,
+}
+
+/// A step that the engine has started, and that ends when the simulator says so.
+pub struct Started {
+    pub target: Target,
+    pub work: Work,
+    pub attempt: Option<String>,
+    pub end: oneshot::Sender<anyhow::Result<()>>,
+}
+
+pub struct Shared {
+    /// By number. A probe carries its number to the plan in its facts.
+    pub snapshots: BTreeMap<u32, Arc<Snapshot>>,
+    pub memory: Arc<Memory>,
+    pub started: Vec<Started>,
+    pub needs: Option<Needs>,
+}
+
+#[derive(Clone)]
+pub struct Link(pub Arc<Mutex<Shared>>);
+
+impl Link {
+    fn latest(&self) -> (u32, Arc<Snapshot>) {
+        self.0.lock().snapshots.last_key_value().map(|(number, it)| (*number, it.clone())).unwrap()
+    }
+
+    fn add_step(&self, plan: &mut Plan, node: &NodePath, target: Target, action: Action, work: Work) {
+        let link = self.clone();
+        plan.step(node, target.clone(), [action], async move |context| link.run(target, work, &context).await);
+    }
+
+    async fn run(&self, target: Target, work: Work, context: &StepContext) -> anyhow::Result<()> {
+        let (end, ended) = oneshot::channel();
+        self.0.lock().started.push(Started { target, work, attempt: context.attempt().map(str::to_owned), end });
+        ended.await.context("the step was cut short")?
+    }
+}
+
+/// All that the simulated tree says.
+#[derive(Clone)]
+pub struct Tree {
+    pub link: Link,
+    pub config: Arc<Config>,
+    pub goal: Goal,
+    pub rollout: Rollout,
+    pub setting: String,
+}
+
+impl Tree {
+    pub fn orb(&self) -> Orb {
+        let files = Arc::new(MemoryFiles::default().with("orb.yml", "kind: Orb\nname: test"));
+        let mut orb =
+            tree::load(&Registry::default(), &Source { files, dir: Default::default(), vault: None }).unwrap();
+        fn entry<T>(path: NodePath, destroy: bool, node: T) -> Entry<T> {
+            let (place, flags) =
+                (orbiter_engine::mistake::Place::start_of("orb.yml"), model::Flags { destroy, ..Default::default() });
+            Entry { path, kind: String::new(), place, flags, node }
+        }
+        let (provider, cluster, destroy) =
+            (NodePath::provider(&name("dc")), &self.config.path, self.goal == Goal::Absent);
+        orb.providers.insert(name("dc"), entry(provider.clone(), false, Arc::new(self.clone())));
+        orb.clusters.insert(name("main"), entry(cluster.clone(), destroy, Arc::new(self.clone())));
+        orb.outline = vec![entry(provider, false, ()), entry(cluster.clone(), destroy, ())];
+        orb
+    }
+}
+
+#[async_trait]
+impl Provider for Tree {
+    fn offer(&self) -> Offer {
+        let offer = || PoolOffer { size: None, rollout: self.rollout.clone() };
+        Offer { pools: self.pools().into_iter().map(|pool| (pool.pool, offer())).collect(), ..Offer::default() }
+    }
+
+    async fn query(&self, _: &Env) -> anyhow::Result<Arc<dyn ProviderView>> {
+        let wishes = model::Wishes { sysctl: [(String::new(), self.setting.clone())].into(), ..Default::default() };
+        let (wishes, (_, snapshot)) = (Arc::new(wishes), self.link.latest());
+        let machines = snapshot.world.machines.iter().map(|machine| model::Machine {
+            name: machine.name.clone(),
+            pool: machine.pool.clone(),
+            ssh: Default::default(),
+            node_address: machine.address,
+            node_network: None,
+            wishes: wishes.clone(),
+            flags: model::Flags { destroy: machine.destroy, paused: machine.paused, ..Default::default() },
+            requests: model::Requests {
+                retry_after: model::Times(self.config.retry_after.into_iter().collect()),
+                ..Default::default()
+            },
+            power: model::Power::On,
+            disposable: machine.disposable,
+        });
+        Ok(Arc::new(Listing(Inventory { machines: machines.map(Arc::new).collect(), ..Inventory::default() })))
+    }
+}
+
+struct Listing(Inventory);
+
+impl ProviderView for Listing {
+    fn inventory(&self) -> Inventory {
+        self.0.clone()
+    }
+
+    /// The simulator makes and deletes machines at once, from the cluster's needs.
+    fn plan(&self, _: &ProviderInput<'_>) -> Plan {
+        Plan::default()
+    }
+}
+
+#[async_trait]
+impl Shell for Link {
+    async fn exec(&self, _: Command) -> anyhow::Result<Output> {
+        Ok(Output { status: 0, stdout: Vec::new(), stderr: Vec::new() })
+    }
+
+    async fn open_tcp(&self, _: &str, _: u16) -> anyhow::Result<Box<dyn Stream>> {
+        bail!("the simulator has no network")
+    }
+}
+
+#[async_trait]
+impl Hosts for Link {
+    fn shell(&self, _: &Env, _: &model::Machine) -> Arc<dyn Shell> {
+        Arc::new(self.clone())
+    }
+
+    fn retain(&self, _: &BTreeSet<Name>) {}
+
+    async fn probe(
+        &self,
+        env: &Env,
+        machine: &model::Machine,
+        _: &model::Survey,
+        _: Option<&str>,
+    ) -> anyhow::Result<Arc<dyn HostView>> {
+        let (number, snapshot) = self.latest();
+        let seen = snapshot.world.machines.iter().find(|seen| seen.name == machine.name);
+        let (id, host) = seen.and_then(|seen| seen.id.clone().zip(seen.host())).context("no route to host")?;
+        let state = snapshot.hosts[&machine.name].clone();
+        if !state.lag.is_zero() {
+            tokio::time::sleep(state.lag).await;
+        }
+        let mark = Some(Mark { owner: env.owner.clone(), machine: id });
+        let facts = Arc::new(Facts { mark, boot_id: number.to_string(), ..Facts::default() });
+        Ok(Arc::new(Probed { link: self.clone(), facts, state, must_reboot: host.maintenance_due }))
+    }
+}
+
+struct Probed {
+    link: Link,
+    facts: Arc<Facts>,
+    state: HostState,
+    must_reboot: bool,
+}
+
+impl HostView for Probed {
+    fn facts(&self) -> Arc<Facts> {
+        self.facts.clone()
+    }
+
+    fn plan(&self, input: &HostInput<'_>) -> HostPlan {
+        let (mut plan, node, own, env) = (Plan::default(), input.node, input.host.name(), input.env);
+        let problem = self.state.is_broken.then(|| Problem::new(Severity::Failing, "service", "the service is down"));
+        let (trials, wanted) = (&env.memory.trials, &input.host.machine.wishes.sysctl[""]);
+        if self.state.saved_attempt.is_some() && self.state.saved_attempt.as_deref() == trials.undo_due(own) {
+            self.link.add_step(
+                &mut plan,
+                node,
+                own.into(),
+                Action::safe("undo").disrupting(Disruption::Undo),
+                Work::UndoSet,
+            );
+        }
+        if self.state.setting != *wanted && input.goal == Goal::Present {
+            let change = Change::new("the host's setting", wanted).replacing(&self.state.setting);
+            plan.lacks(node, own, change.clone());
+            if !trials.has_failed(&change) {
+                // The hosts stage changes some things in place, and restarts a service for others.
+                let disrupts = if wanted.len().is_multiple_of(2) { Disruption::Restart } else { Disruption::InPlace };
+                let action = Action::safe(format!("set {wanted}")).disrupting(disrupts).carrying([change]);
+                self.link.add_step(&mut plan, node, own.into(), action, Work::Set(wanted.clone()));
+            }
+        }
+        let (link, machine, now) = (self.link.clone(), input.host.machine.clone(), env.now);
+        let may_go_down = match input.demand {
+            Demand::Cluster(need) => need.may_go_down.contains(own),
+            other => *other == Demand::Free,
+        };
+        if self.must_reboot && may_go_down {
+            plan.step(node, own, [Action::safe("reboot").disrupting(Disruption::Maintenance)], async move |context| {
+                let target = Target::from(&machine.name);
+                context.remember("", move |memory| memory.note_reboot(&machine, true, now)).await?;
+                link.run(target, Work::Reboot, &context).await
+            });
+        } else if !self.must_reboot && env.memory.awaits_reboot(&machine, now) {
+            plan.steps.insert(
+                0,
+                orbiter_engine::plan::Step::new(
+                    node,
+                    own,
+                    [Action::safe("record that it is back")],
+                    async move |context| {
+                        context.remember("", move |memory| memory.note_reboot(&machine, false, now)).await
+                    },
+                ),
+            );
+        }
+        HostPlan { plan, problems: problem.into_iter().collect() }
+    }
+}
+
+#[async_trait]
+impl Cluster for Tree {
+    fn pools(&self) -> BTreeSet<PoolRef> {
+        self.config.pools.iter().map(|pool| pool.reference.clone()).collect()
+    }
+
+    async fn query(&self, _: &Env, _: &Fleet) -> anyhow::Result<Arc<dyn ClusterView>> {
+        Ok(Arc::new(Queried(self.clone(), self.link.latest().1)))
+    }
+
+    fn kubeconfig(&self, _: &Env, _: &Fleet, _: Duration) -> anyhow::Result<Secret> {
+        bail!("the simulator has no credentials")
+    }
+}
+
+struct Queried(Tree, Arc<Snapshot>);
+
+impl ClusterView for Queried {
+    fn api(&self) -> Option<ApiAccess> {
+        None
+    }
+
+    fn plan(&self, input: &ClusterInput<'_>) -> ClusterPlan {
+        let (Self(Tree { link, config, .. }, snapshot), env) = (self, input.env);
+        let mut world = World { changes: Changes::new(config, &env.memory, env.now), ..snapshot.world.clone() };
+        // Each machine is as the engine's probe of it has found it, which may be a while ago.
+        for machine in &mut world.machines {
+            let host = &input.fleet.hosts[&machine.name];
+            machine.sight = match &host.sight {
+                model::Sight::Seen(facts) => {
+                    let probed = link.0.lock().snapshots[&facts.boot_id.parse().unwrap()].clone();
+                    probed.world.machines.iter().find(|it| it.name == machine.name).unwrap().sight.clone()
+                }
+                model::Sight::Awaited => Sight::Awaited,
+                model::Sight::Unreachable | model::Sight::Refused => Sight::Lost,
+            };
+            (machine.busy, machine.rebooting) = (host.busy, env.memory.awaits_reboot(&host.machine, env.now));
+        }
+        let (decisions, mut plan) = (decide(config, &world, input.goal), Plan::default());
+        decisions.report(&config.path, &mut plan);
+        for (target, task) in decisions.tasks {
+            let kind = format!("{task:?}").split([' ', '(']).next().unwrap().to_owned();
+            link.add_step(&mut plan, &config.path, target, task.action(kind), Work::Cluster(Box::new(task)));
+        }
+        let needs = Some(Needs { pools: decisions.pools, ..Needs::default() });
+        link.0.lock().needs.clone_from(&needs);
+        ClusterPlan { plan, needs, status: decisions.status, identity: None }
+    }
+}
+
+#[async_trait]
+impl Workloads for Link {
+    async fn validate(&self, _: &WorkloadSet, _: &std::path::Path) -> Validation {
+        Validation::default()
+    }
+
+    async fn query(&self, _: &Env, _: &ApiAccess, _: &WorkloadSet) -> anyhow::Result<Arc<dyn WorkloadsView>> {
+        bail!("the simulator has no workloads")
+    }
+}
+
+/// One writer, which never loses its lease.
+#[async_trait]
+impl Store for Link {
+    fn memory(&self) -> Arc<Memory> {
+        self.0.lock().memory.clone()
+    }
+
+    async fn refresh(&self) -> anyhow::Result<bool> {
+        Ok(false)
+    }
+
+    async fn acquire(&self, why: &str, change: memory::Change) -> anyhow::Result<Acquired> {
+        self.change(why, change).await.map(|()| Acquired::Held)
+    }
+
+    async fn change(&self, _: &str, change: memory::Change) -> anyhow::Result<()> {
+        change(Arc::make_mut(&mut self.0.lock().memory));
+        Ok(())
+    }
+
+    async fn release(&self, why: &str, change: memory::Change) -> anyhow::Result<()> {
+        self.change(why, change).await
+    }
+
+    async fn lease_lost(&self) -> String {
+        std::future::pending().await
+    }
+}

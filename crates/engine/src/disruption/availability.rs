@@ -1,0 +1,122 @@
+//! What admission and trials know of each machine, and what makes one count as unavailable.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Disruption, Problem, Quorum};
+use crate::model::Health;
+use crate::names::{Name, NodePath, PoolRef};
+
+#[derive(Default)]
+pub struct Availability {
+    /// The machines that are meant to serve. One that nothing needs any more is left out.
+    pub machines: BTreeMap<Name, MachineState>,
+    pub pools: BTreeMap<PoolRef, PoolState>,
+    /// Of the clusters that were observed and are to stay.
+    pub control_planes: BTreeMap<NodePath, ControlPlaneState>,
+}
+
+pub struct PoolState {
+    pub machines: Vec<Name>,
+    pub max_unavailable: usize,
+    pub window_is_open: bool,
+    pub settle_time: Option<Duration>,
+    /// The cluster that uses the pool.
+    pub cluster: Option<NodePath>,
+    /// A cluster that uses the pool and could not be observed.
+    pub unknown_cluster: Option<NodePath>,
+}
+
+#[derive(Default)]
+pub struct ControlPlaneState {
+    /// The control planes, and the machines that are joining or leaving them.
+    pub machines: BTreeSet<Name>,
+    pub quorum: Quorum,
+    /// The etcd members that have read as down for longer than an election takes.
+    pub broken_members: BTreeSet<String>,
+}
+
+pub struct MachineState {
+    pub pool: PoolRef,
+    pub host_problems: Vec<Problem>,
+    /// From `Plan::problem`. They count for trials, and not for budgets.
+    pub other_problems: Vec<Problem>,
+    /// `None` unless the machine is a member of a cluster.
+    pub node: Option<NodeState>,
+    /// A step runs on it or has just ended, or it reboots, or it has not answered yet. It is expected back by itself.
+    pub is_busy: bool,
+    /// What the step that keeps it busy disrupts. A command that an earlier run left behind counts as a restart.
+    pub busy_with: Disruption,
+    /// Its last step of this class failed.
+    pub failed_at: Disruption,
+    pub is_paused: bool,
+    /// It answered the probe, and its cluster, if it has one, was observed too.
+    pub is_observed: bool,
+    /// When the oldest of the answers about it was asked for.
+    pub observed_at: Timestamp,
+    /// The latest `retryAfter` that has come.
+    pub retry_after: Option<Timestamp>,
+}
+
+/// How a member of a cluster is doing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeState {
+    /// Whether its kubelet, its static pods and its Node work. A cordon does not count.
+    pub health: Health,
+    /// Orbiter has cordoned it, and has not let it back in yet.
+    pub is_drained: bool,
+    /// All that a change is judged by. That is more than `health`, as a new pressure on the Node counts too.
+    pub problems: Vec<Problem>,
+}
+
+impl NodeState {
+    pub fn with_health(health: Health) -> Self {
+        Self { health, is_drained: false, problems: Vec::new() }
+    }
+}
+
+impl MachineState {
+    pub fn is_drained(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| node.is_drained)
+    }
+
+    pub fn is_node_down(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| node.health == Health::Down)
+    }
+
+    pub fn is_host_down(&self) -> bool {
+        Health::with(&self.host_problems) == Health::Down
+    }
+
+    /// A disruptive step that failed stops the rest, even if it left its machine looking healthy.
+    pub fn has_failed(&self) -> bool {
+        self.failed_at >= Disruption::Restart
+    }
+
+    /// An unknown machine is not healthy, and not down either.
+    pub fn is_healthy(&self) -> bool {
+        let is_node_healthy = self.node.as_ref().is_none_or(|node| node.health == Health::Healthy);
+        self.host_problems.is_empty() && is_node_healthy && !self.has_failed()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        self.host_problems.iter().chain(&self.other_problems).chain(self.node.iter().flat_map(|node| &node.problems))
+    }
+}
+
+impl Availability {
+    pub fn pool_of(&self, machine: &Name) -> Option<&PoolState> {
+        self.pools.get(&self.machines.get(machine)?.pool)
+    }
+
+    /// The control plane that the machine is part of, or is joining or leaving.
+    pub fn control_plane_of(&self, machine: &Name) -> Option<&ControlPlaneState> {
+        self.control_planes.values().find(|control_plane| control_plane.machines.contains(machine))
+    }
+
+    pub fn is_healthy(&self, machine: &Name) -> bool {
+        self.machines.get(machine).is_some_and(MachineState::is_healthy)
+    }
+}

@@ -1,0 +1,87 @@
+//! `maxUnavailable` and maintenance windows.
+
+use super::trial::AttemptKind;
+use super::{Admission, Candidate, Disruption, Held, MachineState, PoolState};
+use crate::names::Name;
+
+impl Admission<'_> {
+    pub(super) fn check_budget(&self, candidate: &Candidate<'_>) -> Result<(), Held> {
+        let Some(pool) = self.fleet.pool_of(candidate.name) else { return Ok(()) };
+        match candidate.disrupts {
+            Disruption::InPlace => self.check_in_place(candidate, pool),
+            Disruption::Reload => self.check_reload(candidate, pool),
+            Disruption::Restart | Disruption::Maintenance | Disruption::Remove => self.check_outage(candidate, pool),
+            _ => Ok(()),
+        }
+    }
+
+    fn others<'s>(&'s self, own: &'s Name, pool: &'s PoolState) -> impl Iterator<Item = (&'s Name, &'s MachineState)> {
+        pool.machines.iter().filter(move |name| *name != own).filter_map(|name| self.fleet.machines.get_key_value(name))
+    }
+
+    /// Neither a window nor a dead host may delay the removal of a key, so only other changes in place count.
+    fn check_in_place(&self, candidate: &Candidate<'_>, pool: &PoolState) -> Result<(), Held> {
+        let changing = self.trials.open_attempts().filter(|(name, attempt)| {
+            attempt.kind == AttemptKind::InPlace && *name != candidate.name && self.share_a_pool(name, candidate.name)
+        });
+        let busy: Vec<_> = changing.map(|(name, _)| name.clone()).collect();
+        if busy.len() >= pool.max_unavailable && !candidate.is_under_way {
+            return Err(Held::WaitsItsTurn { busy, allowed: pool.max_unavailable });
+        }
+        Ok(())
+    }
+
+    fn check_reload(&self, candidate: &Candidate<'_>, pool: &PoolState) -> Result<(), Held> {
+        let own = self.fleet.machines.get(candidate.name);
+        let is_retry = own.is_some_and(|own| own.failed_at == Disruption::Reload);
+        let carries_changes = candidate.step.changes().next().is_some();
+        let first = self.others(candidate.name, pool).find(|(name, other)| {
+            other.busy_with == Disruption::Reload
+                || self.admitted.get(*name) == Some(&Disruption::Reload)
+                || (other.failed_at == Disruption::Reload && !is_retry)
+                || (carries_changes && !candidate.is_under_way && self.trials.open_attempt(name).is_some())
+        });
+        first.map_or(Ok(()), |(name, _)| Err(Held::OneHostAtATime(name.clone())))
+    }
+
+    /// For a step that takes its machine out of service.
+    fn check_outage(&self, candidate: &Candidate<'_>, pool: &PoolState) -> Result<(), Held> {
+        if let Some(cluster) = &pool.unknown_cluster {
+            return Err(Held::ClusterUnknown(cluster.clone()));
+        }
+        let Some(own) = self.fleet.machines.get(candidate.name) else { return Ok(()) };
+        if candidate.is_under_way || (*candidate.disrupts == Disruption::Remove && own.is_node_down()) {
+            return Ok(());
+        }
+        if !pool.window_is_open && !candidate.is_repair() {
+            return Err(Held::WindowClosed);
+        }
+        // Every machine of a pool can read as down while all of them serve, so broken ones take turns too. They do not
+        // wait for each other to get well, or no cure could reach them. Maintenance is no cure, and does.
+        let may_be_cured = candidate.is_broken && *candidate.disrupts != Disruption::Maintenance;
+        let (mut busy, mut unhealthy) = (Vec::new(), Vec::new());
+        for (name, other) in self.others(candidate.name, pool) {
+            let is_returning = self.trials.attempts.contains_key(name) || (other.is_drained() && other.is_healthy());
+            let is_in_the_way =
+                if may_be_cured { other.has_failed() && !own.has_failed() } else { !other.is_healthy() };
+            if self.is_busy(name) || (is_returning && !candidate.is_broken) {
+                busy.push(name.clone());
+            } else if is_in_the_way {
+                unhealthy.push(name.clone());
+            }
+        }
+        let allowed = pool.max_unavailable;
+        if unhealthy.len() >= allowed {
+            return Err(Held::BudgetSpent { unhealthy, allowed });
+        }
+        if unhealthy.len() + busy.len() >= allowed {
+            return Err(Held::WaitsItsTurn { busy, allowed });
+        }
+        Ok(())
+    }
+
+    pub(super) fn share_a_pool(&self, one: &Name, other: &Name) -> bool {
+        let pool = |name| self.fleet.machines.get(name).map(|machine| &machine.pool);
+        pool(one).is_some() && pool(one) == pool(other)
+    }
+}

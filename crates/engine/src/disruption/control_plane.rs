@@ -1,0 +1,131 @@
+//! Control planes change one at a time, before their workers, and only if etcd keeps its quorum.
+
+use super::trial::AttemptKind;
+use super::{Admission, Candidate, ControlPlaneState, Disruption, Held, Tally};
+use crate::model::Health;
+use crate::names::Name;
+
+impl Admission<'_> {
+    /// Returns how quorum holds, for a step that stops or removes a member.
+    pub(super) fn check_control_plane(&self, candidate: &Candidate<'_>) -> Result<Option<String>, Held> {
+        let Some(control_plane) = self.fleet.control_plane_of(candidate.name) else {
+            return self.check_control_planes_are_done(candidate).map(|()| None);
+        };
+        let (member, quorum) = (candidate.name.as_str(), &control_plane.quorum);
+        let is_member_down = quorum.0.get(member) == Some(&Health::Down);
+        match candidate.disrupts {
+            Disruption::None | Disruption::Repair | Disruption::Reload | Disruption::Create => Ok(None),
+            Disruption::Undo => {
+                // Undoing a restart is a restart. A member that still votes must wait while etcd needs it.
+                let is_restart =
+                    self.trials.attempts.get(candidate.name).is_some_and(|it| it.kind == AttemptKind::Restart);
+                if is_restart && quorum.0.get(member) == Some(&Health::Healthy) {
+                    self.check_others(candidate, control_plane, |other| self.is_busy(other))?;
+                    return check_stop(control_plane, member);
+                }
+                Ok(None)
+            }
+            Disruption::InPlace => {
+                self.check_others(candidate, control_plane, |other| self.trials.open_attempt(other).is_some())?;
+                Ok(None)
+            }
+            Disruption::ClusterWide | Disruption::AddEtcdMember => {
+                if self.is_restarting(candidate.name) && !candidate.is_under_way {
+                    return Err(Held::LastChangeUnconfirmed);
+                }
+                self.check_others(candidate, control_plane, |other| self.is_busy(other) || self.is_restarting(other))?;
+                match quorum.unhealthy().next().filter(|_| *candidate.disrupts == Disruption::AddEtcdMember) {
+                    Some(unhealthy) => Err(Held::UnhealthyMember(unhealthy.to_owned())),
+                    None => Ok(None),
+                }
+            }
+            Disruption::RemoveEtcdMember(leftover) => {
+                self.check_others(candidate, control_plane, |other| self.is_busy(other))?;
+                check_tally(control_plane, quorum.after_removing(leftover))
+            }
+            Disruption::Restart | Disruption::Maintenance | Disruption::Remove => {
+                // The others may be waiting for a broken one to come back, so it waits only for work that is running.
+                let is_broken =
+                    control_plane.broken_members.contains(member) || (candidate.is_broken && !is_member_down);
+                self.check_others(candidate, control_plane, |other| {
+                    let is_returning = self.trials.attempts.contains_key(other)
+                        || (self.is_drained(other) && !self.is_drained(candidate.name) && !self.is_paused(other));
+                    self.is_busy(other) || (is_returning && !is_broken)
+                })?;
+                if !quorum.0.contains_key(member) {
+                    return Ok(None);
+                }
+                if *candidate.disrupts == Disruption::Remove {
+                    return check_tally(control_plane, quorum.after_removing(member));
+                }
+                if control_plane.broken_members.contains(member) {
+                    return Ok(None);
+                }
+                // When a leader stops, the other members read as down until they have voted.
+                check_stop(control_plane, member).map_err(|held| if is_member_down { Held::Electing } else { held })
+            }
+        }
+    }
+
+    fn check_others(
+        &self,
+        candidate: &Candidate<'_>,
+        control_plane: &ControlPlaneState,
+        is_in_the_way: impl Fn(&Name) -> bool,
+    ) -> Result<(), Held> {
+        match control_plane.machines.iter().find(|other| *other != candidate.name && is_in_the_way(other)) {
+            Some(first) => Err(Held::OneControlPlaneAtATime(first.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// A drain needs the API, and a setting that breaks the control planes should not have reached a worker.
+    fn check_control_planes_are_done(&self, candidate: &Candidate<'_>) -> Result<(), Held> {
+        let cluster = &candidate.step.node;
+        let must_wait =
+            self.is_workers_restart(candidate.step, candidate.name) && !candidate.is_broken && !candidate.is_under_way;
+        let Some(control_plane) = self.fleet.control_planes.get(cluster).filter(|_| must_wait) else { return Ok(()) };
+        let is_changing = |name: &&Name| {
+            let has_failed = self.fleet.machines.get(*name).is_some_and(|machine| machine.has_failed());
+            !self.is_paused(name) && (self.is_busy(name) || self.is_restarting(name) || has_failed)
+        };
+        match control_plane.machines.iter().find(is_changing).or(self.waiting_control_planes.get(cluster)) {
+            Some(first) => Err(Held::ControlPlanesFirst(first.clone())),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn note_waiting_control_plane(&mut self, candidate: &Candidate<'_>) {
+        if !matches!(candidate.disrupts, Disruption::Restart | Disruption::Maintenance) {
+            return;
+        }
+        for (cluster, control_plane) in &self.fleet.control_planes {
+            if control_plane.machines.contains(candidate.name) {
+                self.waiting_control_planes.entry(cluster.clone()).or_insert_with(|| candidate.name.clone());
+            }
+        }
+    }
+
+    fn is_restarting(&self, name: &Name) -> bool {
+        self.trials.attempts.get(name).is_some_and(|attempt| attempt.kind == AttemptKind::Restart)
+    }
+
+    fn is_paused(&self, name: &Name) -> bool {
+        self.fleet.machines.get(name).is_some_and(|machine| machine.is_paused)
+    }
+}
+
+fn check_stop(control_plane: &ControlPlaneState, member: &str) -> Result<Option<String>, Held> {
+    if control_plane.quorum.0.len() == 1 {
+        return Ok(Some("the only control plane: the API is down meanwhile".to_owned()));
+    }
+    check_tally(control_plane, control_plane.quorum.while_stopped(member))
+}
+
+fn check_tally(control_plane: &ControlPlaneState, tally: Tally) -> Result<Option<String>, Held> {
+    if !tally.holds() {
+        let unhealthy = control_plane.quorum.unhealthy().map(str::to_owned).collect();
+        return Err(Held::WouldLoseQuorum { healthy: tally.healthy, needed: tally.needed(), unhealthy });
+    }
+    Ok(Some(format!("quorum holds: {} of {} stay up", tally.healthy, tally.size)))
+}

@@ -1,0 +1,136 @@
+//! Which machine may get a change, and the attempt that begins when one does.
+
+use sha2::{Digest, Sha256};
+
+use super::judge::{NOT_A_NODE, new_problems};
+use super::record::{Attempt, AttemptKind, Phase};
+use crate::disruption::{Admission, Candidate, Change, Disruption, Held, Severity};
+use crate::names::Name;
+use crate::plan::Step;
+
+impl Attempt {
+    fn concerns(&self, change: &Change) -> bool {
+        self.changes.iter().any(|own| own.subject == change.subject)
+    }
+}
+
+impl Admission<'_> {
+    /// Whether the step retries, corrects or reverts what the machine's open attempt began.
+    pub(in crate::disruption) fn continues_attempt(&self, step: &Step, name: &Name) -> bool {
+        let open = self.trials.attempts.get(name).filter(|attempt| attempt.phase == Phase::Applying);
+        open.is_some_and(|attempt| match step.changes().next() {
+            Some(_) => step.changes().any(|change| attempt.concerns(change)),
+            None => *step.disrupts() == Disruption::Restart && attempt.kind == AttemptKind::Restart,
+        })
+    }
+
+    pub(in crate::disruption) fn check_trials(&self, candidate: &Candidate<'_>) -> Result<(), Held> {
+        let (step, name) = (candidate.step, candidate.name);
+        if step.changes().any(|change| change.id.is_empty()) {
+            return Err(Held::NoDigestKey);
+        }
+        // Other work on the machine would be held against the change that is being judged there.
+        let is_other_work = step.changes().next().is_some()
+            || matches!(candidate.disrupts, Disruption::Restart | Disruption::Maintenance);
+        match self.trials.attempts.get(name).map(|attempt| &attempt.phase) {
+            _ if !is_other_work || self.continues_attempt(step, name) => {}
+            Some(Phase::Applying) => return Err(Held::LastChangeUnconfirmed),
+            Some(Phase::SavingLog(_) | Phase::Undoing) => return Err(Held::Undoing),
+            None => {}
+        }
+        if let Some(other) = self.trial_in_the_way(candidate) {
+            return Err(Held::TrialElsewhere(other.clone()));
+        }
+        step.changes().try_for_each(|change| self.check_recipients(change, name))
+    }
+
+    fn trial_in_the_way(&self, candidate: &Candidate<'_>) -> Option<&Name> {
+        let name = candidate.name;
+        if self.trials.attempts.get(name).is_some_and(|own| own.is_trial) {
+            // A corrected commit can bring a subject that another pool is trying.
+            let is_new = |change: &&Change| !self.trials.attempts.get(name).is_some_and(|own| own.concerns(change));
+            let mut others = self.trials.open_attempts().filter(|(other, attempt)| *other != name && attempt.is_trial);
+            let found = others.find(|(_, it)| candidate.step.changes().filter(is_new).any(|new| it.concerns(new)));
+            return found.map(|(other, _)| other);
+        }
+        let mut trials = self.trials.open_attempts().filter(|(other, attempt)| *other != name && attempt.is_trial);
+        if !candidate.is_unproven {
+            // An old machine stays until the machine that is to replace it has proven its image and size.
+            let is_removal = *candidate.disrupts == Disruption::Remove && !candidate.is_broken;
+            let found = trials.find(|(other, attempt)| {
+                is_removal && attempt.kind == AttemptKind::Create && self.share_a_pool(other, name)
+            });
+            return found.map(|(other, _)| other);
+        }
+        let found = trials.find(|(other, attempt)| {
+            candidate.is_broken
+                || self.share_a_pool(other, name)
+                || candidate.step.changes().any(|change| attempt.concerns(change))
+        });
+        found.map(|(other, _)| other).filter(|_| !self.is_needed_for_quorum(name))
+    }
+
+    /// No member can be healthy without a quorum, so the cure for a lost one is tried on as many as a quorum takes.
+    fn is_needed_for_quorum(&self, name: &Name) -> bool {
+        self.fleet.control_plane_of(name).is_some_and(|control_plane| {
+            let tally = control_plane.quorum.now();
+            let trying = || self.trials.open_attempts().filter(|(other, _)| control_plane.machines.contains(*other));
+            control_plane.broken_members.contains(name.as_str())
+                && trying().all(|(_, attempt)| attempt.began_without_quorum)
+                && (1..tally.needed().saturating_sub(tally.healthy)).contains(&trying().count())
+        })
+    }
+
+    /// A change that breaks a machine after its settling time must spread no further.
+    fn check_recipients(&self, change: &Change, own: &Name) -> Result<(), Held> {
+        let recipients = self.trials.proven.get(&change.id).into_iter().flat_map(|proof| &proof.recipients);
+        for (name, baseline) in recipients.filter(|(name, _)| *name != own) {
+            let is_at_rest = !self.is_drained(name) && !self.trials.attempts.contains_key(name);
+            let machine = self.fleet.machines.get(name).filter(|it| is_at_rest && it.busy_with < Disruption::Restart);
+            let mut problems = machine.into_iter().flat_map(|machine| new_problems(machine, baseline));
+            if let Some(problem) = problems.find(|problem| problem.severity > Severity::Unknown) {
+                let (subject, problem) = (change.subject.clone(), problem.text.clone());
+                return Err(Held::RecipientUnhealthy { subject, machine: name.clone(), problem });
+            }
+        }
+        Ok(())
+    }
+
+    /// Does nothing for a step without changes. A step that continues an attempt adds its changes to that one.
+    pub(in crate::disruption) fn open_attempt(&mut self, candidate: &Candidate<'_>) {
+        let (step, name) = (candidate.step, candidate.name);
+        if step.changes().next().is_none() {
+            return;
+        }
+        let machine = self.fleet.machines.get(name);
+        let kind = match candidate.disrupts {
+            Disruption::Create => AttemptKind::Create,
+            disrupts if *disrupts >= Disruption::Restart => AttemptKind::Restart,
+            _ => AttemptKind::InPlace,
+        };
+        let problems = machine.into_iter().flat_map(|machine| machine.problems()).map(|it| it.check.clone());
+        let is_no_node = machine.is_some_and(|machine| machine.node.is_none());
+        let attempt = self.trials.attempts.entry(name.clone()).or_insert_with(|| Attempt {
+            id: hex::encode(&Sha256::digest(format!("{name} {}", self.now))[..6]),
+            node: step.node.clone(),
+            changes: Vec::new(),
+            is_trial: false,
+            kind,
+            baseline: problems.chain(is_no_node.then(|| NOT_A_NODE.to_owned())).collect(),
+            began_without_quorum: self.fleet.control_plane_of(name).is_some_and(|it| !it.quorum.now().holds()),
+            commit: String::new(),
+            phase: Phase::Applying,
+        });
+        self.commit.clone_into(&mut attempt.commit);
+        attempt.is_trial |= candidate.is_unproven;
+        attempt.kind = attempt.kind.max(kind);
+        for change in step.changes() {
+            let retry_after = change.retry_after.max(machine.and_then(|machine| machine.retry_after));
+            let mut change = Change { retry_after, ..change.clone() };
+            if let Some(index) = attempt.changes.iter().position(|earlier| earlier.subject == change.subject) {
+                change.replaces = attempt.changes.remove(index).replaces;
+            }
+            attempt.changes.push(change);
+        }
+    }
+}

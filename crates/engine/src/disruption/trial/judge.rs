@@ -1,0 +1,371 @@
+//! Moves each attempt on by what its machine shows: to a proof, or to a failure and its undo.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::record::{Attempt, AttemptKind, FailedAttempt, Phase, Proof, Trials};
+use super::steps;
+use crate::disruption::{Availability, Change, ChangeFailed, Disruption, MachineState, Problem, Severity};
+use crate::model::Fleet;
+use crate::names::Name;
+use crate::plan::{Outlook, Plan, Reason, Target};
+use crate::span::Span;
+use crate::words::list;
+
+/// In a baseline, it says that the machine was no member of a cluster. How its join goes is then not held against it.
+pub(super) const NOT_A_NODE: &str = "not a node";
+/// A late failure shows first on the machines that have had the change longest, so only those are watched.
+const MOST_RECIPIENTS: usize = 20;
+
+/// When things were first seen. It is not stored: after a restart, a machine must be seen healthy for the whole time anew.
+#[derive(Clone, Default)]
+pub struct Timers {
+    /// By attempt, when the judging of its present phase began.
+    began: BTreeMap<String, Timestamp>,
+    healthy_since: BTreeMap<String, Timestamp>,
+    /// By cluster and etcd member.
+    pub down_since: BTreeMap<(crate::names::NodePath, String), Timestamp>,
+}
+
+/// What the last step on a machine found out about the attempt that it was part of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StepOutcome {
+    LoginConfirmed,
+    LogSaved,
+    Failed(ChangeFailed),
+}
+
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
+enum Judging {
+    #[error("is trying {subjects}, and must stay healthy for {settle_time}")]
+    Settling { subjects: String, settle_time: Span },
+    #[error("has {subjects}, and is not healthy with it yet: {problem}")]
+    NotHealthyYet { subjects: String, problem: String },
+    #[error("is back at its last good state, and is not healthy yet: {0}")]
+    Recovering(String),
+    #[error("is looked at again, to judge its last change")]
+    Unobserved,
+}
+
+impl Reason for Judging {
+    fn outlook(&self) -> Outlook {
+        Outlook::Soon
+    }
+}
+
+pub(super) struct Timing {
+    pub settle_time: Duration,
+    /// How long a machine may take to become healthy.
+    pub deadline: Duration,
+}
+
+impl Timing {
+    pub fn of(fleet: &Availability, machine: &Name, kind: AttemptKind) -> Self {
+        let pool = fleet.pool_of(machine);
+        // A kubelet looks for pressure every 10 s, and reports as often. kubeadm gives a control plane four minutes.
+        let is_node = pool.is_some_and(|pool| pool.cluster.is_some());
+        let (settle_seconds, deadline_minutes) = if is_node { (30, 5) } else { (10, 1) };
+        Self {
+            settle_time: pool.and_then(|pool| pool.settle_time).unwrap_or(Duration::from_secs(settle_seconds)),
+            deadline: Duration::from_mins(if kind == AttemptKind::Create { 20 } else { deadline_minutes }),
+        }
+    }
+}
+
+/// The machine's problems that it did not have before.
+pub(super) fn new_problems<'a>(
+    machine: &'a MachineState,
+    baseline: &'a BTreeSet<String>,
+) -> impl Iterator<Item = &'a Problem> {
+    let as_node = machine.node.iter().filter(|_| !baseline.contains(NOT_A_NODE)).flat_map(|node| &node.problems);
+    machine
+        .host_problems
+        .iter()
+        .chain(&machine.other_problems)
+        .chain(as_node)
+        .filter(|problem| !baseline.contains(&problem.check))
+}
+
+pub struct Judge<'a> {
+    pub availability: &'a Availability,
+    pub fleet: &'a Fleet,
+    /// By machine, with the id of the attempt.
+    pub outcomes: BTreeMap<&'a Name, &'a (String, StepOutcome)>,
+    /// The machines that a provider is making, or may have made since it was listed.
+    pub being_made: BTreeSet<&'a Name>,
+    pub commit: &'a str,
+    /// Every planner has said what its machines lack, so a change that none lacks is no longer wanted.
+    pub is_plan_whole: bool,
+    pub are_all_listed: bool,
+    pub now: Timestamp,
+    pub trials: Trials,
+    pub timers: Timers,
+    /// What the planners propose. It gains the steps and waits of trials.
+    pub plan: &'a mut Plan,
+}
+
+impl Judge<'_> {
+    pub fn run(mut self) -> (Trials, Timers) {
+        for (name, attempt) in std::mem::take(&mut self.trials.attempts) {
+            if let Some(attempt) = self.advance(&name, attempt) {
+                self.trials.attempts.insert(name, attempt);
+            }
+        }
+        let open: BTreeSet<_> = self.trials.attempts.values().map(|attempt| &attempt.id).collect();
+        self.timers.began.retain(|id, _| open.contains(id));
+        self.timers.healthy_since.retain(|id, _| open.contains(id));
+        self.forget_what_is_over();
+        self.store_last_good();
+        (self.trials, self.timers)
+    }
+
+    /// `None` once the attempt is over.
+    fn advance(&mut self, name: &Name, attempt: Attempt) -> Option<Attempt> {
+        let outcome = self.outcomes.get(name).filter(|(id, _)| *id == attempt.id).map(|(_, outcome)| outcome);
+        match (&attempt.phase, outcome) {
+            (Phase::Applying, Some(StepOutcome::Failed(failed))) => return Some(self.fail(name, attempt, failed)),
+            (Phase::Applying, Some(StepOutcome::LoginConfirmed)) => {
+                self.succeed(name, &attempt);
+                return None;
+            }
+            (Phase::SavingLog(_), Some(StepOutcome::LogSaved)) => {
+                self.plan.wait(&attempt.node, name, &Judging::Unobserved);
+                return Some(Attempt { phase: Phase::Undoing, ..attempt });
+            }
+            _ => {}
+        }
+        let Some(machine) = self.availability.machines.get(name) else { return self.await_listing(name, attempt) };
+        if machine.busy_with > Disruption::Repair {
+            self.reset_timers(&attempt);
+            return Some(attempt);
+        }
+        match &attempt.phase {
+            Phase::Applying => self.watch(name, machine, attempt),
+            Phase::SavingLog(script) if machine.is_observed => {
+                let host = self.fleet.hosts.get(name)?;
+                steps::save_log(self.plan, &attempt, host, script.clone());
+                Some(attempt)
+            }
+            // Its provider replaces a machine that was made for the attempt.
+            _ if attempt.kind == AttemptKind::Create => None,
+            Phase::SavingLog(_) => Some(attempt),
+            Phase::Undoing => self.await_recovery(name, machine, attempt),
+        }
+    }
+
+    /// For an attempt whose machine is not among those that are meant to serve.
+    fn await_listing(&mut self, name: &Name, attempt: Attempt) -> Option<Attempt> {
+        if !self.are_all_listed || self.being_made.contains(name) {
+            return Some(attempt);
+        }
+        // A cloud lists a new machine only once it has published its host key.
+        let is_wanted = self.plan.pending.iter().any(|(.., it)| attempt.changes.iter().any(|own| own.id == it.id));
+        let is_awaited = attempt.kind == AttemptKind::Create && attempt.phase == Phase::Applying;
+        if !is_awaited || !is_wanted || self.fleet.hosts.contains_key(name) {
+            return None;
+        }
+        let deadline = Timing::of(self.availability, name, attempt.kind).deadline;
+        if *self.timers.began.entry(attempt.id.clone()).or_insert(self.now) + deadline <= self.now {
+            let cause = format!("the machine did not come up within {}", Span(deadline));
+            return Some(self.fail(name, attempt, &ChangeFailed { cause, log: None }));
+        }
+        Some(attempt)
+    }
+
+    fn watch(&mut self, name: &Name, machine: &MachineState, attempt: Attempt) -> Option<Attempt> {
+        let timing = Timing::of(self.availability, name, attempt.kind);
+        let subjects = subjects(&attempt.changes);
+        // A late probe ends in an answer or in an error, and says nothing until then.
+        if machine.is_busy && !machine.is_observed {
+            self.plan.wait(&attempt.node, name, &Judging::Unobserved);
+            return Some(attempt);
+        }
+        // If no machine answers, the bastion is cut off, and the change is not to blame.
+        if self.fleet.hosts.len() > 1 && self.fleet.hosts.values().all(|host| host.facts().is_none()) {
+            self.reset_timers(&attempt);
+            return Some(attempt);
+        }
+        if let Some(problem) = self.worst_problem(name, machine, &attempt) {
+            self.timers.healthy_since.remove(&attempt.id);
+            let is_late = self.has_passed(&attempt, timing.deadline, machine);
+            if is_late && problem.severity == Severity::Unknown && !attempt.is_trial {
+                return None;
+            }
+            if is_late || problem.severity == Severity::Fatal {
+                let after = if is_late { format!(" after {}", Span(timing.deadline)) } else { String::new() };
+                let failed = ChangeFailed { cause: problem.text + &after, log: problem.log };
+                return Some(self.fail(name, attempt, &failed));
+            }
+            self.plan.wait(&attempt.node, name, &Judging::NotHealthyYet { subjects, problem: problem.text });
+            return Some(attempt);
+        }
+        if attempt.changes.iter().any(|change| self.lacks(name, change)) {
+            self.reset_timers(&attempt);
+            return Some(attempt);
+        }
+        // A step that disrupts nothing may be running, and does not stop the clock. But what was seen may be half done.
+        if machine.is_busy || !machine.is_observed {
+            self.plan.wait(&attempt.node, name, &Judging::Unobserved);
+            return Some(attempt);
+        }
+        if !attempt.is_trial {
+            self.succeed(name, &attempt);
+            return None;
+        }
+        self.timers.began.entry(attempt.id.clone()).or_insert(self.now);
+        let since = *self.timers.healthy_since.entry(attempt.id.clone()).or_insert(self.now);
+        if since + timing.settle_time <= machine.observed_at {
+            steps::confirm_login(self.plan, &attempt, self.fleet.hosts.get(name)?, &subjects);
+        } else {
+            self.plan.wait(&attempt.node, name, &Judging::Settling { subjects, settle_time: Span(timing.settle_time) });
+        }
+        Some(attempt)
+    }
+
+    fn worst_problem(&self, name: &Name, machine: &MachineState, attempt: &Attempt) -> Option<Problem> {
+        let mut problems: Vec<_> = new_problems(machine, &attempt.baseline).cloned().collect();
+        // A restart can break a broken machine in a way that shows no new problem, so only health proves it.
+        if attempt.is_trial && attempt.kind == AttemptKind::Restart {
+            let old = machine.problems().filter(|it| attempt.baseline.contains(&it.check));
+            let lasting = old.filter(|problem| problem.severity > Severity::Unknown);
+            problems.extend(lasting.map(|problem| Problem { severity: Severity::Failing, ..problem.clone() }));
+        }
+        let is_for_a_cluster = self.availability.pool_of(name).is_some_and(|pool| pool.cluster.is_some());
+        if attempt.kind == AttemptKind::Create && is_for_a_cluster && machine.node.is_none() {
+            problems.push(Problem::new(Severity::Failing, NOT_A_NODE, "it has not joined its cluster"));
+        }
+        // Of equally bad ones, the first is the cause of the others.
+        problems.into_iter().rev().max_by_key(|problem| problem.severity)
+    }
+
+    fn await_recovery(&mut self, name: &Name, machine: &MachineState, attempt: Attempt) -> Option<Attempt> {
+        let own = Target::from(name);
+        let is_due = self.plan.steps.iter().any(|step| step.target == own && *step.disrupts() == Disruption::Undo);
+        if is_due || !machine.is_observed || machine.is_busy {
+            self.reset_timers(&attempt);
+            return Some(attempt);
+        }
+        let problem = new_problems(machine, &attempt.baseline).next()?;
+        let deadline = Timing::of(self.availability, name, attempt.kind).deadline;
+        let is_hopeless = attempt.changes.iter().any(|change| change.irreversible.is_some());
+        if is_hopeless || self.has_passed(&attempt, deadline, machine) {
+            return None;
+        }
+        self.plan.wait(&attempt.node, name, &Judging::Recovering(problem.text.clone()));
+        Some(attempt)
+    }
+
+    fn succeed(&mut self, name: &Name, attempt: &Attempt) {
+        for change in &attempt.changes {
+            // After a revert the machine lacks the change no longer, although it may never have had it.
+            let is_lacked = self.plan.pending.iter().any(|(.., pending)| pending.id == change.id);
+            if attempt.is_trial {
+                self.trials.previous.extend(change.replaces.clone().map(|old| (change.subject.clone(), old)));
+            }
+            if attempt.is_trial && (is_lacked || attempt.commit == self.commit) {
+                self.trials.proven.entry(change.id.clone()).or_insert_with(|| Proof {
+                    node: attempt.node.clone(),
+                    change: change.clone(),
+                    machine: name.clone(),
+                    commit: self.commit.to_owned(),
+                    recipients: BTreeMap::new(),
+                });
+            }
+            let proof = self.trials.proven.get_mut(&change.id);
+            if let Some(proof) = proof.filter(|proof| proof.recipients.len() < MOST_RECIPIENTS) {
+                proof.recipients.insert(name.clone(), attempt.baseline.clone());
+            }
+        }
+    }
+
+    fn fail(&mut self, name: &Name, attempt: Attempt, failed: &ChangeFailed) -> Attempt {
+        // What has been proven elsewhere is not to blame while an unproven change is there to take the blame.
+        let is_suspect = |change: &&Change| !attempt.is_trial || !self.trials.is_proven(change);
+        let mut changes: Vec<_> = attempt.changes.iter().filter(is_suspect).cloned().collect();
+        if changes.is_empty() {
+            changes.clone_from(&attempt.changes);
+        }
+        self.trials.failed.push(FailedAttempt {
+            id: attempt.id.clone(),
+            node: attempt.node.clone(),
+            machine: name.clone(),
+            changes,
+            cause: crate::secret::scrub(&failed.cause),
+            commit: attempt.commit.clone(),
+            at: self.now,
+        });
+        self.reset_timers(&attempt);
+        self.plan.wait(&attempt.node, name, &Judging::Unobserved);
+        Attempt { phase: failed.log.clone().map_or(Phase::Undoing, Phase::SavingLog), ..attempt }
+    }
+
+    fn forget_what_is_over(&mut self) {
+        // By change id, the latest `retryAfter` of the machines that lack it.
+        let mut lacked: BTreeMap<&str, Option<Timestamp>> = BTreeMap::new();
+        for (_, name, change) in &self.plan.pending {
+            let own = self.availability.machines.get(name).and_then(|machine| machine.retry_after);
+            let latest = lacked.entry(&change.id).or_default();
+            *latest = own.max(change.retry_after).max(*latest);
+        }
+        let is_unwanted = |change: &Change| self.is_plan_whole && !lacked.contains_key(change.id.as_str());
+        let Trials { attempts, proven, failed, .. } = &mut self.trials;
+        let before = failed.len();
+        failed.retain(|failed| {
+            let machine = self.availability.machines.get(&failed.machine);
+            let has_had_its_say = machine.is_none_or(|it| it.is_observed && !it.is_busy)
+                && !self.plan.errors.iter().any(|error| error.target == Target::from(&failed.machine));
+            let is_edited = failed.commit != self.commit && has_had_its_say && failed.changes.iter().any(is_unwanted);
+            let own = machine.and_then(|machine| machine.retry_after);
+            let is_retried = failed
+                .changes
+                .iter()
+                .any(|change| lacked.get(change.id.as_str()).copied().flatten().max(own) > change.retry_after);
+            let is_being_undone = attempts.get(&failed.machine).is_some_and(|attempt| attempt.id == failed.id);
+            if is_retried && !is_being_undone {
+                failed.changes.iter().for_each(|change| drop(proven.remove(&change.id)));
+            }
+            is_being_undone || !(is_edited || is_retried)
+        });
+        let is_tried = |id: &String| attempts.values().flat_map(|it| &it.changes).any(|change| change.id == *id);
+        proven.retain(|id, proof| proof.commit == self.commit || is_tried(id) || !is_unwanted(&proof.change));
+        if failed.len() < before {
+            // The planners have left those changes out of this round.
+            self.plan.wait(&crate::names::NodePath::root(), Target::whole(), &crate::round::Wait::Stale);
+        }
+    }
+
+    fn store_last_good(&mut self) {
+        for (node, subject, value) in std::mem::take(&mut self.plan.last_good) {
+            let is_its = |change: &Change| change.subject == subject;
+            let is_judged = self.trials.is_judging(&subject);
+            let has_failed = self.trials.failed.iter().any(|failed| failed.changes.iter().any(is_its));
+            if !is_judged && !has_failed {
+                self.trials.last_good.entry(node).or_default().insert(subject, value);
+            }
+        }
+    }
+
+    fn lacks(&self, name: &Name, change: &Change) -> bool {
+        self.plan.pending.iter().any(|(_, machine, pending)| machine == name && pending.id == change.id)
+    }
+
+    /// Starts the attempt's clock if need be.
+    fn has_passed(&mut self, attempt: &Attempt, deadline: Duration, machine: &MachineState) -> bool {
+        let began = *self.timers.began.entry(attempt.id.clone()).or_insert(self.now);
+        began + deadline <= if machine.is_observed { machine.observed_at } else { self.now }
+    }
+
+    fn reset_timers(&mut self, attempt: &Attempt) {
+        self.timers.began.remove(&attempt.id);
+        self.timers.healthy_since.remove(&attempt.id);
+    }
+}
+
+/// What the changes are about, for a message.
+pub(super) fn subjects(changes: &[Change]) -> String {
+    let distinct: BTreeSet<_> = changes.iter().map(|change| &change.subject).collect();
+    list(&Vec::from_iter(distinct))
+}

@@ -1,0 +1,71 @@
+//! The engine's own steps in a trial: the new login that ends it, and saving the log of one that failed.
+
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
+use futures::FutureExt;
+
+use super::StepOutcome;
+use super::record::{Attempt, Trials};
+use crate::disruption::ChangeFailed;
+use crate::model::Host;
+use crate::plan::{Action, Plan, Step, StepContext};
+use crate::shell::Command;
+
+/// Followed by an attempt's id. It lies among the host's notes, so it goes when the machine's mark does.
+const LOG_PREFIX: &str = "/var/lib/orbiter/host/trial-log.";
+
+pub(super) fn confirm_login(plan: &mut Plan, attempt: &Attempt, host: &Host, subjects: &str) {
+    let (shell, id) = (host.shell.clone(), attempt.id.clone());
+    add(plan, attempt, host, format!("confirm the trial of {subjects}"), |context| async move {
+        let log_in = || shell.run(Command::new(":").new_connection().timeout(Duration::from_secs(20)));
+        // A link that is cut for a moment is not the change's fault.
+        let patience = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(10);
+        let outcome = context.wait_for(log_in.retry(patience).sleep(tokio::time::sleep).map(Ok)).await?;
+        let failed = |error| ChangeFailed { cause: format!("a new SSH login fails: {error:#}"), log: None };
+        context.report(
+            id,
+            outcome.map_or_else(|error| StepOutcome::Failed(failed(error)), |_| StepOutcome::LoginConfirmed),
+        );
+        Ok(())
+    });
+}
+
+/// The log stays on its machine, as the state branch has more readers than the machine has administrators.
+pub(super) fn save_log(plan: &mut Plan, attempt: &Attempt, host: &Host, script: String) {
+    let (shell, id) = (host.shell.clone(), attempt.id.clone());
+    add(plan, attempt, host, "save the log of the failed change".to_owned(), |context| async move {
+        let command = Command::new(include_str!("save-log.sh")).var("script", script).var("prefix", LOG_PREFIX);
+        // The undo must not wait for a log that cannot be saved.
+        if let Err(error) = shell.run(command.var("id", &id).timeout(Duration::from_secs(20))).await {
+            tracing::warn!("cannot save the log of the failed change: {error:#}");
+        }
+        context.report(id, StepOutcome::LogSaved);
+        Ok(())
+    });
+}
+
+/// The step goes ahead of the machine's others, so that none of them can hold it.
+fn add<F>(
+    plan: &mut Plan,
+    attempt: &Attempt,
+    host: &Host,
+    text: String,
+    work: impl FnOnce(StepContext) -> F + Send + 'static,
+) where
+    F: Future<Output = anyhow::Result<()>> + Send + 'static,
+{
+    plan.steps.insert(0, Step::new(&attempt.node, host.name(), [Action::safe(text)], work));
+}
+
+/// The survey's scripts that print the saved log of each failed attempt, by the names that [`script_name`] gives.
+pub fn log_scripts(trials: &Trials) -> impl Iterator<Item = (String, String)> {
+    trials.failed.iter().map(|failed| {
+        let path = crate::shell::quote(&format!("{LOG_PREFIX}{}", failed.id));
+        (script_name(&failed.id), format!("[ ! -f {path} ] || cat {path}"))
+    })
+}
+
+pub(super) fn script_name(attempt: &str) -> String {
+    format!("trial {attempt}")
+}

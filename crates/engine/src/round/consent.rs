@@ -1,0 +1,50 @@
+//! The one check of what a step would lose against the tree's consent.
+
+use super::Intent;
+use crate::memory::Ledger;
+use crate::names::NodePath;
+use crate::plan::{Goal, Loss, MissingConsent, Step};
+
+impl Intent<'_> {
+    /// `destroy` consents to all that its node holds. Any other loss needs an entry of `discard`.
+    pub(super) fn check_consent(&self, step: &Step, ledger: &Ledger) -> Result<(), MissingConsent> {
+        let is_destroyed = self.goal(&step.node) == Goal::Absent;
+        let goes_with_its_cluster = || {
+            let mut own = self.orb().clusters.values().filter(|entry| entry.path.contains(&step.node));
+            own.any(|entry| self.goal(&entry.path) == Goal::Absent && !entry.node.pools().is_empty())
+        };
+        let unconsented =
+            step.actions.iter().filter(|it| !is_destroyed || (it.needs_discard && !goes_with_its_cluster()));
+        let mut missing = Vec::new();
+        for loss in unconsented.flat_map(|action| &action.losses) {
+            if !self.discards(&step.node, &loss.name) {
+                missing.push(loss.name.clone());
+            } else if ledger.discarded.get(&loss.name).is_some_and(|id| *id != loss.id) {
+                return Err(MissingConsent::ConsentUsedUp(loss.name.clone()));
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        missing.sort();
+        missing.dedup();
+        // A node that has left the tree cannot hold the key, so the nearest one above it is named.
+        let above = self.orb().outline.iter().map(|entry| &entry.path).filter(|path| path.contains(&step.node));
+        let node = above.max_by_key(|path| path.as_str().len()).cloned().unwrap_or_else(NodePath::root);
+        Err(MissingConsent::NoConsent { entries: missing, node })
+    }
+
+    fn discards(&self, node: &NodePath, name: &str) -> bool {
+        self.orb().discards.iter().any(|(path, entries)| path.contains(node) && entries.contains(name))
+    }
+
+    /// Ties each entry of `discard` to the first thing that it covers, and forgets the entries that have left the tree.
+    pub(super) fn bind_discards(&self, steps: &[Step], ledger: &mut Ledger) {
+        ledger.discarded.retain(|name, _| self.orb().discards.values().any(|entries| entries.contains(name)));
+        for step in steps {
+            for Loss { name, id } in step.losses().filter(|loss| self.discards(&step.node, &loss.name)) {
+                ledger.discarded.entry(name.clone()).or_insert_with(|| id.clone());
+            }
+        }
+    }
+}
