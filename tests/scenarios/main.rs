@@ -14,4 +14,5 @@ mod recovery;
 mod site;
 mod r#static;
 mod temporal;
+mod trials;
 mod upgrade;

@@ -94,7 +94,7 @@ fn a_small_cluster_goes_up_two_minors_though_orbiter_is_killed() {
     assert_runs(&cluster, "v1.34.3");
     cluster.kubectl("--tls-server-name api.example.org get nodes");
     assert!(cluster.list("nodes").iter().all(|node| node["status"]["capacity"]["pods"] == "42"));
-    assert_eq!(machines.run("lab-w-1", "ls /opt/orbiter/kubernetes | xargs"), "current ids v1.34.3\n");
+    assert_eq!(machines.run("lab-w-1", "ls /opt/orbiter/kubernetes | xargs"), "current ids v1.33.4 v1.34.3\n");
     cluster.assert_pods_reach("lab-cp-1", "lab-w-1");
     cluster.kubectl("delete deployment client server");
     cluster.assert_settled();
@@ -115,9 +115,7 @@ fn bad_settings_and_a_drain_that_cannot_end_leave_the_cluster_as_it_was() {
     let mut invalid = tree.clone();
     spec(&mut invalid)["kubelet"] = json!({"maxPods": -1});
     cluster.project.commit_tree(&invalid.to_string());
-    let takeoff = cluster.project.start(&mut cluster.project.command(&["takeoff"]));
-    takeoff.wait_until_it_says("has the old ones back; correct spec.kubelet", Duration::from_mins(3));
-    drop(takeoff);
+    cluster.takeoff().exits(1).says("the kubelet does not start with the new settings").says("is healthy again");
     let steps = cluster.change("the kubelet's settings corrected", &tree);
     assert!(!targets(&steps, "drain").contains(&"lab-w-1"), "{steps:#?}");
 

@@ -1,5 +1,5 @@
 //! Backups on command. Each command swaps the cluster for one that plans nothing but that errand, so that it runs as
-//! ordinary steps: under the lease, the brake and the gate.
+//! ordinary steps: under the lease, the brake and admission.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

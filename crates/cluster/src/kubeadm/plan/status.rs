@@ -94,7 +94,9 @@ impl Planner<'_> {
             None => {}
         }
         for pressure in &node.pressures {
-            problems.push(failing(pressure, format!("its Node has {pressure}")).with_log(KUBELET_LOG));
+            // Pressure makes the kubelet evict pods, so it is not waited out.
+            let severity = if pressure.ends_with("Pressure") { Severity::Fatal } else { Severity::Failing };
+            problems.push(Problem::new(severity, pressure, format!("its Node has {pressure}")).with_log(KUBELET_LOG));
         }
         let static_pods = STATIC_PODS.into_iter().filter(|_| seat.is_control_plane());
         for component in static_pods.chain(["kube-proxy"]) {

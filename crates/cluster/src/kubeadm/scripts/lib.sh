@@ -87,6 +87,8 @@ install_node() {
   fi
   if ! cmp -s "$sent/containerd.toml" /etc/containerd/config.toml; then
     echo containerd | put $state/unfinished
+    # containerd starts even if its plugin for Kubernetes does not. Only the kubelet shows that.
+    : | put $state/kubelet-unconfirmed
     put /etc/containerd/config.toml <"$sent/containerd.toml"
   fi
   ! egress_is_stale || echo containerd | put $state/unfinished
