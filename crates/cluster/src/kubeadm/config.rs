@@ -100,6 +100,7 @@ impl Config {
             other => (At::default(), other.is_none_or(|given| given.value == ScalarOr::Scalar(true))),
         };
         check_settings(adapt, &spec, &kube_proxy);
+        super::known_keys::check(adapt, spec.version, &spec.kubelet, &kube_proxy);
         let artifacts = spec.artifacts.check(adapt);
         if artifacts.quirks().nftables_only && kube_proxy.get("mode").is_some_and(|mode| mode != "nftables") {
             adapt.mistake(&kube_proxy.place, "this source's kube-proxy has only the mode nftables", "remove `mode`");

@@ -13,6 +13,7 @@ mod detach;
 mod dns;
 mod ensure;
 mod key_file;
+mod known_keys;
 mod mode;
 mod observe;
 mod other_firewalls;
