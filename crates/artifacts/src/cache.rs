@@ -67,6 +67,11 @@ impl Cache {
         fetched.unwrap_or_else(late).with_context(|| format!("cannot fetch {artifact} ({})", artifact.architecture))
     }
 
+    /// The file is not verified: a fetch does that.
+    pub(crate) fn has(&self, artifact: &Artifact) -> bool {
+        self.entry(artifact).join("file").is_file()
+    }
+
     async fn obtain(&self, artifact: &Artifact, progress: Progress<'_>) -> anyhow::Result<Fetched> {
         let (asked, entry) = (Instant::now(), self.entry(artifact));
         let _lock = lock(&entry, || progress(format!("wait for {artifact}"))).await.map_err(|e| self.explain(e))?;

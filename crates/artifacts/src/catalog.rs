@@ -7,6 +7,7 @@ use serde::Deserialize;
 use url::Url;
 
 use crate::artifact::{Architecture, Artifact, Blueprint, Packages, Recipe, strings};
+use crate::availability::Answers;
 use crate::reference::Reference;
 use crate::version::{RELEASES, Version};
 
@@ -67,6 +68,7 @@ pub struct Artifacts {
     pub(crate) registry_mirrors: BTreeMap<String, Url>,
     /// Those without a blueprint are pulled.
     pub(crate) extra_images: BTreeMap<Reference, Option<Blueprint>>,
+    pub(crate) answers: Answers,
 }
 
 impl From<Source> for Artifacts {

@@ -5,6 +5,7 @@
 
 mod artifact;
 mod assemble;
+mod availability;
 pub mod bundle;
 mod cache;
 mod catalog;
@@ -19,6 +20,7 @@ mod upstream;
 mod version;
 
 pub use artifact::{Architecture, Artifact, is_among};
+pub use availability::Availability;
 pub use cache::{Cache, Fetched};
 pub use catalog::{Artifacts, Catalog, Program, Quirks, Role, Source};
 pub use job::Progress;

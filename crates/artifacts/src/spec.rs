@@ -136,6 +136,7 @@ impl ArtifactsSpec {
             binary_mirror: self.mirrors.binaries.as_ref().map(|mirror| mirror.0.clone()),
             registry_mirrors: registries.map(|(name, mirror)| (name.value.clone(), mirror.0.clone())).collect(),
             extra_images,
+            answers: Default::default(),
         };
         if is_whole {
             self.find_unused_mirrors(&artifacts, mistakes);

@@ -14,7 +14,7 @@ use anyhow::Context;
 use flate2::read::MultiGzDecoder;
 use serde_json::json;
 
-pub use self::packages::unpack;
+pub use self::packages::{conda_versions, unpack};
 use self::tree::Tree;
 use crate::artifact::{Blueprint, Packages, Recipe};
 use crate::digest::Digest;

@@ -52,15 +52,29 @@ async fn debian(job: &Job<'_>, suite: &str, names: &BTreeSet<String>) -> anyhow:
     run(&mut command, job, "install it with `apt install mmdebstrap`", &advice).await
 }
 
-async fn conda(job: &Job<'_>, specs: &BTreeSet<String>, programs: &BTreeSet<String>) -> anyhow::Result<()> {
-    let prefix = fs::canonicalize(job.scratch)?.join("prefix");
-    let platform = match job.artifact.architecture {
+fn micromamba(verb: &str, architecture: Architecture) -> tokio::process::Command {
+    let platform = match architecture {
         Architecture::Amd64 => "linux-64",
         Architecture::Arm64 => "linux-aarch64",
     };
     let mut command = process::command("micromamba");
-    command.args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--platform", platform]);
-    command.args(["--skip-run-link-scripts", "--no-pyc", "--relocate-prefix", "/usr/local"]);
+    command.args([verb, "--override-channels", "--channel", "conda-forge", "--platform", platform]);
+    command
+}
+
+/// The version of each build of a package on conda-forge.
+pub async fn conda_versions(package: &str, architecture: Architecture) -> anyhow::Result<Vec<String>> {
+    let (mut command, scratch) = (micromamba("search", architecture), tempfile::tempdir()?);
+    Egress::in_force().apply(command.args(["--json", package]), scratch.path())?;
+    let reply: serde_json::Value = serde_json::from_slice(&process::run(&mut command, b"", DEADLINE).await?)?;
+    let builds = reply["result"]["pkgs"].as_array().into_iter().flatten();
+    Ok(strings(builds.filter_map(|build| build["version"].as_str())))
+}
+
+async fn conda(job: &Job<'_>, specs: &BTreeSet<String>, programs: &BTreeSet<String>) -> anyhow::Result<()> {
+    let prefix = fs::canonicalize(job.scratch)?.join("prefix");
+    let mut command = micromamba("create", job.artifact.architecture);
+    command.args(["--yes", "--skip-run-link-scripts", "--no-pyc", "--relocate-prefix", "/usr/local"]);
     command.arg("--prefix").arg(&prefix).args(specs);
     command.env("CONDA_OVERRIDE_GLIBC", GLIBC);
     let advice = [

@@ -1,5 +1,6 @@
 //! Tests through the crate's API, and what they share.
 
+mod availability;
 mod cache;
 mod conda_forge;
 mod containerd;

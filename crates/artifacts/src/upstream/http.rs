@@ -53,10 +53,7 @@ pub struct Failure {
 
 impl<'a> Http<'a> {
     pub fn new(job: &'a Job<'a>) -> anyhow::Result<Self> {
-        let builder = Egress::in_force().client();
-        let builder = builder.connect_timeout(CONNECT).read_timeout(SILENCE).redirect(Policy::custom(redirect));
-        let client = builder.referer(false).build();
-        Ok(Self { client: client.map_err(|e| anyhow!("{}; install ca-certificates", root_cause(&e)))?, job })
+        Ok(Self { client: client()?, job })
     }
 
     pub async fn bytes(&self, request: Request<'_>) -> anyhow::Result<(HeaderMap, Vec<u8>)> {
@@ -116,6 +113,22 @@ impl<'a> Http<'a> {
         }
         sink.flush().await?;
         Ok((response.headers().clone(), hasher.into()))
+    }
+}
+
+fn client() -> anyhow::Result<Client> {
+    let builder = Egress::in_force().client();
+    let builder = builder.connect_timeout(CONNECT).read_timeout(SILENCE).redirect(Policy::custom(redirect));
+    builder.referer(false).build().map_err(|error| anyhow!("{}; install ca-certificates", root_cause(&error)))
+}
+
+/// Asks once, and reads no body. Any reply but 200 and 404 is an error.
+pub async fn exists(url: &Url) -> anyhow::Result<bool> {
+    let response = client()?.get(url.clone()).send().await.map_err(|error| Failure::on_the_way(url, &error))?;
+    match response.status() {
+        StatusCode::OK => Ok(true),
+        StatusCode::NOT_FOUND => Ok(false),
+        _ => Err(Failure::at_the_server(url, &response).into()),
     }
 }
 

@@ -11,6 +11,7 @@ use url::Url;
 
 use self::http::{Http, Request, below};
 pub use self::registry::{LARGEST_IMAGE, pull};
+use crate::artifact::Artifact;
 use crate::digest::Digest;
 use crate::job::Job;
 
@@ -18,11 +19,19 @@ const RELEASES: &str = "https://dl.k8s.io";
 const LARGEST_BINARY: u64 = 1 << 30;
 const LARGEST_CHECKSUM: u64 = 4096;
 
-pub async fn release(job: &Job<'_>, tag: &str) -> anyhow::Result<()> {
-    let artifact = job.artifact;
+/// The addresses of a release's binary and of its checksum.
+fn locate(artifact: &Artifact, tag: &str) -> anyhow::Result<(Url, Url)> {
     let base = artifact.mirror.clone().map_or_else(|| Url::parse(RELEASES), Ok)?;
     let path = format!("release/{tag}/bin/linux/{}/{}", artifact.architecture, artifact.name);
-    let (binary, checksum) = (below(&base, &path), below(&base, &format!("{path}.sha256")));
+    Ok((below(&base, &path), below(&base, &format!("{path}.sha256"))))
+}
+
+pub async fn has_release(artifact: &Artifact, tag: &str) -> anyhow::Result<bool> {
+    http::exists(&locate(artifact, tag)?.1).await
+}
+
+pub async fn release(job: &Job<'_>, tag: &str) -> anyhow::Result<()> {
+    let (binary, checksum) = locate(job.artifact, tag)?;
     let http = Http::new(job)?;
     let listed = http.bytes(Request::new(&checksum, LARGEST_CHECKSUM)).await?.1;
     let digest = String::from_utf8_lossy(&listed).split_whitespace().next().and_then(Digest::from_hex);
