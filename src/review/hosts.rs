@@ -131,7 +131,8 @@ fn file(path: &str, old: Option<&FileWish>, new: Option<&FileWish>) -> Action {
     let usual = FileWish::new(new.content.clone());
     let text = |wish: &FileWish| {
         let text = str::from_utf8(wish.content.expose()).ok().filter(|text| !text.contains('\0'));
-        attributes(wish) + text.unwrap_or("(binary)")
+        let check = wish.check.iter().map(|check| format!("(checked by {check})\n")).collect::<String>();
+        attributes(wish) + &check + text.unwrap_or("(binary)")
     };
     Action::safe(format!("write {path}")).with_diff(&old.map_or_else(|| attributes(&usual), text), &text(new))
 }

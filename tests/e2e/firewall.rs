@@ -20,7 +20,7 @@ providers:
     spec:
       ssh: {{user: root, keyFile: {}}}
       firewall: {firewall}
-      pools: {{all: {{machines: [{{name: m1, address: {address}}}]}}}}
+      pools: {{all: {{rollout: {{settleTime: 1s}}, machines: [{{name: m1, address: {address}}}]}}}}
 ",
         key.display()
     )
@@ -71,7 +71,13 @@ fn rules_are_swapped_kept_and_removed_without_touching_ssh_or_other_tables() {
     takeoff.exits(0);
     assert_eq!(open_ports(&machines), [22, 7002]);
 
-    machines.run("m1", "nft insert rule inet orbiter input accept");
+    // kube-proxy does the same to a NodePort, whose packets then reach no input chain with their own port.
+    let redirect = "type nat hook prerouting priority dstnat; tcp dport 7001 redirect to 7002";
+    machines.run("m1", &format!("nft 'table ip proxy {{ chain services {{ {redirect}; }}; }}'"));
+    assert_eq!(open_ports(&machines), [22, 7002]);
+    machines.run("m1", "nft delete table ip proxy");
+
+    machines.run("m1", "nft flush chain inet orbiter prerouting; nft insert rule inet orbiter input accept");
     assert_eq!(project.takeoff().exits(0).steps(), ["m1: load the firewall's rules"]);
     assert_eq!(open_ports(&machines), [22, 7002]);
     assert_eq!(machines.run("m1", "nft list table ip cni"), foreign);
@@ -102,9 +108,12 @@ fn a_host_that_is_locked_out_reverts_by_itself_and_the_change_is_given_up() {
     assert!(holds_within(LIMIT, || open_ports(&machines) == [22, 7002]), "the host brings the old rules back");
 
     // The connection that loads the rules stays open throughout, and must not count as confirmation.
-    project.takeoff().says("no new SSH connection confirmed");
+    project.takeoff().exits(1).says("no new SSH connection confirmed");
     assert_eq!(open_ports(&machines), [22, 7002]);
-    assert_eq!(project.takeoff().exits(3).says("in 2 tries").steps(), [""; 0]);
+    assert_eq!(project.takeoff().exits(1).says("no new SSH connection confirmed").steps(), [""; 0]);
+    machines.run("m1", "nft flush ruleset");
+    project.takeoff().exits(1);
+    assert_eq!(open_ports(&machines), [22, 7002], "drift goes back to the last good rules");
 
     project.commit_tree(&tree(&machines, "{ports: [7001]}"));
     project.takeoff().exits(0);

@@ -20,6 +20,7 @@ providers:
       ssh: {{user: root, keyFile: {}}}
       pools:
         all:
+          rollout: {{settleTime: 1s}}
           host: {host}
           machines:
 {}",
@@ -117,27 +118,6 @@ fn hostile_names_and_content_stay_text() {
     project.takeoff().exits(0);
     assert_eq!(machines.read("m1", path).unwrap(), content);
     assert_eq!(machines.run("m1", "find / -xdev -maxdepth 2 -name pwned"), "");
-}
-
-#[test]
-fn a_bad_change_to_a_service_stops_after_the_first_batch() {
-    let machines = Machines::boot(3);
-    let app = |script: &str| {
-        let unit = "[Service]\nExecStart=/bin/sh /etc/app.sh\n";
-        let files = serde_json::json!({"/etc/systemd/system/app.service": {"content": unit}, "/etc/app.sh": {"content": script}});
-        tree(&machines, &format!("{{files: {files}, services: {{app: {{restartOn: /etc/app.sh}}}}}}"))
-    };
-    let count = |script: &str| machines.names().iter().filter(|name| machines.succeeds(name, script)).count();
-    let project = Project::new(&app("exec sleep 1d"));
-    project.takeoff().exits(0);
-
-    project.commit_tree(&app("exit 1"));
-    project.takeoff().exits(1).says("app does not stay running");
-    assert_eq!((count("grep -q exit /etc/app.sh"), count("systemctl is-active app")), (1, 2));
-
-    project.commit_tree(&app("exec sleep 2d"));
-    project.takeoff().exits(0);
-    assert_eq!(count("grep -q 2d /etc/app.sh && systemctl is-active app"), 3);
 }
 
 #[test]

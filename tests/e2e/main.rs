@@ -15,6 +15,7 @@ mod examples;
 mod firewall;
 mod git;
 mod handover;
+mod host_trials;
 mod hosts;
 mod import;
 mod input;

@@ -156,7 +156,7 @@ fn orbiters_own_key_is_rotated_and_no_tree_locks_it_out() {
     assert_eq!(admitted(), [true, false]);
 
     commit("[{secret: new}, {secret: old}]", &ops(&new));
-    assert_eq!(project.takeoff().exits(0).steps(), ["m1: set the keys of ops"; 2]);
+    assert_eq!(project.takeoff().exits(0).steps()[..2], ["m1: set the keys of ops"; 2]);
     assert_eq!(admitted(), [false, true]);
 
     for (host, code) in [

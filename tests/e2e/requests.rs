@@ -110,6 +110,11 @@ fn an_upgrade_keeps_pins_and_reboots_only_if_that_is_required() {
     assert_eq!(takeoff(&project).exits(0).steps(), steps);
     assert_eq!((versions().as_str(), boots(&machines, "m1")), ("free2 kernel2 pinned1 ", 1));
 
+    // A process that still runs the code of a replaced file is reason enough for a reboot.
+    machines.run("m1", "cp /bin/sleep /usr/bin/old; systemd-run -q -p Type=exec /usr/bin/old 1d; rm /usr/bin/old");
+    request("upgradeAfter");
+    assert_eq!(takeoff(&project).exits(0).steps(), steps);
+
     request("replaceAfter");
     takeoff(&project).exits(3).says("nothing can take the place of a listed machine");
     machines.wipe("m1");

@@ -18,6 +18,7 @@ pub mod names;
 pub mod plan;
 pub mod process;
 pub mod report;
+pub mod rollback;
 mod round;
 pub mod run;
 pub mod secret;

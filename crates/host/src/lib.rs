@@ -3,7 +3,10 @@
 //! `observe` reads a host, `plan` decides without I/O, and `ensure` carries a batch out. `records` is what we keep there.
 
 mod alike;
+mod applied;
+mod checks;
 mod ensure;
+mod login;
 mod observe;
 mod plan;
 mod records;
@@ -17,11 +20,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use orbiter_engine::disruption::{Problem, Severity};
+use orbiter_engine::disruption::Disruption;
 use orbiter_engine::kind::{Env, Handover, HostInput, HostPlan, HostView, Hosts};
-use orbiter_engine::model::{Facts, Health, Machine, Survey};
+use orbiter_engine::model::{Facts, Machine, Survey};
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Plan};
+use orbiter_engine::rollback;
 use orbiter_engine::shell::Shell;
 use parking_lot::Mutex;
 
@@ -91,18 +95,27 @@ impl HostView for Seen {
     fn plan(&self, input: &HostInput<'_>) -> HostPlan {
         let (node, machine) = (input.node, input.host.name());
         let mut plan = Plan::default();
-        let wishes = plan::Request { node, goal: input.goal, wishes: &input.wishes };
-        let mut decision = plan::decide(self, &wishes, input.host.machine.disposable);
+        let memory = &input.env.memory;
+        let request = plan::Request { node, machine, memory, goal: input.goal, wishes: &input.wishes };
+        let mut decision = plan::decide(self, &request, input.host.machine.disposable);
         let work = plan::upkeep::decide(self, input, &mut decision, &mut plan);
-        for problem in &decision.problems {
-            plan.error(node, machine, problem);
+        for change in decision.lacking {
+            plan.lacks(node, machine, change);
         }
-        if let Some(reason) = &decision.waiting {
+        for obstacle in &decision.obstacles {
+            plan.error(node, machine, obstacle);
+        }
+        // What the other steps were planned from is about to be put back, so they wait for the next probe.
+        if self.plan_rollback(input, &mut plan) {
+            return HostPlan { plan, problems: decision.problems };
+        }
+        for reason in &decision.waiting {
             plan.wait(node, machine, reason);
         }
         for reason in &decision.lockouts {
             plan.wait(node, machine, reason);
         }
+        self.plan_cleanup(input, decision.problems.is_empty(), &mut plan);
         for mut batch in decision.batches {
             let job = self.job(input);
             plan.step(node, machine, std::mem::take(&mut batch.actions), |context| job.apply(batch, context));
@@ -111,13 +124,7 @@ impl HostView for Seen {
             let (job, own) = (self.job(input), input.host.machine.clone());
             plan.step(node, machine, [work.action()], |context| job.keep_up(work, own, context));
         }
-        let severity = match decision.health {
-            Health::Healthy => None,
-            Health::Unknown => Some(Severity::Unknown),
-            Health::Down => Some(Severity::Failing),
-        };
-        let problem = severity.map(|severity| Problem::new(severity, "host", "the host is not healthy"));
-        HostPlan { plan, problems: problem.into_iter().collect() }
+        HostPlan { plan, problems: decision.problems }
     }
 
     fn hand_over(&self, input: &HostInput<'_>, handover: Handover) -> Plan {
@@ -138,6 +145,39 @@ impl HostView for Seen {
 }
 
 impl Seen {
+    /// Plans the end of a revert timer that its step has left behind, or else the undo of a failed attempt.
+    /// Returns whether all other work must wait.
+    fn plan_rollback(&self, input: &HostInput<'_>, plan: &mut Plan) -> bool {
+        let (node, machine) = (input.node, input.host.name());
+        let trials = &input.env.memory.trials;
+        let failed = trials.undo_due(machine).map(rollback::journal);
+        if self.saved.has_timer() {
+            let action = Action::safe("revert the change that was not confirmed").disrupting(Disruption::Undo);
+            let shell = input.host.shell.clone();
+            plan.step(node, machine, [action], async move |_| rollback::revert_now(&*shell).await);
+        } else if let Some(journal) = failed.filter(|journal| self.saved.has_journal(journal)) {
+            let action = Action::safe("undo the failed change").disrupting(Disruption::Undo);
+            let (job, inventory) = (self.job(input), Inventory::clone(&self.inventory));
+            plan.step(node, machine, [action], |_| job.undo(journal, inventory));
+        } else {
+            // The log of a failed attempt is still being saved. A repair would run the failed change once more.
+            return trials.has_attempt(machine) && trials.open_attempt(machine).or(trials.undo_due(machine)).is_none();
+        }
+        true
+    }
+
+    /// Saved state that holds a secret is deleted once its attempt has ended. Any other stays until the next attempt.
+    fn plan_cleanup(&self, input: &HostInput<'_>, is_healthy: bool, plan: &mut Plan) {
+        let (node, machine) = (input.node, input.host.name());
+        let Some(journal) = self.saved.journal_with(&ensure::secret_item()).map(str::to_owned) else { return };
+        if !input.env.memory.trials.has_attempt(machine) {
+            let (job, action) = (self.job(input), Action::safe("delete the old secrets that were kept for an undo"));
+            plan.step(node, machine, [action], |_| job.delete_journal(journal));
+        } else if is_healthy {
+            plan.wait(node, machine, &plan::Waiting::KeepsOldSecrets);
+        }
+    }
+
     fn job(&self, input: &HostInput<'_>) -> ensure::Job {
         ensure::Job {
             shell: input.host.shell.clone(),

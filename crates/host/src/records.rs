@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use orbiter_engine::names::{MachineId, NodePath, Owner};
+use orbiter_engine::rollback;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::applied::{Resource, Value};
+
 pub const MARK: &str = "/var/lib/orbiter/mark";
 /// Holds the inventory, the record of upkeep, and the `stage` of a running batch, and one file per note: `original.KEY`,
-/// `secret.KEY`, `folder.KEY`, `restart.UNIT`, `reload.UNIT`, `daemon-reload` and `apt-update`, which dnf heeds too.
+/// `copy.KEY`, `secret.KEY`, `folder.KEY`, `restart.UNIT`, `reload.UNIT`, `failed.UNIT`, `daemon-reload` and
+/// `apt-update`, which dnf heeds too.
 pub const NOTES: &str = "/var/lib/orbiter/host";
 pub const INVENTORY: &str = "/var/lib/orbiter/host/inventory";
 pub const UPKEEP: &str = "/var/lib/orbiter/host/upkeep";
@@ -18,7 +22,7 @@ pub const UPKEEP: &str = "/var/lib/orbiter/host/upkeep";
 pub const CLUSTER_FOLDER: &str = "/var/lib/orbiter/kubernetes";
 
 pub fn is_record(path: &str) -> bool {
-    path == MARK || std::path::Path::new(path).starts_with(NOTES)
+    path == MARK || [NOTES, rollback::FOLDER].iter().any(|folder| std::path::Path::new(path).starts_with(folder))
 }
 
 /// Stands for a path in the name of a note.
@@ -44,6 +48,28 @@ pub struct Inventory {
     pub services: BTreeMap<String, ServiceEntry>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub users: BTreeMap<String, UserEntry>,
+    /// The values of the resources that go through trials. A value is listed after it is in force.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub applied: BTreeMap<Resource, Value>,
+}
+
+impl Inventory {
+    /// Makes this inventory say of the resource what `other` says.
+    pub fn copy_entry(&mut self, resource: &Resource, other: &Self) {
+        fn copy<K: Ord + Clone, V: Clone>(key: &K, to: &mut BTreeMap<K, V>, from: &BTreeMap<K, V>) {
+            match from.get(key) {
+                Some(value) => to.insert(key.clone(), value.clone()),
+                None => to.remove(key),
+            };
+        }
+        copy(resource, &mut self.applied, &other.applied);
+        match (resource, resource.path()) {
+            (Resource::User(name), _) => copy(name, &mut self.users, &other.users),
+            (Resource::Service(unit), _) => copy(unit, &mut self.services, &other.services),
+            (_, Some(path)) => copy(&path, &mut self.files, &other.files),
+            (_, None) => {}
+        }
+    }
 }
 
 /// What we have given an account, and take back when it leaves the tree. It is listed before it is given.
@@ -82,6 +108,20 @@ impl Notes {
         self.0.contains(&format!("original.{}", key(path)))
     }
 
+    pub fn has_copy(&self, path: &str) -> bool {
+        self.0.contains(&format!("copy.{}", key(path)))
+    }
+
+    /// Whether the service did not stay up when Orbiter last started it.
+    pub fn has_failed_to_start(&self, unit: &str) -> bool {
+        self.0.contains(&format!("failed.{unit}"))
+    }
+
+    /// Whether a restart or a reload of the service is due.
+    pub fn is_stale(&self, unit: &str) -> bool {
+        self.restarts_due().chain(self.reloads_due()).any(|due| due == unit)
+    }
+
     pub fn holds_secret(&self, path: &str) -> bool {
         self.0.contains(&format!("secret.{}", key(path)))
     }
@@ -96,5 +136,27 @@ impl Notes {
 
     pub fn daemon_reload_due(&self) -> bool {
         self.0.contains("daemon-reload")
+    }
+}
+
+/// The journals of `orbiter_engine::rollback` on a host, as `JOURNAL`, and their items, as `JOURNAL/ITEM.restore`.
+#[derive(Clone, Debug, Default)]
+pub struct Saved(pub BTreeSet<String>);
+
+impl Saved {
+    pub fn has_timer(&self) -> bool {
+        self.0.iter().any(|name| name.starts_with("timer."))
+    }
+
+    pub fn has_journal(&self, journal: &str) -> bool {
+        self.0.contains(journal)
+    }
+
+    pub fn journal_with(&self, item: &str) -> Option<&str> {
+        self.0.iter().find_map(|name| name.strip_suffix(".restore")?.strip_suffix(item)?.strip_suffix('/'))
+    }
+
+    pub fn has_item(&self, journal: &str, item: &str) -> bool {
+        self.0.contains(&format!("{journal}/{item}.restore"))
     }
 }

@@ -72,6 +72,11 @@ pub fn unit_defined_by(path: &str) -> Option<&str> {
     path.rsplit_once('/').filter(|(folder, _)| UNIT_FOLDERS.contains(folder)).map(|(_, name)| unit(name))
 }
 
+/// The unit that this file defines, or is a drop-in of.
+pub fn unit_configured_by(path: &str) -> Option<&str> {
+    unit_defined_by(path).or_else(|| unit_defined_by(path.rsplit_once('/')?.0.strip_suffix(".d")?))
+}
+
 /// Whether the file must be in place before packages are installed.
 pub fn configures_packages(path: &str) -> bool {
     [CAS_FILE, PROXY_FILE].contains(&path) || SOURCE_FOLDERS.iter().any(|folder| Path::new(path).starts_with(folder))
@@ -91,6 +96,11 @@ pub fn sysctl_path(key: &str) -> String {
 /// The file that sets the key at boot. The last name wins, and distributions use numbers up to 99.
 pub fn sysctl_file(key: &str) -> String {
     format!("/etc/sysctl.d/zz-orbiter-{}.conf", key.replace('/', "+"))
+}
+
+/// The inverse of [`sysctl_file`].
+pub fn sysctl_set_by(path: &str) -> Option<String> {
+    Some(path.strip_prefix("/etc/sysctl.d/zz-orbiter-")?.strip_suffix(".conf")?.replace('+', "/"))
 }
 
 /// The kernel prints tabs between the numbers of a list.

@@ -1,49 +1,37 @@
-//! The commands of a trial: load, then confirm over a new connection. The host needs neither us nor SSH to revert.
+//! Loads rules under the host's revert timer, and removes them.
 
 use std::time::Duration;
 
-use anyhow::bail;
 use orbiter_engine::plan::StepContext;
+use orbiter_engine::rollback::{self, Order, RevertTimer};
 use orbiter_engine::secret::Content;
 use orbiter_engine::shell::{Command, Input, Shell};
 
 use super::PLACES;
 
-const REVERT: &str = include_str!("revert.sh");
+const FILES: &str = r#""$rules" "$listed" "$unit" "$link""#;
 
-pub(super) struct Trial {
-    pub table: String,
-    pub digest: String,
-    /// Which try of this table it is.
-    pub count: u32,
-    pub length: Duration,
-}
-
-fn script(text: &str) -> Command {
-    Command::new([PLACES, text].concat())
-}
-
-impl Trial {
-    pub async fn run(self, shell: &dyn Shell, context: &StepContext) -> anyhow::Result<()> {
-        let token = format!("{:016x}", rand::random::<u64>());
-        let load = script(include_str!("try.sh"))
-            .var("token", &token)
-            .var("digest", &self.digest)
-            .var("count", self.count)
-            .var("seconds", self.length.as_secs())
-            .var("revert", [PLACES, REVERT].concat());
-        shell.run(load.input(Input::Bytes(Content::plain(&self.table)))).await?;
-
-        context.progress("waiting for a new SSH connection to confirm the rules");
-        let confirm = script(include_str!("confirm.sh")).var("token", &token);
-        let confirm = confirm.var("unit_text", include_str!("firewall.service")).timeout(self.length);
-        let Err(cause) = shell.run(confirm.new_connection()).await else { return Ok(()) };
-        // Only to be quicker than the host's timer, so it does not matter if this fails.
-        let _ = shell.run(script(REVERT).var("token", &token).timeout(self.length)).await;
-        bail!("no new SSH connection confirmed the rules, so the host reverts them ({cause:#}); check `sshFrom`")
-    }
+pub(super) async fn load(
+    shell: &dyn Shell,
+    table: &str,
+    revert_after: Duration,
+    context: &StepContext,
+) -> anyhow::Result<()> {
+    let timer = RevertTimer::new(revert_after);
+    let script = [
+        rollback::library("firewall", &[PLACES, include_str!("load.sh")].concat()),
+        "table=$(cat)\ncheck_rules \"$table\"\n".to_owned(),
+        timer.arm(),
+        rollback::use_journal(context.attempt()),
+        rollback::save(Order::Files, "firewall", &format!("save_files {FILES}"), &format!("restore_files {FILES}")),
+        rollback::save(Order::Reload, "firewall", ":", "restore_rules"),
+        "load_rules \"$table\" \"$unit_text\"\n".to_owned(),
+        timer.finish(),
+    ];
+    let command = Command::new(script.concat()).var("unit_text", include_str!("firewall.service").trim_end());
+    timer.run(shell, command.input(Input::Bytes(Content::plain(table))).exclusive(), context).await
 }
 
 pub(super) async fn remove(shell: &dyn Shell) -> anyhow::Result<()> {
-    shell.run(script(include_str!("remove.sh"))).await.map(drop)
+    shell.run(Command::new([PLACES, include_str!("remove.sh")].concat()).exclusive()).await.map(drop)
 }

@@ -1,10 +1,11 @@
-//! The opt-in firewall: one nftables table of our own that filters input, and no change to any other.
+//! The opt-in firewall: one nftables table of our own that filters incoming traffic, and no change to any other.
 //!
-//! New rules are on trial until a new SSH connection confirms them. If none does, the host itself reverts.
+//! New rules last only if a new SSH connection confirms them. If none does, the host itself reverts.
 
 mod ensure;
 mod observe;
 mod plan;
+mod policy;
 mod rules;
 mod spec;
 

@@ -22,23 +22,22 @@ pub fn survey(is_wanted: bool) -> Survey {
 
 pub(super) struct Seen<'a> {
     pub is_installed: bool,
-    /// The confirmed rules are in force, and will be after a reboot.
+    /// The rules are in force, and will be after a reboot.
     pub is_intact: bool,
-    pub confirmed: &'a str,
-    /// The digest of the rules that were last tried in vain, and how often.
-    pub tries: Option<(&'a str, u32)>,
+    pub table: &'a str,
 }
 
 impl<'a> Seen<'a> {
     pub fn of(facts: &'a Facts) -> Option<Self> {
         let text = facts.scripts.get(STATE)?;
-        let (head, confirmed) = text.split_once("\n\n").unwrap_or((text, ""));
+        let (head, table) = text.split_once("\n\n").unwrap_or((text, ""));
         let has = |fact: &str| head.lines().any(|line| line == fact);
-        let tries = head.lines().find_map(|line| {
-            let (digest, count) = line.strip_prefix("tries ")?.split_once(' ')?;
-            Some((digest, count.parse().ok()?))
-        });
-        Some(Self { is_installed: has("installed"), is_intact: has("intact"), confirmed, tries })
+        Some(Self { is_installed: has("installed"), is_intact: has("intact"), table })
+    }
+
+    /// The digest of the policy that the host's rules were made from.
+    pub fn policy(&self) -> Option<&'a str> {
+        self.table.lines().find_map(|line| line.strip_prefix("# policy "))
     }
 }
 

@@ -2,28 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
+use orbiter_engine::disruption::{Change, Disruption};
 use orbiter_engine::model::{Demand, Facts, Host};
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::{Action, Goal, Outlook, Plan, Reason};
-use sha2::{Digest, Sha256};
 
-use super::ensure::{self, Trial};
 use super::observe::{self, Seen};
+use super::policy::{Policy, SUBJECT};
 use super::rules::PoolRules;
-use super::{Firewall, PACKAGE};
+use super::{Firewall, PACKAGE, ensure};
 use crate::balancer::Balancer;
 use crate::site::Site;
-
-/// More than one, since a try may also go unconfirmed because Orbiter was stopped.
-const MOST_TRIES: u32 = 2;
 
 #[derive(strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 enum Waiting {
     NoPackage,
     NoSystemd,
-    Reverted,
 }
 
 impl fmt::Display for Waiting {
@@ -31,11 +28,6 @@ impl fmt::Display for Waiting {
         match self {
             Self::NoPackage => write!(f, "the firewall is set up once {PACKAGE} is installed"),
             Self::NoSystemd => f.write_str("the firewall needs systemd; list this machine under another provider"),
-            Self::Reverted => write!(
-                f,
-                "no new SSH connection confirmed these firewall rules in {MOST_TRIES} tries, so the host reverted \
-                 them; change `firewall`, or remove /etc/orbiter/firewall/tries on the host to try again"
-            ),
         }
     }
 }
@@ -47,7 +39,11 @@ impl Reason for Waiting {
 }
 
 pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balancer>, site: &Site<'_>, plan: &mut Plan) {
+    let trials = &site.input.env.memory.trials;
+    let wanted = wanted.map(|firewall| (Policy::new(firewall, balancer), firewall.revert_after));
+    let last_good: Option<Policy> = trials.last_good(node, SUBJECT);
     let mut by_pool = BTreeMap::new();
+    let (mut is_had, mut is_lacked) = (false, false);
     for (host, facts) in site.hosts.iter().filter_map(|host| Some((*host, host.facts()?))) {
         let Some(seen) = Seen::of(facts) else { continue };
         let (pool, demand) = (&host.machine.pool.pool, site.demand(&host.machine.pool.pool));
@@ -55,45 +51,61 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
         if host.machine.flags.detach || (is_leaving && host.machine.disposable) {
             continue;
         }
-        match wanted.filter(|_| !is_leaving) {
-            // Without the cluster's needs, new rules would shut the cluster out.
-            Some(_) if *demand == Demand::Frozen || site.input.goal == Goal::Absent => {}
-            Some(firewall) => {
-                let rules = by_pool.entry(pool).or_insert_with(|| PoolRules::new(firewall, balancer, site, pool));
-                let table = rules.table(firewall, observe::ssh_ports(facts).into_iter().chain(host.machine.ssh.port));
-                match next_trial(firewall, facts, &seen, table) {
-                    Ok(None) => {}
-                    Ok(Some(trial)) => add_trial(plan, node, host, &seen, trial),
-                    Err(reason) => plan.wait(node, host.name(), &reason),
-                }
-            }
-            None if seen.is_installed => {
-                let shell = host.shell.clone();
-                let action = Action::safe("remove the firewall");
+        let Some((policy, revert_after)) = wanted.as_ref().filter(|_| !is_leaving) else {
+            if seen.is_installed {
+                let (shell, action) = (host.shell.clone(), Action::safe("remove the firewall"));
                 plan.step(node, host.name(), [action], async move |_| ensure::remove(&*shell).await);
             }
-            None => {}
+            continue;
+        };
+        if site.input.goal == Goal::Absent {
+            continue;
+        }
+        let change = (seen.policy() != Some(&policy.digest())).then(|| policy.change(seen.policy()));
+        (is_had, is_lacked) = (is_had || change.is_none(), is_lacked || change.is_some());
+        change.iter().for_each(|change| plan.lacks(node, host.name(), change.clone()));
+        let has_failed = change.as_ref().is_some_and(|change| trials.has_failed(change));
+        let policy = if has_failed { last_good.as_ref() } else { Some(policy) };
+        // Without the cluster's needs, new rules would shut the cluster out.
+        let Some(policy) = policy.filter(|_| *demand != Demand::Frozen) else { continue };
+        let rules = by_pool.entry((pool, has_failed)).or_insert_with(|| PoolRules::new(policy, site, pool));
+        let table = rules.table(policy, observe::ssh_ports(facts).into_iter().chain(host.machine.ssh.port));
+        if seen.is_intact && seen.table.trim_end() == table.trim_end() {
+            continue;
+        }
+        match obstacle(facts) {
+            Some(reason) => plan.wait(node, host.name(), &reason),
+            None => load(plan, node, host, &seen, table, change.filter(|_| !has_failed), *revert_after),
         }
     }
+    match wanted {
+        Some((policy, _)) if is_had && !is_lacked => plan.last_good(node, SUBJECT, policy.to_json()),
+        None if last_good.is_some() => plan.last_good(node, SUBJECT, serde_json::Value::Null),
+        _ => {}
+    }
 }
 
-fn next_trial(firewall: &Firewall, facts: &Facts, seen: &Seen<'_>, table: String) -> Result<Option<Trial>, Waiting> {
-    if seen.is_intact && seen.confirmed.trim_end() == table.trim_end() {
-        return Ok(None);
-    }
-    let digest = hex::encode(Sha256::digest(&table));
-    let tries = seen.tries.filter(|(tried, _)| *tried == digest).map_or(0, |(_, count)| count);
+fn obstacle(facts: &Facts) -> Option<Waiting> {
     match (facts.systemd, facts.packages.get(PACKAGE)) {
-        (false, _) => Err(Waiting::NoSystemd),
-        (_, None | Some(None)) => Err(Waiting::NoPackage),
-        _ if tries >= MOST_TRIES => Err(Waiting::Reverted),
-        _ => Ok(Some(Trial { table, digest, count: tries + 1, length: firewall.revert_after })),
+        (false, _) => Some(Waiting::NoSystemd),
+        (_, None | Some(None)) => Some(Waiting::NoPackage),
+        _ => None,
     }
 }
 
-/// Safe, so that it does not wait at the gate for a control plane that cannot join until a port is open.
-fn add_trial(plan: &mut Plan, node: &NodePath, host: &Host, seen: &Seen<'_>, trial: Trial) {
-    let action = Action::safe("load the firewall's rules").with_diff(seen.confirmed, &trial.table);
+/// Rules that the host had and has lost are a repair.
+fn load(
+    plan: &mut Plan,
+    node: &NodePath,
+    host: &Host,
+    seen: &Seen<'_>,
+    table: String,
+    change: Option<Change>,
+    revert_after: Duration,
+) {
+    let disrupts = if seen.table.trim_end() == table.trim_end() { Disruption::Repair } else { Disruption::InPlace };
+    let action = Action::safe("load the firewall's rules").with_diff(seen.table, &table).disrupting(disrupts);
     let shell = host.shell.clone();
-    plan.step(node, host.name(), [action], async move |context| trial.run(&*shell, &context).await);
+    let work = async move |context| ensure::load(&*shell, &table, revert_after, &context).await;
+    plan.step(node, host.name(), [action.carrying(change)], work);
 }

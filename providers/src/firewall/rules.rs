@@ -7,21 +7,29 @@ use ipnet::IpNet;
 use orbiter_engine::model::{Demand, Opening};
 use orbiter_engine::names::Name;
 
-use super::Firewall;
-use crate::balancer::{Addresses, Balancer};
+use super::policy::Policy;
+use crate::balancer::Addresses;
 use crate::site::Site;
 
-/// The rules that the machines of a pool have in common.
-pub(super) struct PoolRules(Vec<String>);
+/// The rules that the machines of a pool have in common. Their order means nothing, and sorting keeps the text stable.
+#[derive(Default)]
+pub(super) struct PoolRules {
+    /// What the tree, the cluster's own machines and the load balancer are let in for.
+    listed: BTreeSet<String>,
+    /// The ports that a cluster opens to anyone, unless they are limited.
+    of_cluster: BTreeSet<String>,
+    /// The ports for which the tree lists sources.
+    limited: BTreeSet<String>,
+}
 
 impl PoolRules {
-    pub fn new(firewall: &Firewall, balancer: Option<&Balancer>, site: &Site<'_>, pool: &Name) -> Self {
-        let mut rules = Vec::new();
-        for rule in firewall.rules.iter().filter(|rule| rule.pools.as_ref().is_none_or(|pools| pools.contains(pool))) {
-            rules.extend(accept(
-                rule.from.as_deref(),
-                &ports(rule.ports.protocol.name(), rule.ports.first, rule.ports.last),
-            ));
+    pub fn new(policy: &Policy, site: &Site<'_>, pool: &Name) -> Self {
+        let mut all = Self::default();
+        for rule in policy.rules.iter().filter(|rule| rule.pools.as_ref().is_none_or(|pools| pools.contains(pool))) {
+            all.admit(rule.from.as_deref(), ports(rule.ports.protocol.name(), rule.ports.first, rule.ports.last));
+        }
+        for protocol in ["tcp", "udp"] {
+            all.listed.extend(accept(Some(&policy.trusted), &ports(protocol, 1, u16::MAX)));
         }
         if let Demand::Cluster(need) = site.demand(pool) {
             let mut trusted = Vec::new();
@@ -29,34 +37,50 @@ impl PoolRules {
                 match *opening {
                     Opening::From(network) => trusted.push(network),
                     Opening::Ports { first, last } => {
-                        rules.extend(["tcp", "udp"].iter().flat_map(|it| accept(None, &ports(it, first, last))));
+                        all.of_cluster
+                            .extend(["tcp", "udp"].iter().flat_map(|it| accept(None, &ports(it, first, last))));
                     }
                 }
             }
-            rules.extend(accept(Some(&trusted), ""));
+            all.listed.extend(accept(Some(&trusted), ""));
         }
         let addresses = Addresses::of(site);
-        for frontend in balancer.iter().filter(|it| !it.destroy).flat_map(|balancer| balancer.frontends.values()) {
-            let hosts = site.pool(&frontend.hosted_on).filter_map(|host| addresses.get(host));
-            let hosts: Vec<_> = hosts.chain([IpAddr::V4(frontend.address.value)]).map(IpNet::from).collect();
-            if frontend.hosted_on == *pool {
-                rules.extend(accept(None, &format!("ip daddr {} tcp dport {} ", frontend.address, frontend.port)));
+        for endpoint in &policy.endpoints {
+            let hosts = site.pool(&endpoint.hosted_on).filter_map(|host| addresses.get(host));
+            let hosts: Vec<_> = hosts.chain([IpAddr::V4(endpoint.address)]).map(IpNet::from).collect();
+            if endpoint.hosted_on == *pool {
+                all.listed.extend(accept(None, &format!("ip daddr {} tcp dport {} ", endpoint.address, endpoint.port)));
                 // VRRP, by number: a minimal host has no /etc/protocols.
-                rules.extend(accept(Some(&hosts), "meta l4proto 112 "));
+                all.listed.extend(accept(Some(&hosts), "meta l4proto 112 "));
             }
-            if frontend.backend_pools.contains(pool) {
-                rules.extend(accept(Some(&hosts), &ports("tcp", frontend.backend_port, frontend.backend_port)));
+            if endpoint.backend_pools.contains(pool) {
+                let backend = ports("tcp", endpoint.backend_port, endpoint.backend_port);
+                all.listed.extend(accept(Some(&hosts), &backend));
+                // A cluster opens its API and its NodePorts to anyone, which would be a way around `allow`.
+                if endpoint.allow.is_some() {
+                    all.limited.insert(backend);
+                }
             }
         }
-        Self(rules)
+        all
     }
 
-    pub fn table(&self, firewall: &Firewall, ssh_ports: impl IntoIterator<Item = u16>) -> String {
-        let ssh =
-            ssh_ports.into_iter().flat_map(|port| accept(firewall.ssh_from.as_deref(), &ports("tcp", port, port)));
-        // Every rule accepts, so their order means nothing, and sorting keeps the text stable.
-        let rules: BTreeSet<_> = ssh.chain(self.0.iter().cloned()).collect();
-        include_str!("table.nft").replace("RULES\n", &rules.into_iter().collect::<String>())
+    fn admit(&mut self, sources: Option<&[IpNet]>, ports: String) {
+        self.listed.extend(accept(sources, &ports));
+        self.limited.extend(sources.map(|_| ports));
+    }
+
+    pub fn table(&self, policy: &Policy, ssh_ports: impl IntoIterator<Item = u16>) -> String {
+        let ssh = ssh_ports.into_iter().flat_map(|port| accept(policy.ssh_from.as_deref(), &ports("tcp", port, port)));
+        let listed: BTreeSet<_> = ssh.chain(self.listed.iter().cloned()).collect();
+        let limited = self.limited.iter().map(|ports| format!("    {ports}fib daddr type local jump only_listed\n"));
+        let limited: String = limited.collect();
+        let limits = if limited.is_empty() { "" } else { include_str!("limits.nft") };
+        include_str!("table.nft")
+            .replace("POLICY", &policy.digest())
+            .replace("CLUSTER\n", &self.of_cluster.iter().map(String::as_str).collect::<String>())
+            .replace("RULES\n", &listed.into_iter().collect::<String>())
+            .replace("LIMITS\n", &limits.replace("PORTS\n", &limited))
     }
 }
 

@@ -6,11 +6,12 @@ use std::time::Duration;
 use ipnet::IpNet;
 use orbiter_engine::model::Offer;
 use orbiter_engine::names::Name;
+use orbiter_engine::rollback::RevertTimer;
 use orbiter_engine::span::Span;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany, ScalarOr};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::spec::{Network, Port, known_pools, sources};
 
@@ -61,6 +62,12 @@ impl Protocol {
     }
 }
 
+impl Serialize for Ports {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}-{}/{}", self.first, self.last, self.protocol.name()))
+    }
+}
+
 impl TryFrom<String> for Ports {
     type Error = String;
 
@@ -83,9 +90,12 @@ impl TryFrom<String> for Ports {
 pub struct Firewall {
     pub rules: Vec<Rule>,
     pub ssh_from: Option<Vec<IpNet>>,
+    /// The networks that may reach every TCP and UDP port.
+    pub(super) trusted: Vec<IpNet>,
     pub(super) revert_after: Duration,
 }
 
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Rule {
     pub ports: Ports,
     pub from: Option<Vec<IpNet>>,
@@ -95,12 +105,7 @@ pub struct Rule {
 impl Firewall {
     /// Also lets in every TCP and UDP port from `network`.
     pub fn trusting(mut self, network: IpNet) -> Self {
-        let rule = |protocol| Rule {
-            ports: Ports { protocol, first: 1, last: u16::MAX },
-            from: Some(vec![network]),
-            pools: None,
-        };
-        self.rules.extend([Protocol::Tcp, Protocol::Udp].map(rule));
+        self.trusted.push(network);
         self
     }
 }
@@ -123,7 +128,8 @@ impl FirewallSpec {
         Firewall {
             rules: self.ports.into_iter().map(rule).collect(),
             ssh_from: sources(adapt, self.ssh_from),
-            revert_after: self.revert_after.map_or(Duration::from_secs(30), |span| span.0),
+            trusted: Vec::new(),
+            revert_after: self.revert_after.map_or(RevertTimer::DEFAULT_LENGTH, |span| span.0),
         }
     }
 }

@@ -66,6 +66,8 @@ struct FileSpec {
     owner: Option<Account>,
     /// Default: root.
     group: Option<Account>,
+    /// A command that must accept the new content before it is written. `%s` stands for a file that holds it.
+    check: Option<At<String>>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -197,6 +199,13 @@ impl HostReader {
         wish.mode = spec.mode.map_or(wish.mode, |mode| mode.0);
         wish.owner = spec.owner.clone().map_or(wish.owner, |owner| owner.0);
         wish.group = spec.group.clone().map_or(wish.group, |group| group.0);
+        if let Some(check) = &spec.check {
+            wish.check = check_script(check);
+            if wish.check.is_none() {
+                let suggestion = "put %s where the file's path goes, as in `nginx -t -c %s`";
+                adapt.mistake(&check.place, "this check would not look at the new content", suggestion);
+            }
+        }
         Some(wish)
     }
 }
@@ -210,6 +219,31 @@ impl ServiceSpec {
         (wish.restart_on, wish.reload_on) = (paths(self.restart_on), paths(self.reload_on));
         wish
     }
+}
+
+/// Puts `$1` for each `%s`, so that the path is one word inside and outside of quotes. `None` if there is no `%s`.
+fn check_script(command: &str) -> Option<String> {
+    let (mut script, mut quote, mut chars) = (String::new(), None, command.chars().peekable());
+    let mut has_path = false;
+    while let Some(c) = chars.next() {
+        if c == '%' && chars.next_if_eq(&'s').is_some() {
+            has_path = true;
+            script += match quote {
+                None => r#""$1""#,
+                Some('"') => "${1}",
+                Some(_) => r#"'"$1"'"#,
+            };
+            continue;
+        }
+        script.push(c);
+        match (quote, c) {
+            (None | Some('"'), '\\') => script.extend(chars.next()),
+            (None, '"' | '\'') => quote = Some(c),
+            (Some(open), _) if open == c => quote = None,
+            _ => {}
+        }
+    }
+    has_path.then_some(script)
 }
 
 /// Sets or drops one entry. A `null` that drops nothing is a misspelling, or a value that was forgotten.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -52,6 +53,8 @@ pub struct Facts {
     pub systemd: bool,
     /// A long command of ours holds the machine's lock.
     pub locked: bool,
+    /// Who holds that lock and for how long, if the lock says so.
+    pub lock_holder: Option<(String, Duration)>,
     /// `/etc/orbiter/paused` exists.
     pub paused: bool,
     /// The address that our connection arrived at.

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use crate::disruption::Change;
 use crate::secret::Content;
 
@@ -18,7 +20,7 @@ pub struct Wishes {
     pub users: BTreeMap<String, UserWish>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct UserWish {
     /// All that may log in: each key as `TYPE BASE64`, with its comment. `None` leaves authorized_keys alone.
     pub keys: Option<BTreeMap<String, String>>,

@@ -42,7 +42,7 @@ expect_mark() {
 }
 
 remove_mark() {
-  rm -rf "$notes"
+  rm -rf "$notes" "$rollback_folder"
   rm -f "$mark" "$mark.new"
   rmdir "${mark%/*}" 2>/dev/null || :
 }
@@ -52,13 +52,17 @@ take_mark() {
   for record in "$notes"/*; do
     case ${record##*/} in stage | secret.*) ;; *) rm -rf -- "$record" ;; esac
   done
+  rm -rf "$rollback_folder"
   put_line "$stage/mark" "$1"
   sync "$stage/mark"
   mv -f "$stage/mark" "$mark"
 }
 
+# Only root may read it, since it holds digests of secrets.
 set_inventory() {
+  umask 077
   put_line "$stage/inventory" "$1"
+  umask 022
   sync "$stage/inventory"
   mv -f "$stage/inventory" "$inventory"
 }
@@ -80,19 +84,32 @@ stage_base64() {
   printf %s "$2" | base64 -d >"$stage/.orbiter-$1"
 }
 
+# copy_text KEY TEXT, copy_base64 KEY TEXT: keeps a content that is in force, to repair drift while a newer one is failed.
+copy_text() {
+  umask 077
+  put "$notes/copy.$1" "$2"
+  umask 022
+}
+
+copy_base64() {
+  (umask 077 && printf %s "$2" | base64 -d >"$notes/copy.$1")
+}
+
+# stage_copy KEY PATH SHA256
+stage_copy() {
+  cat "$notes/copy.$1" >"$stage/.orbiter-$1"
+  [ "$(sha256sum <"$stage/.orbiter-$1")" = "$3  -" ] ||
+    fail "the host's copy of the last good $2 is damaged; revert or correct the failed change"
+}
+
 # set_attributes OWNER:GROUP MODE STAGED...: chown comes first, as it clears the setuid and setgid bits.
 set_attributes() (
   owner=$1 mode=$2
   shift 2
   cd "$stage" || exit
-  chown -- "$owner" "$@" || fail "the host has no user or group $owner; install the package that makes it, or correct it"
+  chown -- "$owner" "$@" || reject "the host has no user or group $owner; install the package that makes it, or correct it"
   chmod "$mode" "$@"
 )
-
-# check_staged KEY PATH COMMAND
-check_staged() {
-  sh -c "$3" sh "$stage/.orbiter-$1" >&2 || fail "the new $2 fails its check, so no file was changed; correct it"
-}
 
 # save_original KEY PATH: for a file that is about to enter the inventory.
 save_original() {
@@ -161,10 +178,10 @@ undo() {
 
 # set_sysctl KEY PATH VALUE
 set_sysctl() {
-  [ -f "$2" ] || fail "the kernel has no setting $1; correct the key, or load the module that has it"
-  printf '%s\n' "$3" >"$2" || fail "the kernel refuses $1 = $3; correct the value, or drop it for this host"
+  [ -f "$2" ] || reject "the kernel has no setting $1; correct the key, or load the module that has it"
+  printf '%s\n' "$3" >"$2" || reject "the kernel refuses $1 = $3; correct the value, or drop it for this host"
   found=$(tr -s '\t\n ' '   ' <"$2")
-  [ "${found% }" = "$3" ] || fail "the kernel reads $1 back as ${found% }; write the value that way"
+  [ "${found% }" = "$3" ] || reject "the kernel reads $1 back as ${found% }; write the value that way"
 }
 
 # with_egress COMMAND...: runs a package manager with the orb's proxy and CAs. The host's own settings stay as they are.
@@ -216,6 +233,16 @@ prepare_dpkg() {
   patiently dpkg --force-confdef --force-confold --configure -a || :
 }
 
+# A pin is at fault if complete lists lack its version, or if its own scripts fail. Any other cause may pass.
+explain_apt() {
+  cause="apt cannot install $*; check the names, versions and the host's sources"
+  case "$is_updated $* | $said" in
+  *'No space left'*) ;;
+  true*=*"' was not found"* | *=*'|'*'dpkg returned an error code'*) reject "$cause" "$said" ;;
+  esac
+  fail "$said" "| $cause"
+}
+
 # install_packages NAME[=VERSION]...
 install_packages() {
   if ! has_apt; then
@@ -225,9 +252,13 @@ install_packages() {
   prepare_dpkg
   if [ -e "$notes/apt-update" ] || ! apt_install "$@"; then
     # One broken source fails the update without harming the others.
-    patiently apt-get update -q || printf '%s\n' "$said" >&2
+    is_updated=true
+    patiently apt-get update -q -o APT::Update::Error-Mode=any || {
+      printf '%s\n' "$said" >&2
+      is_updated=false
+    }
     drop_notes apt-update
-    apt_install "$@" || fail "$said" "| apt cannot install $*; check the names, versions and the host's sources"
+    apt_install "$@" || explain_apt "$@"
   fi
   for package; do
     # shellcheck disable=SC2016
@@ -244,15 +275,18 @@ reload_units() {
 }
 
 set_enabled() {
-  systemctl "$1" -q -- "$2" || fail "cannot $1 $2; check its name, and that its package is listed"
+  said=$(systemctl "$1" -q -- "$2" 2>&1) || reject "cannot $1 $2; check its name, and that its package is listed" "$said"
 }
 
 # control VERB UNIT
 control() {
   # Earlier failures would count against the unit's start limit.
   systemctl reset-failed -- "$2" 2>/dev/null || :
-  systemctl "$1" -- "$2" || fail "$2 failed to $1; read \`journalctl -u $2\` on the host"
-  drop_notes "restart.$2" "reload.$2"
+  if ! systemctl "$1" -- "$2"; then
+    note "failed.$2"
+    reject "$2 failed to $1; read \`journalctl -u $2\` on the host" "$(journalctl -q -o cat -n 20 -u "$2" 2>&1)"
+  fi
+  drop_notes "restart.$2" "reload.$2" "failed.$2"
 }
 
 # For a service that is no longer ours, and may well be unable to run without our files.

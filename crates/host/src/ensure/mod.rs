@@ -1,19 +1,24 @@
 //! Carries a batch out: one locked command that changes the host, then the waits that prove it well.
 
 mod handover;
+mod save;
 mod script;
+mod undo;
 mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use orbiter_engine::disruption::{ChangeFailed, Disruption};
 use orbiter_engine::names::{MachineId, Owner};
-use orbiter_engine::plan::{Impact, StepContext};
-use orbiter_engine::secret::{Content, Secret};
-use orbiter_engine::shell::{Command, Input, Shell, last_lines};
+use orbiter_engine::plan::StepContext;
+use orbiter_engine::rollback::{self, RevertTimer};
+use orbiter_engine::shell::{Command, Shell};
 
-use crate::plan::{Batch, Change};
+pub use self::save::{restart_item, secret_item};
+use crate::observe::call;
+use crate::plan::{Batch, Operation, service_log};
+use crate::records;
 
 const BATCH_DEADLINE: Duration = Duration::from_mins(30);
 const CHECK_DEADLINE: Duration = Duration::from_mins(1);
@@ -31,27 +36,37 @@ pub struct Job {
 
 impl Job {
     pub async fn apply(self, batch: Batch, context: StepContext) -> anyhow::Result<()> {
-        let has = |wanted: fn(&Change) -> bool| batch.changes.iter().any(wanted);
-        if has(|change| matches!(change, Change::Install { .. })) {
+        let has = |wanted: fn(&Operation) -> bool| batch.operations.iter().any(wanted);
+        if has(|operation| matches!(operation, Operation::Install { .. })) {
             context.progress("installing packages");
         }
-        // The batch holds the files' contents, so it travels as input. None of it runs until all has arrived.
-        let script = Secret::derived(script::render(&batch, &self.owner, self.machine.as_ref())?);
-        let command = Command::new(r#"batch=$(cat); eval "$batch""#).input(Input::Bytes(Content::Secret(script)));
-        self.run(command.exclusive().timeout(BATCH_DEADLINE)).await?;
+        let timer = batch.needs_timer.then(|| RevertTimer::new(RevertTimer::DEFAULT_LENGTH));
+        let command = script::command(script::render(&batch, &self, context.attempt(), timer.as_ref())?);
+        let command = command.timeout(BATCH_DEADLINE);
+        match &timer {
+            Some(timer) => timer.run(&*self.shell, command, &context).await?,
+            None => self.run(command).await?,
+        }
 
-        let disrupts = has(|change| change.impact() != Impact::Safe);
-        let started = batch.changes.iter().filter_map(|change| match change {
-            Change::Service { unit, verb, .. } if verb.leaves_running() => Some(unit.as_str()),
+        let disrupts = has(|operation| operation.disrupts() == Disruption::Restart);
+        let started = batch.operations.iter().filter_map(|operation| match operation {
+            Operation::Service { unit, verb, .. } if verb.leaves_running() => Some(unit.as_str()),
             _ => None,
         });
         let units = started.collect::<Vec<_>>().join(" ");
         if !units.is_empty() {
             context.progress(format!("watching that {units} stays up"));
             let seconds = if disrupts { SETTLE_SECONDS } else { SAFE_SETTLE_SECONDS };
-            self.run(Command::new(include_str!("settle.sh")).var("units", units).var("seconds", seconds)).await?;
+            let command = Command::new(include_str!("settle.sh")).var("notes", records::NOTES);
+            let dead = self.shell.run(command.var("units", units).var("seconds", seconds)).await?;
+            if let Some(unit) = String::from_utf8_lossy(&dead).lines().next() {
+                let cause = format!("{unit} does not stay running; read `journalctl -u {unit}` on the host");
+                return Err(ChangeFailed { cause, log: Some(service_log(unit)) }.into());
+            }
         }
-        if let Some(check) = self.check.as_ref().filter(|_| disrupts && !has(|it| matches!(it, Change::Unmark))) {
+        // During an attempt the engine watches the check, and knows whether it passed before.
+        let awaits_check = disrupts && context.attempt().is_none() && !has(|it| matches!(it, Operation::Unmark));
+        if let Some(check) = self.check.as_ref().filter(|_| awaits_check) {
             context.progress("waiting for the pool's check to pass");
             let command = Command::new(include_str!("check.sh")).var("check", check);
             let command = command.var("seconds", CHECK_DEADLINE.as_secs()).timeout(2 * CHECK_DEADLINE);
@@ -60,10 +75,11 @@ impl Job {
         Ok(())
     }
 
+    fn expect_mark(&self) -> String {
+        call("expect_mark", [self.machine.as_ref().map_or(self.owner.id.as_str(), MachineId::as_str)])
+    }
+
     async fn run(&self, command: Command) -> anyhow::Result<()> {
-        let output = self.shell.exec(command).await?;
-        let said = last_lines(&output.stderr);
-        ensure!(output.status == 0, if said.is_empty() { format!("exit status {}", output.status) } else { said });
-        Ok(())
+        rollback::outcome(&self.shell.exec(command).await?)
     }
 }

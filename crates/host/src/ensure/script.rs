@@ -7,35 +7,83 @@ use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use orbiter_engine::egress::{CAS_FILE, PROXY_FILE};
 use orbiter_engine::model::FileWish;
-use orbiter_engine::names::{MachineId, Owner};
+use orbiter_engine::names::MachineId;
+use orbiter_engine::rollback::{self, Order, RevertTimer};
+use orbiter_engine::secret::{Content, Secret};
+use orbiter_engine::shell::{Command, Input};
 
+use super::undo::EarlierRecords;
+use super::{Job, save};
+use crate::applied::Resource;
 use crate::observe::call;
-use crate::plan::{Batch, Change, Edit, UserEdit, Verb};
+use crate::plan::{Batch, Edit, Operation, UserEdit, Verb};
 use crate::records::{self, Inventory, MarkRecord, key};
-use crate::resource;
+use crate::{checks, login, resource};
 
-/// The functions of `apply.sh` and its companions, ready to be called.
-pub fn library() -> String {
+fn own_functions() -> String {
     let places = format!("mark={} notes={} inventory={}\n", records::MARK, records::NOTES, records::INVENTORY);
     let places = places + &format!("proxy_file={PROXY_FILE} cas_file={CAS_FILE}\n");
-    let parts =
-        [include_str!("../common.sh"), include_str!("apply.sh"), include_str!("dnf.sh"), include_str!("users.sh")];
+    let parts = [
+        include_str!("../common.sh"),
+        include_str!("apply.sh"),
+        include_str!("checks.sh"),
+        include_str!("dnf.sh"),
+        include_str!("users.sh"),
+        include_str!("restore.sh"),
+    ];
     places + &parts.concat()
 }
 
-pub fn render(batch: &Batch, owner: &Owner, machine: Option<&MachineId>) -> anyhow::Result<String> {
-    let mut script = Script { text: library(), inventory: batch.inventory.clone(), batch };
-    if batch.changes.iter().any(|change| matches!(change, Change::Mark)) {
-        let mark = MarkRecord { owner: owner.clone(), machine: MachineId::random(), since: Timestamp::now() };
+/// The functions of `apply.sh` and its companions, ready to be called.
+pub fn library() -> String {
+    rollback::functions() + &own_functions()
+}
+
+/// A script that holds contents of files travels as input. None of it runs until all has arrived.
+pub fn command(script: String) -> Command {
+    let input = Input::Bytes(Content::Secret(Secret::derived(script)));
+    Command::new(r#"batch=$(cat); eval "$batch""#).input(input).exclusive()
+}
+
+pub fn render(batch: &Batch, job: &Job, attempt: Option<&str>, timer: Option<&RevertTimer>) -> anyhow::Result<String> {
+    let saves = attempt.is_some() || timer.is_some();
+    let text = if saves { rollback::library("host", &own_functions()) } else { library() };
+    let earlier_records = attempt.map(|_| earlier_records(batch)).transpose()?;
+    let mut script = Script { text, inventory: batch.inventory.clone(), batch, saves, earlier_records };
+    if batch.operations.iter().any(|operation| matches!(operation, Operation::Mark)) {
+        let mark = MarkRecord { owner: job.owner.clone(), machine: MachineId::random(), since: Timestamp::now() };
         script.call("set_mark", [serde_json::to_string(&mark)?]);
     }
-    script.call("expect_mark", [machine.map_or(owner.id.as_str(), MachineId::as_str)]);
+    script.text += &job.expect_mark();
+    if let Some(timer) = timer {
+        // No other step runs while the timer is armed, so its journal can hold the inventory whole.
+        script.text += &(timer.arm() + &rollback::save_files(&[records::INVENTORY]));
+    }
+    script.text += &rollback::use_journal(attempt);
     script.files(resource::configures_packages)?;
     script.packages();
     script.users()?;
-    script.files(|path| !resource::configures_packages(path))?;
+    // A file that is checked may include a new one, which nothing reads before a service is told to.
+    let is_checked =
+        |operation: &Operation| matches!(operation, Operation::File { path, edit, .. } if edit.has_check(path));
+    let checked: Vec<_> = batch.operations.iter().filter(|it| is_checked(it)).flat_map(Operation::alters).collect();
+    let goes_first = |path: &str| {
+        !checked.is_empty() && batch.new_files.contains(path) && !checked.contains(&Resource::of_file(path))
+    };
+    script.files(|path| !resource::configures_packages(path) && goes_first(path))?;
+    script.files(|path| !resource::configures_packages(path) && !goes_first(path))?;
     script.system()?;
+    script.text.extend(timer.map(RevertTimer::finish));
     Ok(script.text)
+}
+
+/// The line that adds the batch's [`EarlierRecords`] to the journal.
+fn earlier_records(batch: &Batch) -> anyhow::Result<String> {
+    let resources: BTreeSet<_> = batch.operations.iter().filter_map(|it| it.resources().into_iter().next()).collect();
+    let mut inventory = Inventory::default();
+    resources.iter().for_each(|resource| inventory.copy_entry(resource, &batch.inventory));
+    let line = serde_json::to_string(&EarlierRecords { resources: resources.into_iter().collect(), inventory })?;
+    Ok(rollback::save(Order::Stop, &line, &call("save_records", [&line]), ":"))
 }
 
 struct Script<'a> {
@@ -43,6 +91,10 @@ struct Script<'a> {
     text: String,
     /// As it is on the host at this point of the script.
     inventory: Inventory,
+    /// The script keeps a journal, for an attempt or for the revert timer.
+    saves: bool,
+    /// Goes ahead of the first thing that is saved. A batch that is refused before that leaves nothing to undo.
+    earlier_records: Option<String>,
 }
 
 impl Script<'_> {
@@ -57,33 +109,48 @@ impl Script<'_> {
         }
     }
 
-    fn record<'c>(&mut self, changes: impl IntoIterator<Item = &'c Change>) -> anyhow::Result<()> {
+    fn save(&mut self, lines: impl FnOnce() -> String) {
+        if self.saves {
+            self.text.extend(self.earlier_records.take().into_iter().chain([lines()]));
+        }
+    }
+
+    fn record<'c>(&mut self, operations: impl IntoIterator<Item = &'c Operation>) -> anyhow::Result<()> {
         let before = self.inventory.clone();
-        changes.into_iter().for_each(|change| change.record(&mut self.inventory));
+        operations.into_iter().for_each(|operation| operation.record(&mut self.inventory));
         if self.inventory != before {
+            self.save(String::new);
             self.call("set_inventory", [serde_json::to_string(&self.inventory)?]);
         }
         Ok(())
     }
 
     fn packages(&mut self) {
-        let packages = self.batch.changes.iter().filter_map(|change| match change {
-            Change::Install { package, version: Some(version), .. } => Some(format!("{package}={version}")),
-            Change::Install { package, .. } => Some(package.clone()),
+        for operation in &self.batch.operations {
+            if let Operation::Install { package, version: Some(_), .. } = operation {
+                self.save(|| save::package(package));
+            }
+        }
+        let packages = self.batch.operations.iter().filter_map(|operation| match operation {
+            Operation::Install { package, version: Some(version), .. } => Some(format!("{package}={version}")),
+            Operation::Install { package, .. } => Some(package.clone()),
             _ => None,
         });
         self.call_if_any("install_packages", packages);
     }
 
     fn users(&mut self) -> anyhow::Result<()> {
-        let changes = &self.batch.changes;
-        self.record(changes.iter().filter(|change| matches!(change, Change::User { entry: Some(_), .. })))?;
-        for change in changes {
-            if let Change::User { name, edit, .. } = change {
+        let operations = &self.batch.operations;
+        self.record(operations.iter().filter(|operation| matches!(operation, Operation::User { entry: Some(_), .. })))?;
+        for operation in operations {
+            if let Operation::User { name, edit, .. } = operation {
+                if !operation.alters().is_empty() {
+                    self.save(|| save::user(name, &groups_of(name, operations)));
+                }
                 self.user(name, edit);
             }
         }
-        self.record(changes.iter().filter(|change| matches!(change, Change::User { entry: None, .. })))
+        self.record(operations.iter().filter(|operation| matches!(operation, Operation::User { entry: None, .. })))
     }
 
     fn user(&mut self, name: &str, edit: &UserEdit) {
@@ -113,19 +180,31 @@ impl Script<'_> {
 
     fn files(&mut self, belongs: impl Fn(&str) -> bool) -> anyhow::Result<()> {
         let (mut kept, mut undone, mut written, mut changed) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for change in &self.batch.changes {
-            let Change::File { path, edit, .. } = change else { continue };
+        for operation in &self.batch.operations {
+            let Operation::File { path, edit, .. } = operation else { continue };
             match edit {
                 _ if !belongs(path) => continue,
-                Edit::Write(wish) | Edit::Attributes(wish) => written.push((path.as_str(), wish)),
+                Edit::Write(wish) | Edit::WriteCopy(wish, _) | Edit::Attributes(wish) => {
+                    written.push((path.as_str(), wish, edit));
+                }
                 Edit::Track { .. } | Edit::Undo => {}
             }
-            if matches!(edit, Edit::Undo) { &mut undone } else { &mut kept }.push((path.as_str(), edit, change));
-            changed.extend(matches!(edit, Edit::Write(_) | Edit::Undo).then_some(path.as_str()));
+            if matches!(edit, Edit::Undo) { &mut undone } else { &mut kept }.push((path.as_str(), edit, operation));
+            changed.extend(matches!(edit, Edit::Write(_) | Edit::WriteCopy(..) | Edit::Undo).then_some(path.as_str()));
         }
         // All that can be refused comes before the first change.
         self.stage(&written);
-        self.call_if_any("note", self.consequences(&changed));
+        let consequences = self.consequences(&changed);
+        for (path, ..) in undone.iter().chain(&kept) {
+            self.save(|| save::file(path));
+        }
+        for note in &consequences {
+            self.save(|| if note == "daemon-reload" { save::systemd() } else { save::note(note) });
+        }
+        if !written.is_empty() {
+            self.save(|| save::folders(&folders(written.iter().map(|it| it.0)).into_iter().rev().collect::<Vec<_>>()));
+        }
+        self.call_if_any("note", consequences);
         self.undo(&undone)?;
         for (path, edit, _) in &kept {
             if !self.inventory.files.contains_key(*path) {
@@ -135,17 +214,24 @@ impl Script<'_> {
                 self.call("note", [format!("secret.{}", key(path))]);
             }
         }
-        self.record(kept.iter().map(|(_, _, change)| *change))?;
+        self.record(kept.iter().map(|(_, _, operation)| *operation))?;
         self.replace(&written);
         Ok(())
     }
 
-    fn stage(&mut self, files: &[(&str, &FileWish)]) {
+    fn put(&mut self, place: &str, path: &str, content: &Content) {
+        match str::from_utf8(content.expose()) {
+            Ok(text) if !text.contains('\0') => self.call(&format!("{place}_text"), [&key(path), text]),
+            _ => self.call(&format!("{place}_base64"), [key(path), STANDARD.encode(content.expose())]),
+        }
+    }
+
+    fn stage(&mut self, files: &[Written<'_>]) {
         let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (path, wish) in files {
-            match str::from_utf8(wish.content.expose()) {
-                Ok(text) if !text.contains('\0') => self.call("stage_text", [&key(path), text]),
-                _ => self.call("stage_base64", [key(path), STANDARD.encode(wish.content.expose())]),
+        for (path, wish, edit) in files {
+            match edit {
+                Edit::WriteCopy(_, sha256) => self.call("stage_copy", [&key(path), *path, sha256]),
+                _ => self.put("stage", path, &wish.content),
             }
             let attributes = [format!("{}:{}", wish.owner, wish.group), format!("{:04o}", wish.mode)];
             alike.entry(attributes).or_default().push(staged_name(path));
@@ -153,17 +239,21 @@ impl Script<'_> {
         for (attributes, names) in alike {
             self.call("set_attributes", attributes.into_iter().chain(names));
         }
-        for (path, wish) in files {
-            if let Some(check) = &wish.check {
-                self.call("check_staged", [&key(path), *path, check]);
+        let mut of_sshd = Vec::new();
+        for (path, wish, _) in files.iter().filter(|(path, _, edit)| edit.has_check(path)) {
+            match (&wish.check, checks::built_in(path)) {
+                (Some(check), _) => self.call("check_staged", [&key(path), *path, check]),
+                (None, Some(function)) => self.call(function, [&key(path), *path]),
+                (None, None) => of_sshd.extend([key(path), (*path).to_owned()]),
             }
         }
+        self.call_if_any("check_sshd", of_sshd);
     }
 
     /// The notes of what must follow once these files have changed.
     fn consequences(&self, paths: &[&str]) -> Vec<String> {
-        let due = self.batch.changes.iter().filter_map(|change| match change {
-            Change::Service { unit, verb, files, .. } if paths.iter().any(|path| files.contains(*path)) => {
+        let due = self.batch.operations.iter().filter_map(|operation| match operation {
+            Operation::Service { unit, verb, files, .. } if paths.iter().any(|path| files.contains(*path)) => {
                 Some(format!("{}.{unit}", if *verb == Verb::Reload { "reload" } else { "restart" }))
             }
             _ => None,
@@ -173,11 +263,16 @@ impl Script<'_> {
         due.chain(systemd).chain(apt).collect()
     }
 
-    fn undo(&mut self, files: &[(&str, &Edit, &Change)]) -> anyhow::Result<()> {
+    fn undo(&mut self, files: &[(&str, &Edit, &Operation)]) -> anyhow::Result<()> {
         let paths = || files.iter().map(|(path, ..)| *path);
         for unit in paths().filter_map(resource::unit_defined_by) {
-            if self.batch.changes.iter().any(|it| matches!(it, Change::Retire { unit: retired, .. } if retired == unit))
+            if self
+                .batch
+                .operations
+                .iter()
+                .any(|it| matches!(it, Operation::Retire { unit: retired, .. } if retired == unit))
             {
+                self.save(|| save::service(unit, Some(Verb::Stop)));
                 self.call("retire", [unit]);
             }
         }
@@ -188,60 +283,93 @@ impl Script<'_> {
             self.call("drop_folder", [&key(folder), folder]);
         }
         // An original is dropped only when nothing can take its absence for "there was none".
-        self.record(files.iter().map(|(_, _, change)| *change))?;
+        self.record(files.iter().map(|(_, _, operation)| *operation))?;
         let notes = paths().map(key).flat_map(|key| [format!("original.{key}"), format!("secret.{key}")]);
         self.call_if_any("drop_notes", notes);
         Ok(())
     }
 
-    fn replace(&mut self, files: &[(&str, &FileWish)]) {
+    fn replace(&mut self, files: &[Written<'_>]) {
         let secret_notes = |secret: bool| {
-            let alike = files.iter().filter(move |(_, wish)| wish.content.is_secret() == secret);
-            alike.map(|(path, _)| format!("secret.{}", key(path)))
+            let alike = files.iter().filter(move |(_, wish, _)| wish.content.is_secret() == secret);
+            alike.map(|(path, ..)| format!("secret.{}", key(path)))
         };
         self.call_if_any("note", secret_notes(true));
-        for folder in folders(files.iter().map(|(path, _)| *path)) {
+        for folder in folders(files.iter().map(|(path, ..)| *path)) {
             self.call("make_folder", [&key(folder), folder]);
         }
         let mut by_folder: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (path, _) in files {
+        for (path, ..) in files {
             let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
             by_folder.entry(format!("{folder}/")).or_default().push(staged_name(path));
         }
         for (folder, names) in by_folder {
             self.call("deliver", [folder].into_iter().chain(names));
         }
-        for (path, _) in files {
+        for (path, ..) in files {
             self.call("replace", [&key(path), *path]);
         }
         self.call_if_any("drop_notes", secret_notes(false));
     }
 
     fn system(&mut self) -> anyhow::Result<()> {
-        let changes = &self.batch.changes;
+        let operations = &self.batch.operations;
         // Before anything that can fail, so that systemd is not left behind its files.
         self.text += "if [ -e \"$notes/daemon-reload\" ]; then reload_units; fi\n";
-        for change in changes {
-            match change {
-                Change::Sysctl { key, value } => self.call("set_sysctl", [key, &resource::sysctl_path(key), value]),
-                Change::Enable { unit, enabled } => {
+        for operation in operations {
+            match operation {
+                Operation::Sysctl { key, .. } => self.save(|| save::sysctl(key)),
+                Operation::Enable { unit, .. } => self.save(|| save::service(unit, None)),
+                Operation::Service { unit, verb, .. } => self.save(|| save::service(unit, Some(*verb))),
+                _ => {}
+            }
+            match operation {
+                Operation::Sysctl { key, value } => self.call("set_sysctl", [key, &resource::sysctl_path(key), value]),
+                Operation::Enable { unit, enabled } => {
                     self.call("set_enabled", [if *enabled { "enable" } else { "disable" }, unit]);
                 }
-                Change::Service { unit, verb: Verb::Refresh, .. } => self.call("refresh", [unit]),
+                Operation::Service { unit, verb: Verb::Refresh, .. } => self.call("refresh", [unit]),
                 // A package that was installed just now may have started it, with the files of before.
-                Change::Service { unit, verb: Verb::Start, files, .. } if !files.is_empty() => {
+                Operation::Service { unit, verb: Verb::Start, files, .. } if !files.is_empty() => {
                     self.call("control", ["restart", unit]);
                 }
-                Change::Service { unit, verb, .. } => self.call("control", [verb.word(), unit]),
+                Operation::Service { unit, verb, .. } => self.call("control", [verb.word(), unit]),
                 _ => {}
             }
         }
-        self.record(changes.iter().filter(|change| matches!(change, Change::Watch { .. })))?;
-        if changes.iter().any(|change| matches!(change, Change::Unmark)) {
+        let configures_sshd = |it: &Resource| matches!(it, Resource::File(path) if login::configures_sshd(path));
+        if self.batch.needs_timer && operations.iter().flat_map(Operation::alters).any(|it| configures_sshd(&it)) {
+            self.save(save::sshd);
+            self.text += "reload_sshd\n";
+        }
+        for operation in operations {
+            let Operation::Record { resource: Resource::File(path), copy, .. } = operation else { continue };
+            self.save(|| save::file(path));
+            match copy {
+                Some(content) => self.put("copy", path, content),
+                None => self.call("drop_notes", [format!("copy.{}", key(path))]),
+            }
+        }
+        self.record(operations.iter().filter(|it| matches!(it, Operation::Watch { .. } | Operation::Record { .. })))?;
+        if operations.iter().any(|operation| matches!(operation, Operation::Unmark)) {
             self.text += "remove_mark\n";
         }
         Ok(())
     }
+}
+
+type Written<'a> = (&'a str, &'a FileWish, &'a Edit);
+
+/// The groups that these operations add the user to, or take the user out of.
+fn groups_of<'a>(user: &str, operations: &'a [Operation]) -> Vec<&'a str> {
+    let groups = operations.iter().flat_map(|operation| match operation {
+        Operation::User { name, edit: UserEdit::Join(group) | UserEdit::Leave(group), .. } if name == user => {
+            vec![group]
+        }
+        Operation::User { name, edit: UserEdit::Close(entry), .. } if name == user => entry.groups.iter().collect(),
+        _ => Vec::new(),
+    });
+    groups.map(String::as_str).collect()
 }
 
 fn staged_name(path: &str) -> String {

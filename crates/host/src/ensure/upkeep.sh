@@ -49,6 +49,8 @@ upgrade_packages() {
 # Debian writes the flag only if a helper package is installed, so a kernel that came during this boot counts too.
 needs_reboot() {
   [ ! -e /run/reboot-required ] || return 0
+  # A process that maps a deleted program or library still runs the code from before the upgrade.
+  if grep -qsE ' r-xp .* /(usr|lib|lib32|lib64|bin|sbin|opt)/.* \(deleted\)$' /proc/[0-9]*/maps; then return 0; fi
   booted=$(sed -n 's/^btime //p' /proc/stat)
   [ -n "$(find /boot -maxdepth 1 -name 'vmlinu[xz]-*' -newerct "@$booted" 2>/dev/null)" ]
 }

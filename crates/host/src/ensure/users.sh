@@ -6,7 +6,7 @@ create_user() {
   if getent passwd "$1" >/dev/null; then return 0; fi
   group=
   if getent group "$1" >/dev/null; then group=$1; fi
-  useradd -m -p '*' ${group:+-g "$group"} ${2:+-s "$2"} -- "$1" || fail "cannot create the user $1; correct its name"
+  useradd -m -p '*' ${group:+-g "$group"} ${2:+-s "$2"} -- "$1" || reject "cannot create the user $1; correct its name"
 }
 
 reopen_user() {
@@ -21,13 +21,13 @@ admits_us() {
 # set_shell NAME SHELL ours|other
 set_shell() {
   if [ "$3" = ours ] && ! admits_us "$1" "$2"; then
-    fail "$2 is no full login shell here, and Orbiter logs in as $1; choose an unrestricted one in /etc/shells"
+    reject "$2 is no full login shell here, and Orbiter logs in as $1; choose an unrestricted one in /etc/shells"
   fi
   usermod -s "$2" -- "$1"
 }
 
 join_group() {
-  getent group "$2" >/dev/null || fail "the host has no group $2; install the package that makes it, or correct it"
+  getent group "$2" >/dev/null || reject "the host has no group $2; install the package that makes it, or correct it"
   usermod -a -G "$2" -- "$1"
 }
 
@@ -43,7 +43,7 @@ grant_sudo() {
   command -v visudo >/dev/null || fail "the host has no sudo; add it to \`packages\`"
   put_line "$stage/.orbiter-sudo" "$2"
   set_attributes root:root 0440 .orbiter-sudo
-  visudo -c -q -f "$stage/.orbiter-sudo" || fail "sudo refuses the rule $2; correct the user's name"
+  visudo -c -q -f "$stage/.orbiter-sudo" || reject "sudo refuses the rule $2; correct the user's name"
   deliver "${1%/*}/" .orbiter-sudo
   replace sudo "$1"
 }
@@ -58,9 +58,14 @@ home_of() {
 
 # set_keys NAME TEXT
 set_keys() {
+  printf %s "$2" | write_keys "$1"
+}
+
+# write_keys NAME: takes the text from standard input.
+write_keys() {
   folder=$(home_of "$1")/.ssh
   # shellcheck disable=SC2016
-  printf %s "$2" | as_user "$1" timeout 30 sh -ec '
+  as_user "$1" timeout 30 sh -ec '
     umask 077
     mkdir -p -- "$1"
     cd -- "$1"

@@ -138,6 +138,7 @@ fn unit(block: &str) -> Option<Unit> {
         enabled,
         running: ["active", "reloading", "refreshing"].contains(&active),
         idle: ["inactive", "failed"].contains(&active),
+        restarts: property("NRestarts").and_then(|count| count.parse().ok()).unwrap_or(0),
     })
 }
 

@@ -7,17 +7,18 @@ mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use orbiter_engine::model::{Facts, FileFacts, Machine, Mark, ServiceFacts, Survey, Wishes};
 use orbiter_engine::shell::{last_lines, quote};
-use orbiter_engine::stored;
+use orbiter_engine::{rollback, stored};
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use self::answer::Answer;
 pub use self::users::Account;
-use crate::records::{self, Inventory, MarkRecord, Notes};
+use crate::records::{self, Inventory, MarkRecord, Notes, Saved};
 use crate::resource;
 use crate::ssh::{Login, Remote, compact};
 
@@ -32,6 +33,7 @@ pub struct Seen {
     pub facts: Arc<Facts>,
     pub inventory: Arc<Inventory>,
     pub notes: Notes,
+    pub saved: Saved,
     pub files: Arc<Files>,
     pub units: BTreeMap<String, Unit>,
     /// `None` for a wished user who has no account.
@@ -76,6 +78,8 @@ pub struct Unit {
     pub running: bool,
     /// Neither running nor on its way to it.
     pub idle: bool,
+    /// How often systemd has restarted it by itself.
+    pub restarts: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -219,6 +223,7 @@ fn script(marker: &str, calls: &str) -> String {
     static LIBRARY: LazyLock<String> =
         LazyLock::new(|| compact(concat!(include_str!("../common.sh"), include_str!("probe.sh"))));
     let places = format!("marker={marker} notes={} cluster_folder={}\n", records::NOTES, records::CLUSTER_FOLDER);
+    let places = places + &format!("rollback_folder={}\n", rollback::FOLDER);
     [places.as_str(), LIBRARY.as_str(), calls].concat()
 }
 
@@ -251,11 +256,12 @@ fn understand(answer: &Answer, question: &Question<'_>) -> anyhow::Result<Seen> 
     let notes = Notes(answer.text("notes")?.lines().map(str::to_owned).collect());
     let service = |name: &str| {
         let unit = units.get(resource::unit(name)).filter(|unit| unit.exists)?;
-        let is_stale = notes.restarts_due().chain(notes.reloads_due()).any(|due| due == resource::unit(name));
+        let is_stale = notes.is_stale(resource::unit(name));
         Some(ServiceFacts { enabled: unit.enabled.unwrap_or(true), running: unit.running, is_stale })
     };
     let sysctl = |key: &str| texts.get(&resource::sysctl_path(key)).map(|value| resource::sysctl_value(value));
     let script = |(index, name): (usize, &String)| Ok((name.clone(), answer.text(&format!("script-{index}"))?.into()));
+    let lock = flags.iter().find_map(|flag| flag.strip_prefix("locked "));
     let facts = Facts {
         marked_at: mark.as_ref().map(|mark| mark.since).unwrap_or_default(),
         upkeep: upkeep.unwrap_or_default(),
@@ -264,7 +270,11 @@ fn understand(answer: &Answer, question: &Question<'_>) -> anyhow::Result<Seen> 
         os: OS_RELEASE.iter().find_map(|path| texts.get(*path)).map(|text| answer::os(text)).unwrap_or_default(),
         architecture: answer.text("architecture")?.trim().to_owned(),
         systemd: flags.contains("systemd"),
-        locked: flags.contains("locked"),
+        locked: lock.is_some(),
+        lock_holder: lock.and_then(|lock| {
+            let (age, holder) = lock.split_once(' ')?;
+            Some((holder.to_owned(), Duration::from_secs(age.parse().ok()?)))
+        }),
         paused: flags.contains("paused"),
         ssh_address: answer.text("connection")?.split(' ').nth(2).and_then(|address| address.parse().ok()),
         addresses: if question.addresses { answer::addresses(&answer.text("addresses")?) } else { Vec::new() },
@@ -280,6 +290,7 @@ fn understand(answer: &Answer, question: &Question<'_>) -> anyhow::Result<Seen> 
         facts: Arc::new(facts),
         inventory: Arc::new(inventory.unwrap_or_default()),
         notes,
+        saved: Saved(flags.iter().filter_map(|flag| flag.strip_prefix("saved ")).map(str::to_owned).collect()),
         files: Arc::new(files),
         units,
         accounts: question.users.iter().map(account).collect::<anyhow::Result<_>>()?,

@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154,SC3013
 # The parts of a probe. They change nothing, and all but read_user start a fixed number of processes.
-# Orbiter sets $marker, $notes and $cluster_folder, and appends the calls.
+# Orbiter sets $marker, $notes, $rollback_folder and $cluster_folder, and appends the calls.
 
 section() {
   printf '\n%s %s\n' "$marker" "$1"
@@ -10,12 +10,15 @@ read_basics() {
   section flags
   if [ -d /run/systemd/system ]; then echo systemd; fi
   if [ -e /etc/orbiter/paused ]; then echo paused; fi
-  if orbiter_is_locked; then echo locked; fi
+  if orbiter_is_locked; then printf 'locked ' && orbiter_describe_lock; fi
   if has_apt; then echo apt; elif has_dnf; then echo dnf; fi
   # The node of a detached cluster is still a member, but has no claim.
   if [ -d "$cluster_folder" ] && { [ -e "$cluster_folder/claim" ] || [ ! -e "$cluster_folder/member" ]; }; then
     echo clustered
   fi
+  for saved in "$rollback_folder"/*.* "$rollback_folder"/*.*/*.restore; do
+    if [ -e "$saved" ]; then echo "saved ${saved#"$rollback_folder"/}"; fi
+  done
   section connection
   echo "$SSH_CONNECTION"
   section architecture
@@ -148,7 +151,7 @@ END
 
 read_services() {
   section services
-  if [ -d /run/systemd/system ]; then systemctl show -p LoadState -p ActiveState -p UnitFileState -- "$@"; fi
+  if [ -d /run/systemd/system ]; then systemctl show -p LoadState -p ActiveState -p UnitFileState -p NRestarts -- "$@"; fi
 }
 
 # run_script SECTION SCRIPT

@@ -1,48 +1,53 @@
-//! Decides what a host needs, as at most two batches: the safe changes, then those that must pass the gate.
-//!
-//! A file and the services that it triggers are always in the same batch, so a held restart holds its file too.
+//! Decides what a host needs: the operations that close the gap to its wishes, and the changes that they carry.
 
-mod change;
+mod batch;
+mod health;
+mod operation;
 #[cfg(test)]
 mod tests;
 pub mod upkeep;
 mod users;
+mod values;
 mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use orbiter_engine::model::{FileWish, Health, ServiceWish, Wishes};
+use orbiter_engine::disruption::{Change, Disruption, Problem};
+use orbiter_engine::memory::Memory;
+use orbiter_engine::model::{FileWish, ServiceWish, Wishes};
 use orbiter_engine::names::{Name, NodePath};
-use orbiter_engine::plan::{Action, Goal, Impact, Outlook, Reason};
+use orbiter_engine::plan::{Goal, Outlook, Reason};
 
-pub use self::change::{Change, Edit, Verb};
+pub use self::batch::Batch;
+pub use self::health::service_log;
+pub use self::operation::{Edit, Operation, Verb};
 pub use self::users::UserEdit;
 use self::users::{Lockout, Upshot, User};
-use self::wanted::{Problem, Wanted};
-use crate::observe::{Occupant, Seen, Unit, sha256};
-use crate::records::{FileEntry, Inventory, ServiceEntry};
+use self::values::NewValues;
+use self::wanted::{Obstacle, Wanted};
+use crate::applied::{Resource, Value};
+use crate::observe::{Occupant, Seen, Unit};
+use crate::records::{FileEntry, ServiceEntry};
 use crate::resource;
 
 pub struct Request<'a> {
     /// The machine's provider.
     pub node: &'a NodePath,
+    pub machine: &'a Name,
+    pub memory: &'a Memory,
     pub goal: Goal,
     pub wishes: &'a BTreeMap<&'a NodePath, &'a Wishes>,
 }
 
+#[derive(Default)]
 pub struct Decision {
     pub batches: Vec<Batch>,
-    pub problems: Vec<Problem>,
-    pub waiting: Option<Waiting>,
+    /// The changes that the tree asks for and the host does not have, failed ones too.
+    pub lacking: Vec<Change>,
+    pub obstacles: Vec<Obstacle>,
+    pub waiting: Vec<Waiting>,
     pub lockouts: Vec<Lockout>,
-    pub health: Health,
-}
-
-pub struct Batch {
-    pub changes: Vec<Change>,
-    pub actions: Vec<Action>,
-    /// As it is when the batch starts.
-    pub inventory: Inventory,
+    pub problems: Vec<Problem>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
@@ -51,17 +56,26 @@ pub enum Waiting {
     #[error("waiting to install packages: {0}")]
     PackageLock(String),
     #[error("the pool's check fails here, which holds up rollouts; run it on the host to see why")]
-    CheckFails,
-    #[error("is a node of a cluster of the orb {0}, so it cannot change hands; detach that cluster there first")]
+    CheckFails { is_new_host: bool },
+    #[error("{0} does not stay running; read `journalctl -u {0}` on the host")]
+    ServiceDies(String),
+    #[error("keeps its old secrets until the change is proven")]
+    KeepsOldSecrets,
+    #[error("is a node of a cluster of the orb {0}, so it cannot operation hands; detach that cluster there first")]
     Clustered(Name),
 }
 
 impl Reason for Waiting {
     fn outlook(&self) -> Outlook {
         match self {
-            Self::PackageLock(_) => Outlook::Soon,
-            Self::CheckFails | Self::Clustered(_) => Outlook::Blocked,
+            Self::PackageLock(_) | Self::KeepsOldSecrets => Outlook::Soon,
+            Self::ServiceDies(_) => Outlook::AfterOthers,
+            Self::CheckFails { .. } | Self::Clustered(_) => Outlook::Blocked,
         }
+    }
+
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::CheckFails { is_new_host: false } | Self::ServiceDies(_))
     }
 }
 
@@ -69,80 +83,47 @@ pub fn decide(seen: &Seen, request: &Request<'_>, disposable: bool) -> Decision 
     let is_marked = seen.facts.mark.is_some();
     if request.goal == Goal::Absent {
         let planner = Planner { seen, request, wanted: &Wanted::default() };
-        let changes = (is_marked && !disposable).then(|| planner.changes().into_iter().chain([Change::Unmark]));
-        let batches = batches(seen, [changes.into_iter().flatten().collect()]);
-        return Decision {
-            batches,
-            problems: Vec::new(),
-            waiting: None,
-            lockouts: Vec::new(),
-            health: Health::Healthy,
-        };
+        let all = || planner.last_batch(planner.operations().into_iter().chain([Operation::Unmark]).collect());
+        return Decision { batches: (is_marked && !disposable).then(all).into_iter().collect(), ..Decision::default() };
     }
     let mut wanted = Wanted::merge(request.wishes);
     wanted.confront(seen);
+    let (mut operations, mut values, mut carried) = Planner { seen, request, wanted: &wanted }.gap();
+    let lacking = carried.values().cloned().collect();
+    let failed = carried.iter().filter(|(_, change)| request.memory.trials.has_failed(change));
+    if failed.map(|(resource, _)| wanted.fall_back(resource, seen)).count() > 0 {
+        (operations, values, carried) = Planner { seen, request, wanted: &wanted }.gap();
+    }
     let planner = Planner { seen, request, wanted: &wanted };
+    operations.extend(planner.records(values, &operations));
+
+    // A service that has crashed with the change on trial is about to get its old files back.
+    operations.retain(|operation| match operation {
+        Operation::Service { unit, verb: Verb::Start, files, .. } => !files.is_empty() || !planner.has_crashed(unit),
+        _ => true,
+    });
+    let installs = operations.iter().any(|operation| matches!(operation, Operation::Install { .. }));
+    let mut waiting: Vec<_> =
+        seen.package_lock.iter().filter(|_| installs).cloned().map(Waiting::PackageLock).collect();
     // Resources depend on each other in ways that we cannot see, so one that is stuck holds the rest.
-    let mut changes = if wanted.problems.is_empty() { planner.changes() } else { Vec::new() };
-    let installs = changes.iter().any(|change| matches!(change, Change::Install { .. }));
-    let mut waiting = seen.package_lock.clone().filter(|_| installs).map(Waiting::PackageLock);
-    if waiting.is_some() {
-        changes.clear();
+    if !waiting.is_empty() || !wanted.obstacles.is_empty() {
+        operations.clear();
     }
     if !is_marked {
-        changes.insert(0, Change::Mark);
+        operations.insert(0, Operation::Mark);
     }
-    let check_fails = seen.check.as_ref().is_some_and(|check| !check.passes);
-    if check_fails && changes.is_empty() {
-        waiting.get_or_insert(Waiting::CheckFails);
+    if seen.check.as_ref().is_some_and(|check| !check.passes) && operations.is_empty() && waiting.is_empty() {
+        waiting.push(Waiting::CheckFails { is_new_host: request.memory.trials.is_new(request.machine) });
     }
-    let health = if check_fails || planner.has_broken_service() { Health::Down } else { Health::Healthy };
+    waiting.extend(operations.iter().filter_map(|operation| match operation {
+        Operation::Service { unit, disrupts: Disruption::Repair, .. } if seen.notes.has_failed_to_start(unit) => {
+            Some(Waiting::ServiceDies(unit.clone()))
+        }
+        _ => None,
+    }));
     let lockouts = planner.kept_users().flat_map(|(_, upshot)| upshot.lockouts).collect();
-    Decision { batches: batches(seen, split(changes)), waiting, lockouts, health, problems: wanted.problems }
-}
-
-/// The safe changes, and the disruptive ones with all that is tied to them.
-fn split(changes: Vec<Change>) -> [Vec<Change>; 2] {
-    let disruptive = changes.iter().filter(|change| change.impact() != Impact::Safe);
-    let mut units: BTreeSet<String> = disruptive.filter_map(Change::unit).map(str::to_owned).collect();
-    let mut held_files = BTreeSet::new();
-    loop {
-        let before = (units.len(), held_files.len());
-        for change in &changes {
-            match change {
-                Change::Service { unit, files, .. } if units.contains(unit) || !files.is_disjoint(&held_files) => {
-                    units.insert(unit.clone());
-                    held_files.extend(files.iter().cloned());
-                }
-                Change::File { path, entry: None, .. }
-                    if resource::unit_defined_by(path).is_some_and(|unit| units.contains(unit)) =>
-                {
-                    held_files.insert(path.clone());
-                }
-                _ => {}
-            }
-        }
-        if before == (units.len(), held_files.len()) {
-            break;
-        }
-    }
-    let is_safe = |change: &Change| match change {
-        Change::File { path, .. } => !held_files.contains(path),
-        other => other.impact() == Impact::Safe && other.unit().is_none_or(|unit| !units.contains(unit)),
-    };
-    <[_; 2]>::from(changes.into_iter().partition::<Vec<_>, _>(is_safe))
-}
-
-fn batches(seen: &Seen, groups: impl IntoIterator<Item = Vec<Change>>) -> Vec<Batch> {
-    let mut inventory = None;
-    let batch = |changes: Vec<Change>| {
-        let inventory = inventory.get_or_insert_with(|| Inventory::clone(&seen.inventory));
-        let before = inventory.clone();
-        changes.iter().for_each(|change| change.record(inventory));
-        let told = changes.iter().filter(|change| !change.is_implied_by(&changes));
-        Batch { actions: told.map(|change| change.action(seen)).collect(), changes, inventory: before }
-    };
-    groups.into_iter().filter(|changes| !changes.is_empty()).map(batch).collect()
+    let (batches, problems) = (planner.batches(operations, &carried), planner.problems());
+    Decision { batches, lacking, waiting, lockouts, problems, obstacles: wanted.obstacles }
 }
 
 struct Planner<'a> {
@@ -152,12 +133,36 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    /// What is to be done, the values that are new to the host's record, and the changes among those.
+    fn gap(&self) -> (Vec<Operation>, NewValues, BTreeMap<Resource, Change>) {
+        let operations = self.operations();
+        let values = self.new_values(&operations);
+        let lacking = self.lacking(&operations, &values);
+        (operations, values, lacking)
+    }
+
+    /// A user who is spared a lockout does not have the new value yet.
+    fn records(&self, mut values: NewValues, operations: &[Operation]) -> Vec<Operation> {
+        for (name, _) in self.kept_users().filter(|(_, upshot)| !upshot.lockouts.is_empty()) {
+            let user = Resource::User(name.clone());
+            if !operations.iter().any(|operation| operation.alters().contains(&user)) {
+                values.remove(&user);
+            }
+        }
+        let record = |(resource, value): (Resource, Option<Value>)| {
+            let file = resource.path().filter(|_| matches!(value, Some(Value::File(_))));
+            let copy = file.and_then(|path| Some(self.wanted.files.get(&path)?.wish.content.clone()));
+            Operation::Record { resource, value, copy }
+        };
+        values.into_iter().map(record).collect()
+    }
+
     /// In the order in which they are carried out.
-    fn changes(&self) -> Vec<Change> {
+    fn operations(&self) -> Vec<Operation> {
         let files = self.files();
         let retired = self.retirements(&files);
         let services = self.services(&files, &retired);
-        let daemon_reload = self.seen.notes.daemon_reload_due().then_some(Change::DaemonReload);
+        let daemon_reload = self.seen.notes.daemon_reload_due().then_some(Operation::DaemonReload);
         let system = self.sysctl().chain(daemon_reload);
         let first = self.packages().chain(self.users());
         first.chain(retired).chain(files).chain(system).chain(services).chain(self.watches()).collect()
@@ -175,19 +180,20 @@ impl Planner<'_> {
         })
     }
 
-    fn users(&self) -> impl Iterator<Item = Change> {
+    fn users(&self) -> impl Iterator<Item = Operation> {
         let left = self.seen.inventory.users.iter().filter(|(name, entry)| {
             !self.wanted.users.contains_key(*name)
+                && !self.wanted.withheld.contains(&Resource::User((*name).clone()))
                 && resource::is_account(name)
                 && self.unheard(&entry.nodes).is_empty()
         });
-        let closed = left.map(|(name, entry)| Change::User {
+        let closed = left.map(|(name, entry)| Operation::User {
             name: name.clone(),
             edit: self.user(name).leave(entry),
             entry: None,
         });
         closed.chain(self.kept_users().flat_map(|(name, Upshot { edits, entry, .. })| {
-            edits.into_iter().map(move |edit| Change::User { name: name.clone(), edit, entry: Some(entry.clone()) })
+            edits.into_iter().map(move |edit| Operation::User { name: name.clone(), edit, entry: Some(entry.clone()) })
         }))
     }
 
@@ -205,69 +211,76 @@ impl Planner<'_> {
         wishing.iter().cloned().chain(unheard).collect()
     }
 
-    fn packages(&self) -> impl Iterator<Item = Change> {
+    fn packages(&self) -> impl Iterator<Item = Operation> {
         self.wanted.packages.iter().filter_map(|(package, pin)| {
             let from = self.seen.facts.packages.get(package)?;
             let differs = from.is_none() || (pin.wish.is_some() && pin.wish != *from);
-            differs.then(|| Change::Install { package: package.clone(), version: pin.wish.clone(), from: from.clone() })
+            differs.then(|| Operation::Install {
+                package: package.clone(),
+                version: pin.wish.clone(),
+                from: from.clone(),
+            })
         })
     }
 
-    fn sysctl(&self) -> impl Iterator<Item = Change> {
+    fn sysctl(&self) -> impl Iterator<Item = Operation> {
         let live = |key: &String| self.seen.facts.sysctl.get(key)?.as_ref();
         let differing = self.wanted.sysctl.iter().filter(move |(key, value)| live(key) != Some(&value.wish));
-        differing.map(|(key, value)| Change::Sysctl { key: key.clone(), value: value.wish.clone() })
+        differing.map(|(key, value)| Operation::Sysctl { key: key.clone(), value: value.wish.clone() })
     }
 
-    fn files(&self) -> Vec<Change> {
+    fn files(&self) -> Vec<Operation> {
         let recorded = &self.seen.inventory.files;
         let left = recorded.iter().filter(|(path, entry)| {
-            !self.wanted.files.contains_key(*path) && resource::is_file(path) && self.unheard(&entry.nodes).is_empty()
+            !self.wanted.files.contains_key(*path)
+                && !self.wanted.withheld.contains(&Resource::of_file(path))
+                && resource::is_file(path)
+                && self.unheard(&entry.nodes).is_empty()
         });
-        let undone = left.map(|(path, _)| Change::File { path: path.clone(), edit: Edit::Undo, entry: None });
+        let undone = left.map(|(path, _)| Operation::File { path: path.clone(), edit: Edit::Undo, entry: None });
         let edited = self.wanted.files.iter().filter_map(|(path, file)| {
-            let reads = |wish: &ServiceWish| wish.restart_on.contains(path) || wish.reload_on.contains(path);
-            let readers = self.wanted.services.iter().filter(|(_, it)| reads(&it.wish)).map(|(unit, _)| unit.clone());
             let nodes = self.owners(&file.nodes, recorded.get(path).map(|entry| &entry.nodes));
-            let entry = FileEntry { nodes, readers: readers.collect() };
+            let entry = FileEntry { nodes, readers: self.wanted.readers(path).cloned().collect() };
             let secret = file.wish.content.is_secret();
             let is_recorded = recorded.get(path) == Some(&entry) && (!secret || self.seen.notes.holds_secret(path));
             let edit = self.edit(path, &file.wish).or((!is_recorded).then_some(Edit::Track { secret }))?;
-            Some(Change::File { path: path.clone(), edit, entry: Some(entry) })
+            Some(Operation::File { path: path.clone(), edit, entry: Some(entry) })
         });
         undone.chain(edited).collect()
     }
 
     fn edit(&self, path: &str, wish: &FileWish) -> Option<Edit> {
+        let sha256 = self.wanted.value_of(path, wish).sha256;
+        let from_copy = self.wanted.from_copy.contains_key(path).then(|| Edit::WriteCopy(wish.clone(), sha256.clone()));
         match self.seen.files.get(path) {
-            Some(Occupant::File(file)) if file.facts.sha256 == sha256(wish.content.expose()) => {
+            Some(Occupant::File(file)) if file.facts.sha256 == sha256 => {
                 let is_right = file.facts.mode == wish.mode
                     && [&file.facts.owner, &file.uid].contains(&&wish.owner)
                     && [&file.facts.group, &file.gid].contains(&&wish.group);
-                (!is_right).then(|| Edit::Attributes(wish.clone()))
+                (!is_right).then(|| from_copy.unwrap_or_else(|| Edit::Attributes(wish.clone())))
             }
-            _ => Some(Edit::Write(wish.clone())),
+            _ => Some(from_copy.unwrap_or_else(|| Edit::Write(wish.clone()))),
         }
     }
 
     /// Without its unit file a service could run on, and never be stopped by name again.
-    fn retirements(&self, files: &[Change]) -> Vec<Change> {
-        let retire = |change: &Change| {
-            let Change::File { path, edit: Edit::Undo, .. } = change else { return None };
+    fn retirements(&self, files: &[Operation]) -> Vec<Operation> {
+        let retire = |operation: &Operation| {
+            let Operation::File { path, edit: Edit::Undo, .. } = operation else { return None };
             let unit = resource::unit_defined_by(path).filter(|_| !self.seen.notes.has_original(path))?;
             let entry = self.seen.inventory.services.get(unit).filter(|_| !self.wanted.services.contains_key(unit))?;
-            Some(Change::Retire { unit: unit.to_owned(), graceful: entry.graceful })
+            Some(Operation::Retire { unit: unit.to_owned(), graceful: entry.graceful })
         };
         files.iter().filter_map(retire).collect()
     }
 
-    fn services(&self, files: &[Change], retired: &[Change]) -> Vec<Change> {
+    fn services(&self, files: &[Operation], retired: &[Operation]) -> Vec<Operation> {
         let (notes, inventory) = (&self.seen.notes, &self.seen.inventory);
         let mut triggers: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
-        for change in files {
-            let (path, entry) = match change {
-                Change::File { path, edit: Edit::Write(_), entry } => (path, entry.as_ref()),
-                Change::File { path, edit: Edit::Undo, .. } => (path, inventory.files.get(path)),
+        for operation in files {
+            let (path, entry) = match operation {
+                Operation::File { path, edit: Edit::Write(_) | Edit::WriteCopy(..), entry } => (path, entry.as_ref()),
+                Operation::File { path, edit: Edit::Undo, .. } => (path, inventory.files.get(path)),
                 _ => continue,
             };
             for reader in entry.iter().flat_map(|entry| &entry.readers) {
@@ -279,24 +292,34 @@ impl Planner<'_> {
         for unit in notes.restarts_due().chain(notes.reloads_due()).filter(|unit| !is_unheard(unit)) {
             triggers.entry(unit).or_default();
         }
-        let mut changes = Vec::new();
+        let mut operations = Vec::new();
         for (unit, service) in &self.wanted.services {
             if let Some(state) = self.seen.units.get(unit) {
-                changes.extend(self.service(unit, &service.wish, *state, triggers.remove(unit.as_str())));
+                operations.extend(self.service(unit, &service.wish, *state, triggers.remove(unit.as_str())));
             }
         }
         for (unit, files) in triggers.into_iter().filter(|(unit, _)| resource::is_service(unit)) {
-            let is_retired = retired.iter().any(|change| change.unit() == Some(unit));
+            let is_retired = retired.iter().any(|operation| operation.unit() == Some(unit));
             let is_idle = self.seen.units.get(unit).is_some_and(|state| state.idle);
             let is_graceful = inventory.services.get(unit).is_some_and(|entry| entry.graceful);
-            let impact = if is_retired || is_idle || is_graceful { Impact::Safe } else { Impact::Disruptive };
-            changes.push(Change::Service { unit: unit.to_owned(), verb: Verb::Refresh, impact, files });
+            let disrupts = match (is_retired || is_idle, is_graceful) {
+                (true, _) => Disruption::None,
+                (false, true) => Disruption::Reload,
+                (false, false) => Disruption::Restart,
+            };
+            operations.push(Operation::Service { unit: unit.to_owned(), verb: Verb::Refresh, disrupts, files });
         }
-        changes
+        operations
     }
 
     /// `changed` is `Some` if files of the service change now, or have changed without its knowing.
-    fn service(&self, unit: &str, wish: &ServiceWish, state: Unit, changed: Option<BTreeSet<String>>) -> Vec<Change> {
+    fn service(
+        &self,
+        unit: &str,
+        wish: &ServiceWish,
+        state: Unit,
+        changed: Option<BTreeSet<String>>,
+    ) -> Vec<Operation> {
         let only_reloads = |path: &String| wish.reload_on.contains(path) && !wish.restart_on.contains(path);
         let restart_due = self.seen.notes.restarts_due().any(|due| due == unit);
         let verb = match &changed {
@@ -308,16 +331,25 @@ impl Planner<'_> {
             Some(_) => Some(Verb::Restart),
         };
         let enable = (state.enabled == Some(!wish.enabled))
-            .then(|| Change::Enable { unit: unit.to_owned(), enabled: wish.enabled });
+            .then(|| Operation::Enable { unit: unit.to_owned(), enabled: wish.enabled });
         let run = verb.map(|verb| {
-            let disrupts = state.running && (verb == Verb::Restart || !wish.graceful);
-            let impact = if disrupts { Impact::Disruptive } else { Impact::Safe };
-            Change::Service { unit: unit.to_owned(), verb, impact, files: changed.unwrap_or_default() }
+            let disrupts = match verb {
+                Verb::Start if self.seen.inventory.services.contains_key(unit) => Disruption::Repair,
+                _ if !state.running => Disruption::None,
+                Verb::Reload | Verb::Stop if wish.graceful => Disruption::Reload,
+                _ => Disruption::Restart,
+            };
+            let mut files = changed.unwrap_or_default();
+            if self.seen.notes.is_stale(unit) {
+                // An earlier batch was cut off after it wrote the files, so their changes are still to come into force.
+                files.extend(wish.restart_on.iter().chain(&wish.reload_on).cloned());
+            }
+            Operation::Service { unit: unit.to_owned(), verb, disrupts, files }
         });
         enable.into_iter().chain(run).collect()
     }
 
-    fn watches(&self) -> impl Iterator<Item = Change> {
+    fn watches(&self) -> impl Iterator<Item = Operation> {
         let recorded = &self.seen.inventory.services;
         let units: BTreeSet<_> = recorded.keys().chain(self.wanted.services.keys()).collect();
         units.into_iter().filter_map(move |unit| {
@@ -327,19 +359,10 @@ impl Planner<'_> {
                     nodes: self.owners(&service.nodes, old.map(|entry| &entry.nodes)),
                     graceful: service.wish.graceful,
                 }),
+                None if self.wanted.withheld.contains(&Resource::Service(unit.clone())) => old.cloned(),
                 None => old.filter(|entry| !self.unheard(&entry.nodes).is_empty()).cloned(),
             };
-            (entry.as_ref() != old).then(|| Change::Watch { unit: unit.clone(), entry })
-        })
-    }
-
-    /// One that we had running and is not, or one whose restart or reload failed or was cut off.
-    fn has_broken_service(&self) -> bool {
-        let seen = self.seen;
-        self.wanted.services.iter().filter(|(_, service)| service.wish.running).any(|(unit, _)| {
-            let has_stopped = seen.units.get(unit).is_some_and(|state| !state.running);
-            (has_stopped && seen.inventory.services.contains_key(unit))
-                || seen.notes.restarts_due().chain(seen.notes.reloads_due()).any(|due| due == unit)
+            (entry.as_ref() != old).then(|| Operation::Watch { unit: unit.clone(), entry })
         })
     }
 }

@@ -1,13 +1,17 @@
 use std::sync::Arc;
 
-use orbiter_engine::model::{Facts, FileFacts, Mark};
+use orbiter_engine::model::{Facts, FileFacts, Health, Mark};
 use orbiter_engine::names::{MachineId, OrbId, Owner};
 
+use orbiter_engine::plan::{Action, Impact};
+
 use super::*;
-use crate::observe::File;
+use crate::applied::FileValue;
+use crate::observe::{File, sha256};
 use crate::tests::with_files;
 
-const RUNNING: Unit = Unit { exists: true, masked: false, enabled: Some(true), running: true, idle: false };
+const RUNNING: Unit =
+    Unit { exists: true, masked: false, enabled: Some(true), running: true, idle: false, restarts: 0 };
 const STOPPED: Unit = Unit { running: false, idle: true, ..RUNNING };
 
 fn provider() -> NodePath {
@@ -53,7 +57,12 @@ fn all_new(services: &[(&str, &[&str])]) -> Wishes {
 }
 
 fn decide_for(seen: &Seen, goal: Goal, wishes: &[(&NodePath, &Wishes)]) -> Decision {
-    decide(seen, &Request { node: &provider(), goal, wishes: &wishes.iter().copied().collect() }, false)
+    let (machine, memory) = (&"m1".parse().unwrap(), &Memory::new(OrbId::random()));
+    decide(
+        seen,
+        &Request { node: &provider(), machine, memory, goal, wishes: &wishes.iter().copied().collect() },
+        false,
+    )
 }
 
 /// One line per step, with `!` before each disruptive action.
@@ -80,7 +89,9 @@ fn a_stopped_service_that_shares_a_held_file_waits_with_all_its_files() {
 #[test]
 fn only_a_service_that_we_had_running_makes_a_host_down() {
     let mut seen = host(&provider(), &[("db", STOPPED)]);
-    let health = |seen: &Seen| decide_for(seen, Goal::Present, &[(&provider(), &all_new(&[("db", &[])]))]).health;
+    let health = |seen: &Seen| {
+        Health::with(&decide_for(seen, Goal::Present, &[(&provider(), &all_new(&[("db", &[])]))]).problems)
+    };
     assert_eq!(health(&seen), Health::Down);
     Arc::make_mut(&mut seen.inventory).services.clear();
     assert_eq!(health(&seen), Health::Healthy);
@@ -98,7 +109,7 @@ fn the_files_of_a_node_that_is_not_heard_from_stay() {
 fn a_shared_file_stays_while_one_of_its_nodes_may_want_it() {
     let mut seen = host(&cluster(), &[]);
     let batch = decide_for(&seen, Goal::Present, &[(&provider(), &with_files(&[("/a", "old")]))]).batches.remove(0);
-    batch.changes.iter().for_each(|change| change.record(Arc::make_mut(&mut seen.inventory)));
+    batch.operations.iter().for_each(|operation| operation.record(Arc::make_mut(&mut seen.inventory)));
     assert_eq!(seen.inventory.files["/a"].nodes, [provider(), cluster()].into());
     assert!(steps(&seen, &[(&provider(), &Wishes::default())]).is_empty());
 }
@@ -115,7 +126,10 @@ fn a_file_that_leaves_restarts_the_service_that_read_it() {
 fn nodes_that_disagree_are_named_and_nothing_changes() {
     let (seen, ours, theirs) = (host(&provider(), &[]), all_new(&[]), with_files(&[("/a", "other")]));
     let decision = decide_for(&seen, Goal::Present, &[(&provider(), &ours), (&cluster(), &theirs)]);
-    assert_eq!(decision.problems, [Problem::Conflict { name: "/a".to_owned(), first: cluster(), second: provider() }]);
+    assert_eq!(
+        decision.obstacles,
+        [Obstacle::Conflict { name: "/a".to_owned(), first: cluster(), second: provider() }]
+    );
     assert!(decision.batches.is_empty());
 }
 
@@ -127,7 +141,7 @@ fn a_pin_agrees_with_a_wish_for_any_version_and_not_with_another_pin() {
     Arc::make_mut(&mut seen.inventory).files.clear();
     assert_eq!(steps(&seen, &[(&provider(), &vim(Some("2"))), (&cluster(), &vim(None))]), ["!change vim from 1 to 2"]);
     let pinned_twice = [(&provider(), &vim(Some("2"))), (&cluster(), &vim(Some("3")))];
-    assert_eq!(decide_for(&seen, Goal::Present, &pinned_twice).problems.len(), 1);
+    assert_eq!(decide_for(&seen, Goal::Present, &pinned_twice).obstacles.len(), 1);
 }
 
 #[test]
@@ -135,8 +149,8 @@ fn services_need_systemd_and_what_was_not_probed_is_not_absent() {
     let mut seen = host(&provider(), &[]);
     Arc::make_mut(&mut seen.facts).systemd = false;
     Arc::make_mut(&mut seen.files).remove("/a");
-    let problems = decide_for(&seen, Goal::Present, &[(&provider(), &all_new(&[("web", &[])]))]).problems;
-    assert_eq!(problems, [Problem::NotProbed("/a".to_owned()), Problem::NoSystemd]);
+    let problems = decide_for(&seen, Goal::Present, &[(&provider(), &all_new(&[("web", &[])]))]).obstacles;
+    assert_eq!(problems, [Obstacle::NotProbed("/a".to_owned()), Obstacle::NoSystemd]);
 }
 
 #[test]
@@ -145,4 +159,52 @@ fn nothing_is_taken_off_an_unmarked_host() {
     assert_eq!(decide_for(&seen, Goal::Absent, &[]).batches.len(), 1);
     Arc::make_mut(&mut seen.facts).mark = None;
     assert!(decide_for(&seen, Goal::Absent, &[]).batches.is_empty());
+}
+
+/// For each step what it disrupts, and the subjects of its changes.
+fn courses(seen: &Seen, wishes: &Wishes) -> Vec<(Disruption, Vec<String>)> {
+    let course = |batch: Batch| {
+        let disrupts = batch.actions.iter().map(|action| action.disrupts.clone()).max().unwrap();
+        (disrupts, batch.actions.into_iter().flat_map(|action| action.changes).map(|change| change.subject).collect())
+    };
+    decide_for(seen, Goal::Present, &[(&provider(), wishes)]).batches.into_iter().map(course).collect()
+}
+
+#[test]
+fn a_new_value_is_a_change_and_a_value_that_the_host_has_had_is_a_repair() {
+    let mut seen = host(&provider(), &[("web", RUNNING)]);
+    let mut wishes = all_new(&[("web", &["/c"])]);
+    wishes.files.get_mut("/b").unwrap().needs_trial = true;
+    let of = |disrupts, subjects: &[&str]| (disrupts, subjects.iter().map(ToString::to_string).collect::<Vec<_>>());
+    let new = [of(Disruption::None, &[]), of(Disruption::InPlace, &["/b"]), of(Disruption::Restart, &["/c"])];
+    assert_eq!(courses(&seen, &wishes), new);
+
+    for path in ["/b", "/c"] {
+        let value = Value::File(FileValue::from(&wishes.files[path]));
+        Arc::make_mut(&mut seen.inventory).applied.insert(Resource::File(path.to_owned()), value);
+    }
+    let drift = [of(Disruption::None, &[]), of(Disruption::Repair, &[]), of(Disruption::Restart, &[])];
+    assert_eq!(courses(&seen, &wishes), drift);
+}
+
+#[test]
+fn a_graceful_service_takes_all_of_its_nodes_files_along_and_carries_only_the_change_that_it_is_given() {
+    let seen = host(&provider(), &[("proxy", RUNNING)]);
+    let mut wishes = all_new(&[]);
+    let service = ServiceWish { reload_on: ["/a".to_owned()].into(), graceful: true, ..ServiceWish::default() };
+    wishes.services.insert("proxy".to_owned(), service);
+    assert_eq!(courses(&seen, &wishes), [(Disruption::Reload, vec![])]);
+    wishes.services.get_mut("proxy").unwrap().change = Some(Change::new("the balancer", "new"));
+    assert_eq!(courses(&seen, &wishes), [(Disruption::Reload, vec!["the balancer".to_owned()])]);
+}
+
+#[test]
+fn a_repair_that_has_failed_does_not_hold_up_a_change() {
+    let mut seen = host(&provider(), &[("db", STOPPED)]);
+    let mut wishes = all_new(&[("db", &[])]);
+    wishes.files.values_mut().for_each(|file| file.needs_trial = true);
+    let order = |seen: &Seen| courses(seen, &wishes).into_iter().map(|(disrupts, _)| disrupts).collect::<Vec<_>>();
+    assert_eq!(order(&seen), [Disruption::Repair, Disruption::InPlace]);
+    seen.notes.0.insert("failed.db".to_owned());
+    assert_eq!(order(&seen), [Disruption::InPlace, Disruption::Repair]);
 }

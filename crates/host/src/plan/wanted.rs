@@ -6,11 +6,12 @@ use orbiter_engine::model::{FileWish, ServiceWish, UserWish, Wishes};
 use orbiter_engine::names::NodePath;
 use orbiter_engine::secret::Content;
 
+use crate::applied::{FileValue, Resource};
 use crate::observe::{Occupant, Seen};
 use crate::resource;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Problem {
+pub enum Obstacle {
     #[error("{first} and {second} wish different things of {name}; make them agree, or leave it to one of them")]
     Conflict { name: String, first: NodePath, second: NodePath },
     #[error("{name:?} is not a valid {kind}; correct it")]
@@ -43,7 +44,11 @@ pub struct Wanted {
     pub services: BTreeMap<String, Shared<ServiceWish>>,
     pub sysctl: BTreeMap<String, Shared<String>>,
     pub users: BTreeMap<String, Shared<UserWish>>,
-    pub problems: Vec<Problem>,
+    pub obstacles: Vec<Obstacle>,
+    /// The files whose new value has failed, with the last good one. Their content comes from the host's own copy.
+    pub from_copy: BTreeMap<String, FileValue>,
+    /// The resources whose change has failed, and that have no last good value. They are left as they are.
+    pub withheld: BTreeSet<Resource>,
 }
 
 impl Wanted {
@@ -52,24 +57,39 @@ impl Wanted {
         for (node, wishes) in all {
             wanted.add(node, wishes);
         }
-        for (key, Shared { wish: value, nodes }) in &wanted.sysctl {
-            let wish = FileWish::new(Content::plain(format!("{key} = {value}\n")));
-            wanted.files.insert(resource::sysctl_file(key), Shared { wish, nodes: nodes.clone() });
+        for (key, Shared { wish, nodes }) in std::mem::take(&mut wanted.sysctl) {
+            wanted.set_sysctl(&key, wish, nodes);
         }
         wanted
     }
 
+    pub fn set_sysctl(&mut self, key: &str, value: String, nodes: BTreeSet<NodePath>) {
+        let wish = FileWish::new(Content::plain(format!("{key} = {value}\n")));
+        self.files.insert(resource::sysctl_file(key), Shared { wish, nodes: nodes.clone() });
+        self.sysctl.insert(key.to_owned(), Shared { wish: value, nodes });
+    }
+
+    /// The services that restart or reload when the file changes.
+    pub fn readers(&self, path: &str) -> impl Iterator<Item = &String> {
+        let reads = move |wish: &ServiceWish| wish.restart_on.contains(path) || wish.reload_on.contains(path);
+        self.services.iter().filter(move |(_, service)| reads(&service.wish)).map(|(unit, _)| unit)
+    }
+
+    pub fn value_of(&self, path: &str, wish: &FileWish) -> FileValue {
+        self.from_copy.get(path).cloned().unwrap_or_else(|| wish.into())
+    }
+
     fn add(&mut self, node: &NodePath, wishes: &Wishes) {
         for (name, pin) in &wishes.packages {
-            self.problems.extend(share(&mut self.packages, name, pin, node, |ours, theirs| {
+            self.obstacles.extend(share(&mut self.packages, name, pin, node, |ours, theirs| {
                 theirs.as_ref().is_none_or(|theirs| ours.get_or_insert_with(|| theirs.clone()) == theirs)
             }));
         }
         for (path, wish) in &wishes.files {
-            self.problems.extend(share(&mut self.files, path, wish, node, |ours, theirs| ours == theirs));
+            self.obstacles.extend(share(&mut self.files, path, wish, node, |ours, theirs| ours == theirs));
         }
         for (name, wish) in &wishes.services {
-            self.problems.extend(share(&mut self.services, resource::unit(name), wish, node, |ours, theirs| {
+            self.obstacles.extend(share(&mut self.services, resource::unit(name), wish, node, |ours, theirs| {
                 ours.restart_on.extend(theirs.restart_on.iter().cloned());
                 ours.reload_on.extend(theirs.reload_on.iter().cloned());
                 ours.graceful &= theirs.graceful;
@@ -78,20 +98,20 @@ impl Wanted {
         }
         for (key, value) in &wishes.sysctl {
             let value = resource::sysctl_value(value);
-            self.problems.extend(share(&mut self.sysctl, key, &value, node, |ours, theirs| ours == theirs));
+            self.obstacles.extend(share(&mut self.sysctl, key, &value, node, |ours, theirs| ours == theirs));
         }
         for (name, wish) in &wishes.users {
-            self.problems.extend(share(&mut self.users, name, wish, node, |ours, theirs| ours == theirs));
+            self.obstacles.extend(share(&mut self.users, name, wish, node, |ours, theirs| ours == theirs));
         }
     }
 
-    /// Adds the problems that this host has with the wishes.
+    /// Adds the obstacles that this host has with the wishes.
     pub fn confront(&mut self, seen: &Seen) {
         let mut check = |kind, name: &String, is_valid: fn(&str) -> bool, was_probed: bool| {
             if !is_valid(name) {
-                self.problems.push(Problem::BadName { kind, name: name.clone() });
+                self.obstacles.push(Obstacle::BadName { kind, name: name.clone() });
             } else if !was_probed {
-                self.problems.push(Problem::NotProbed(name.clone()));
+                self.obstacles.push(Obstacle::NotProbed(name.clone()));
             }
         };
         for (name, pin) in &self.packages {
@@ -113,20 +133,20 @@ impl Wanted {
         }
         for path in self.files.keys() {
             if matches!(seen.files.get(path), Some(Occupant::Other)) {
-                self.problems.push(Problem::InTheWay(path.clone()));
+                self.obstacles.push(Obstacle::InTheWay(path.clone()));
             }
             let inside = format!("{path}/");
             let first_inside =
                 self.files.range(inside.clone()..).next().filter(|(other, _)| other.starts_with(&inside));
-            self.problems.extend(first_inside.map(|(other, _)| Problem::FileAndFolder(path.clone(), other.clone())));
+            self.obstacles.extend(first_inside.map(|(other, _)| Obstacle::FileAndFolder(path.clone(), other.clone())));
         }
         for (unit, service) in &self.services {
             if (service.wish.running || service.wish.enabled) && seen.units.get(unit).is_some_and(|it| it.masked) {
-                self.problems.push(Problem::Masked(unit.clone()));
+                self.obstacles.push(Obstacle::Masked(unit.clone()));
             }
         }
-        self.problems.extend((!self.packages.is_empty() && !seen.has_packager).then_some(Problem::NoPackager));
-        self.problems.extend((!self.services.is_empty() && !seen.facts.systemd).then_some(Problem::NoSystemd));
+        self.obstacles.extend((!self.packages.is_empty() && !seen.has_packager).then_some(Obstacle::NoPackager));
+        self.obstacles.extend((!self.services.is_empty() && !seen.facts.systemd).then_some(Obstacle::NoSystemd));
     }
 }
 
@@ -137,10 +157,10 @@ fn share<T: Clone>(
     wish: &T,
     node: &NodePath,
     agree: impl FnOnce(&mut T, &T) -> bool,
-) -> Option<Problem> {
+) -> Option<Obstacle> {
     let shared = all.entry(name.to_owned()).or_insert_with(|| Shared { wish: wish.clone(), nodes: BTreeSet::new() });
     let first = shared.nodes.first().cloned();
     shared.nodes.insert(node.clone());
     let first = first.filter(|_| !agree(&mut shared.wish, wish))?;
-    Some(Problem::Conflict { name: name.to_owned(), first, second: node.clone() })
+    Some(Obstacle::Conflict { name: name.to_owned(), first, second: node.clone() })
 }

@@ -86,9 +86,14 @@ async fn a_batch_that_is_refused_changes_no_file() {
         wishes
     };
     assert_fails(rig.apply(&with_b(|b| b.owner = "nobody-here".into())).await, "no user or group nobody-here");
-    assert_fails(rig.apply(&with_b(|b| b.check = Some(r#"grep 3 "$1""#.into()))).await, "the new /b fails its check");
+    let mut checked = with_b(|b| b.check = Some(r#"grep 3 "$1""#.into()));
+    checked.files.get_mut("/a").unwrap().needs_trial = true;
+    assert_fails(rig.apply(&checked).await, "the new /b fails its check");
     assert_fails(rig.apply(&with_files(&[("/a", "2"), ("/etc", "2")])).await, "a folder or a special file stands at");
-    assert_fails(rig.apply(&with_files(&[("/a", "2"), ("/b", "1"), ("/etc/passwd/x", "")])).await, "is no folder");
+    assert_fails(
+        rig.apply(&with_files(&[("/a", "2"), ("/b", "1"), ("/etc/debian_version/x", "")])).await,
+        "is no folder",
+    );
     assert_eq!(rig.run("cat /a /b"), "11");
 
     let wishes = with_b(|b| {

@@ -7,6 +7,7 @@ mod packages;
 mod services;
 mod text;
 mod transport;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -19,13 +19,13 @@ rm -f /etc/apt/sources.list /etc/apt/sources.list.d/*
 "#;
 const VERSION: &str = "dpkg-query -W -f '${db:Status-Status} ${Version}' demo";
 
-fn boot() -> Rig {
+pub fn boot() -> Rig {
     let rig = Rig::boot(1);
     rig.run(REPOSITORY);
     rig
 }
 
-fn package(name: &str, version: Option<&str>) -> Wishes {
+pub fn package(name: &str, version: Option<&str>) -> Wishes {
     let source = with_files(&[("/etc/apt/sources.list.d/demo.list", "deb [trusted=yes] file:/repo ./\n")]);
     Wishes { packages: [(name.to_owned(), version.map(str::to_owned))].into(), ..source }
 }

@@ -6,7 +6,7 @@ const UNIT: &str = "[Service]\nExecStart=/bin/sh /etc/app.sh\nExecReload=/bin/sh
                     [Install]\nWantedBy=multi-user.target\n";
 const PID: &str = "systemctl show -p MainPID --value app";
 
-fn app(script: &str, on_reload: &str) -> Wishes {
+pub fn app(script: &str, on_reload: &str) -> Wishes {
     let files = [("/etc/systemd/system/app.service", UNIT), ("/etc/app.sh", script), ("/etc/reload.sh", on_reload)];
     let (restart_on, reload_on) = (["/etc/app.sh".to_owned()].into(), ["/etc/reload.sh".to_owned()].into());
     let service = ServiceWish { restart_on, reload_on, ..ServiceWish::default() };

@@ -12,7 +12,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::ensure::Job;
-use crate::plan::{Batch, Change, Edit};
+use crate::plan::{Batch, Edit, Operation};
 use crate::records::{FileEntry, Inventory};
 
 /// A shell of this computer, with Orbiter's records moved to a temp folder.
@@ -36,9 +36,9 @@ impl Shell for LocalShell {
     }
 }
 
-fn apply(shell: &Arc<LocalShell>, inventory: &mut Inventory, changes: Vec<Change>) {
-    let batch = Batch { changes, actions: Vec::new(), inventory: inventory.clone() };
-    batch.changes.iter().for_each(|change| change.record(inventory));
+fn apply(shell: &Arc<LocalShell>, inventory: &mut Inventory, operations: Vec<Operation>) {
+    let batch = Batch { operations, inventory: inventory.clone(), ..Batch::default() };
+    batch.operations.iter().for_each(|operation| operation.record(inventory));
     let owner = Owner { id: "0a".parse().unwrap(), name: "test".parse().unwrap() };
     let job = Job { shell: shell.clone(), owner, machine: None, check: None };
     futures::executor::block_on(job.apply(batch, steps::context())).unwrap();
@@ -58,12 +58,12 @@ fn files_of_any_name_and_content_are_written_and_undone() {
         let folder = root.path().join("files").join(folder);
         let (own, mut inventory) = (root.path().metadata().unwrap(), Inventory::default());
         let change =
-            |name: &str, edit, entry| Change::File { path: folder.join(name).display().to_string(), edit, entry };
+            |name: &str, edit, entry| Operation::File { path: folder.join(name).display().to_string(), edit, entry };
         let found = || -> BTreeMap<_, _> {
             let names = if folder.exists() { names_in(&folder) } else { Vec::new() };
             names.into_iter().map(|name| (name.clone(), fs::read(folder.join(name)).unwrap())).collect()
         };
-        let mut writes = vec![Change::Mark];
+        let mut writes = vec![Operation::Mark];
         for (name, (content, original)) in &files {
             if let Some(original) = original {
                 fs::create_dir_all(&folder).unwrap();

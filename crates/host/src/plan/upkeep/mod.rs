@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use orbiter_engine::disruption::{Disruption, Problem, Severity};
 use orbiter_engine::kind::HostInput;
-use orbiter_engine::model::{Chore, Demand, Health, REBOOT_DEADLINE, Upkeep};
+use orbiter_engine::model::{Chore, Demand, REBOOT_DEADLINE, Upkeep};
 use orbiter_engine::plan::{Action, Goal, Impact, Outlook, Plan, Reason};
 
 use super::{Decision, Waiting};
@@ -31,9 +32,10 @@ pub enum Kind {
 
 impl Work {
     pub fn action(&self) -> Action {
+        let maintenance = |text: &str| Action::new(Impact::Disruptive, text).disrupting(Disruption::Maintenance);
         match self.kind {
-            Kind::Upgrade { .. } => Action::new(Impact::Disruptive, "upgrade the OS packages"),
-            Kind::Reboot => Action::new(Impact::Disruptive, "reboot"),
+            Kind::Upgrade { .. } => maintenance("upgrade the OS packages"),
+            Kind::Reboot => maintenance("reboot"),
             Kind::Confirm => Action::safe("record that it is back"),
         }
     }
@@ -72,6 +74,10 @@ impl Reason for Hold {
             Self::NoPackager | Self::NoSystemd | Self::StillUp | Self::NotRecovered => Outlook::Blocked,
         }
     }
+
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::NotRecovered)
+    }
 }
 
 /// Returns the move to make after the batches of `decision`. Reasons and notices go into `plan`.
@@ -90,23 +96,23 @@ pub fn decide(seen: &Seen, input: &HostInput<'_>, decision: &mut Decision, plan:
         plan.notice(input.node, host.name(), format!("{what} is due after {time}"));
     }
     let chore = host.chore(now)?;
-    let outcome = next_move(seen, input, chore, decision.health);
+    let outcome = next_move(seen, input, chore, decision.problems.is_empty());
     if seen.facts.upkeep.boot.is_some() {
-        decision.health = decision.health.max(Health::Unknown);
+        decision.problems.push(Problem::new(Severity::Unknown, "reboot", "a reboot is due or under way"));
     }
     if matches!(chore, Chore::GoingDown | Chore::Returning) {
-        decision.waiting.take_if(|waiting| *waiting == Waiting::CheckFails);
+        decision.waiting.retain(|waiting| !matches!(waiting, Waiting::CheckFails { .. }));
     }
     outcome.map_err(|hold| plan.wait(input.node, host.name(), &hold)).ok()
 }
 
-fn next_move(seen: &Seen, input: &HostInput<'_>, chore: Chore, health: Health) -> Result<Work, Hold> {
+fn next_move(seen: &Seen, input: &HostInput<'_>, chore: Chore, is_healthy: bool) -> Result<Work, Hold> {
     let (machine, now, old) = (&input.host.machine, input.env.now, seen.facts.upkeep.clone());
     let is_in_time = input.env.memory.awaits_reboot(machine, now);
     let boot = seen.facts.boot_id.clone();
     let (kind, record) = match chore {
         Chore::GoingDown => return Err(if is_in_time { Hold::GoingDown } else { Hold::StillUp }),
-        Chore::Returning if health != Health::Healthy => {
+        Chore::Returning if !is_healthy => {
             return Err(if is_in_time { Hold::Recovering } else { Hold::NotRecovered });
         }
         Chore::Returning => {

@@ -3,7 +3,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use orbiter_engine::kind::{Env, HostView};
 use orbiter_engine::memory::Memory;
-use orbiter_engine::model::{Facts, Flags, Host, Machine, Mark, PoolNeed, Power, Requests, Sight, SshAccess, Times};
+use orbiter_engine::model::{
+    Facts, Flags, Health, Host, Machine, Mark, PoolNeed, Power, Requests, Sight, SshAccess, Times,
+};
 use orbiter_engine::names::{MachineId, Name, NodePath, OrbId, Owner, PoolRef};
 
 use super::*;

@@ -1,17 +1,20 @@
-//! The single changes that a host can need, and how they read in a plan.
+//! The single operations that a host can need, what they touch, and how they read in a plan.
 
 use std::collections::BTreeSet;
 
+use orbiter_engine::disruption::Disruption;
 use orbiter_engine::model::FileWish;
 use orbiter_engine::plan::{Action, Impact};
 use orbiter_engine::secret::Content;
 
 use super::UserEdit;
+use crate::applied::{Resource, Value};
 use crate::observe::{LARGEST_DIFF, Occupant, Seen};
 use crate::records::{FileEntry, Inventory, ServiceEntry, UserEntry};
+use crate::{checks, login, resource};
 
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum Operation {
     Mark,
     /// `from` is the installed version, if there is one.
     Install {
@@ -47,7 +50,7 @@ pub enum Change {
     Service {
         unit: String,
         verb: Verb,
-        impact: Impact,
+        disrupts: Disruption,
         files: BTreeSet<String>,
     },
     /// Only the inventory changes.
@@ -55,12 +58,20 @@ pub enum Change {
         unit: String,
         entry: Option<ServiceEntry>,
     },
+    /// Records the value that is in force once the batch has run. `copy` is a file's content, which the host keeps.
+    Record {
+        resource: Resource,
+        value: Option<Value>,
+        copy: Option<Content>,
+    },
     Unmark,
 }
 
 #[derive(Clone, Debug)]
 pub enum Edit {
     Write(FileWish),
+    /// Writes the host's copy of the last good content, which has this digest. The wish gives the rest.
+    WriteCopy(FileWish, String),
     /// The content is right, so nothing needs a restart.
     Attributes(FileWish),
     /// The file is right, and only the inventory changes.
@@ -96,12 +107,65 @@ impl Verb {
     }
 }
 
-impl Change {
-    pub fn impact(&self) -> Impact {
+impl Operation {
+    /// What it disrupts by itself, whether or not it carries a change.
+    pub fn disrupts(&self) -> Disruption {
         match self {
-            Self::Install { from: Some(_), .. } | Self::Retire { graceful: false, .. } => Impact::Disruptive,
-            Self::Service { impact, .. } => *impact,
-            _ => Impact::Safe,
+            Self::Install { from: Some(_), .. } | Self::Retire { graceful: false, .. } => Disruption::Restart,
+            Self::Retire { graceful: true, .. } => Disruption::Reload,
+            Self::Service { disrupts, .. } => disrupts.clone(),
+            _ => Disruption::None,
+        }
+    }
+
+    /// The resources that it brings a value to. A restart brings a service's files into force, and not the service.
+    pub fn alters(&self) -> Vec<Resource> {
+        match self {
+            Self::File { edit: Edit::Track { .. }, .. }
+            | Self::User { edit: UserEdit::Track | UserEdit::Spare, .. }
+            | Self::Watch { .. }
+            | Self::Record { .. } => Vec::new(),
+            Self::Service { verb: Verb::Restart | Verb::Reload | Verb::Refresh, files, .. } => {
+                files.iter().map(|path| Resource::of_file(path)).collect()
+            }
+            Self::File { path, .. } => vec![Resource::of_file(path)],
+            _ => self.resources(),
+        }
+    }
+
+    /// All that it touches or depends on. Its own resource comes first.
+    pub fn resources(&self) -> Vec<Resource> {
+        let service = |unit: &str| Resource::Service(unit.to_owned());
+        match self {
+            Self::Install { package, .. } => vec![Resource::Package(package.clone())],
+            Self::File { path, .. } => {
+                [Resource::of_file(path)].into_iter().chain(resource::unit_configured_by(path).map(service)).collect()
+            }
+            Self::User { name, .. } => vec![Resource::User(name.clone())],
+            Self::Sysctl { key, .. } => vec![Resource::Sysctl(key.clone())],
+            Self::Service { unit, files, .. } => {
+                [service(unit)].into_iter().chain(files.iter().map(|path| Resource::of_file(path))).collect()
+            }
+            Self::Retire { unit, .. } | Self::Enable { unit, .. } | Self::Watch { unit, .. } => vec![service(unit)],
+            Self::Record { resource, .. } => vec![resource.clone()],
+            Self::Mark | Self::DaemonReload | Self::Unmark => Vec::new(),
+        }
+    }
+
+    /// Whether Orbiter, which logs in as `user`, may be unable to log in afterwards.
+    pub fn can_cut_off(&self, user: &str) -> bool {
+        match self {
+            Self::Install { package, from: Some(_), .. } => login::rests_on_package(package),
+            Self::File { edit: Edit::Track { .. }, .. }
+            | Self::User { edit: UserEdit::Track | UserEdit::Spare, .. }
+            | Self::Watch { .. } => false,
+            Self::File { path, .. } => login::rests_on_file(path),
+            Self::User { name, .. } => name == user,
+            Self::Sysctl { key, .. } => login::rests_on_sysctl(key),
+            Self::Service { unit, files, .. } => {
+                login::rests_on_service(unit) || files.iter().any(|path| login::rests_on_file(path))
+            }
+            other => other.unit().is_some_and(login::rests_on_service),
         }
     }
 
@@ -113,11 +177,15 @@ impl Change {
         }
     }
 
-    /// Whether it goes without saying beside what else the batch does to its service.
+    /// Whether it goes without saying beside what else the batch does to its resource.
     pub fn is_implied_by(&self, batch: &[Self]) -> bool {
         let mut alike = batch.iter().filter(|other| other.unit() == self.unit());
         match self {
             Self::Watch { .. } => alike.any(|other| !matches!(other, Self::Watch { .. })),
+            Self::Record { resource, .. } => {
+                let mut others = batch.iter().filter(|other| !matches!(other, Self::Record { .. }));
+                others.any(|other| other.resources().first() == Some(resource) || other.alters().contains(resource))
+            }
             Self::Service { .. } => alike.any(|other| matches!(other, Self::Retire { .. })),
             _ => false,
         }
@@ -131,6 +199,10 @@ impl Change {
             Self::Watch { unit, entry: None } => drop(inventory.services.remove(unit)),
             Self::User { name, entry: Some(entry), .. } => drop(inventory.users.insert(name.clone(), entry.clone())),
             Self::User { name, entry: None, .. } => drop(inventory.users.remove(name)),
+            Self::Record { resource, value: Some(value), .. } => {
+                inventory.applied.insert(resource.clone(), value.clone());
+            }
+            Self::Record { resource, value: None, .. } => drop(inventory.applied.remove(resource)),
             _ => {}
         }
     }
@@ -156,13 +228,22 @@ impl Change {
             Self::Service { unit, verb, .. } => format!("{} {unit}", verb.word()),
             Self::Watch { unit, entry: Some(_) } => format!("track {unit}"),
             Self::Watch { unit, entry: None } => format!("stop tracking {unit}"),
+            Self::Record { resource, value: Some(_), .. } => format!("track {resource}"),
+            Self::Record { resource, value: None, .. } => format!("forget the last value of {resource}"),
             Self::Unmark => "remove the machine's mark".to_owned(),
         };
-        Action::new(self.impact(), text)
+        let impact = if self.disrupts() == Disruption::Restart { Impact::Disruptive } else { Impact::Safe };
+        Action::new(impact, text).disrupting(self.disrupts())
     }
 }
 
 impl Edit {
+    /// Whether a program judges the file before it is written.
+    pub fn has_check(&self, path: &str) -> bool {
+        let (Self::Write(wish) | Self::Attributes(wish)) = self else { return false };
+        wish.check.is_some() || checks::built_in(path).is_some() || login::configures_sshd(path)
+    }
+
     fn action(&self, path: &str, seen: &Seen) -> Action {
         let shown = if path.contains(char::is_control) { format!("{path:?}") } else { path.to_owned() };
         let occupant = seen.files.get(path).unwrap_or(&Occupant::Nothing);
@@ -192,6 +273,7 @@ impl Edit {
                 let action = Action::safe(format!("set mode and owner of {shown}"));
                 action.with_diff(&old, &line(wish.mode, &wish.owner, &wish.group))
             }
+            Self::WriteCopy(..) => Action::safe(format!("write the last good {shown}")),
             Self::Track { .. } => Action::safe(format!("track {shown}")),
             Self::Undo if seen.notes.has_original(path) => Action::safe(format!("restore {shown}")),
             Self::Undo => Action::safe(format!("remove {shown}")),

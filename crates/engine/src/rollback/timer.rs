@@ -1,0 +1,109 @@
+//! The revert timer: a change that can cut Orbiter off lasts only if a new SSH connection with sudo confirms it.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{functions, outcome};
+use crate::disruption::ChangeFailed;
+use crate::plan::StepContext;
+use crate::shell::{Command, Shell};
+
+/// How long the host may take to put everything back, which can include restarts.
+const REVERT_DEADLINE: Duration = Duration::from_mins(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+pub struct RevertTimer {
+    token: String,
+    length: Duration,
+}
+
+/// What a new connection finds.
+enum Confirmation {
+    Kept,
+    Reverted,
+    NeverArmed,
+    /// No login succeeded, or the change was still running.
+    Missing(anyhow::Error),
+}
+
+impl RevertTimer {
+    pub const DEFAULT_LENGTH: Duration = Duration::from_secs(30);
+
+    pub fn new(length: Duration) -> Self {
+        Self { token: format!("{:016x}", rand::random::<u64>()), length }
+    }
+
+    /// The line that comes before a script's first change.
+    pub fn arm(&self) -> String {
+        format!("arm_timer {} {}\n", self.token, self.length.as_secs())
+    }
+
+    /// The script's last line.
+    pub fn finish(&self) -> String {
+        format!("await_confirmation {}\n", self.token)
+    }
+
+    /// Runs the script that arms this timer, and confirms its change. After an error the host has reverted, or will.
+    pub async fn run(&self, shell: &dyn Shell, change: Command, context: &StepContext) -> anyhow::Result<()> {
+        let lost = match shell.exec(change).await.map(|output| outcome(&output)) {
+            Ok(Ok(())) => None,
+            Ok(Err(error)) => {
+                self.await_revert(shell, context).await;
+                return Err(error);
+            }
+            Err(error) => Some(error),
+        };
+        context.progress("waiting for a new SSH connection to confirm the change");
+        // The change may be what broke the connection. Only the host can tell, once it has reverted.
+        let patience = if lost.is_some() { self.length * 3 / 2 } else { self.length / 2 };
+        let why = match (self.confirm(shell, patience).await, lost) {
+            (Confirmation::Kept, _) => return Ok(()),
+            (Confirmation::NeverArmed | Confirmation::Missing(_), Some(lost)) => return Err(lost),
+            (Confirmation::Missing(error), None) => format!("{error:#}"),
+            (Confirmation::Reverted | Confirmation::NeverArmed, _) => "none got through in time".to_owned(),
+        };
+        self.await_revert(shell, context).await;
+        let cause = format!(
+            "no new SSH connection confirmed the change, so the host reverted it ({why}); correct what shuts Orbiter out"
+        );
+        Err(ChangeFailed { cause, log: Some(include_str!("login-log.sh").to_owned()) }.into())
+    }
+
+    /// A login is tried more than once, since sshd or the network may still be restarting.
+    async fn confirm(&self, shell: &dyn Shell, patience: Duration) -> Confirmation {
+        let (deadline, mut pause) = (Instant::now() + patience, FIRST_PAUSE);
+        loop {
+            let command = Command::new(format!("{}confirm_change {}\n", functions(), self.token));
+            let error = match shell.run(command.new_connection().timeout(self.length)).await {
+                Ok(answer) => match answer.trim_ascii() {
+                    b"kept" => return Confirmation::Kept,
+                    b"reverted" => return Confirmation::Reverted,
+                    b"running" => anyhow::anyhow!("the change has not ended"),
+                    _ => return Confirmation::NeverArmed,
+                },
+                Err(error) => error,
+            };
+            if Instant::now() + 2 * pause >= deadline {
+                return Confirmation::Missing(error);
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    /// The open connection can often hasten the revert. If it cannot, the timer runs out meanwhile.
+    async fn await_revert(&self, shell: &dyn Shell, context: &StepContext) {
+        context.progress("waiting for the host to revert the change");
+        let deadline = Instant::now() + self.length + 2 * LONGEST_PAUSE;
+        while revert_now(shell).await.is_err() && Instant::now() < deadline {
+            sleep(LONGEST_PAUSE / 2).await;
+        }
+    }
+}
+
+/// Lets any timer that is armed on the host revert its change, and waits until it has.
+pub async fn revert_now(shell: &dyn Shell) -> anyhow::Result<()> {
+    shell.run(Command::new(functions() + "revert_now\n").timeout(REVERT_DEADLINE)).await.map(drop)
+}

@@ -1,0 +1,180 @@
+//! Splits a host's operations into steps by what they disrupt.
+//!
+//! A file and the services that read it are always in the same batch, so a held restart holds its file too.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use orbiter_engine::disruption::{Change, Disruption};
+use orbiter_engine::plan::Action;
+
+use super::{Edit, Operation, Planner, UserEdit, Verb};
+use crate::applied::Resource;
+use crate::observe::Occupant;
+use crate::records::Inventory;
+
+#[derive(Default)]
+pub struct Batch {
+    pub operations: Vec<Operation>,
+    pub actions: Vec<Action>,
+    /// As it is when the batch starts.
+    pub inventory: Inventory,
+    /// The batch can cut Orbiter off, so it runs under the revert timer.
+    pub needs_timer: bool,
+    /// The files that the batch writes where nothing is yet.
+    pub new_files: BTreeSet<String>,
+}
+
+/// A host's batches run in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Plain,
+    Repair,
+    /// A repair that has failed before runs last, so that it does not hold up the change that may cure it.
+    FailingRepair,
+    Reload,
+    InPlace,
+    Restart,
+}
+
+const ORDER: [Stage; 6] =
+    [Stage::Plain, Stage::Repair, Stage::Reload, Stage::InPlace, Stage::Restart, Stage::FailingRepair];
+
+impl Planner<'_> {
+    pub(super) fn batches(&self, operations: Vec<Operation>, lacking: &BTreeMap<Resource, Change>) -> Vec<Batch> {
+        let actions: Vec<_> = operations.iter().map(|operation| self.action(operation, lacking)).collect();
+        let stages = self.stages(&operations, &actions);
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (stage, entry) in stages.into_iter().zip(operations.into_iter().zip(actions)) {
+            groups.entry(stage).or_default().push(entry);
+        }
+        let mut inventory = None;
+        let batch = |group| self.batch(group, inventory.get_or_insert_with(|| Inventory::clone(&self.seen.inventory)));
+        ORDER.iter().filter_map(|stage| groups.remove(stage)).map(batch).collect()
+    }
+
+    /// Takes all that is ours off the host in one step, with no trial.
+    pub(super) fn last_batch(&self, operations: Vec<Operation>) -> Batch {
+        let with_action = |operation: Operation| {
+            let action = operation.action(self.seen);
+            (operation, action)
+        };
+        let group = operations.into_iter().map(with_action).collect();
+        Batch { needs_timer: false, ..self.batch(group, &mut Inventory::clone(&self.seen.inventory)) }
+    }
+
+    fn batch(&self, group: Vec<(Operation, Action)>, inventory: &mut Inventory) -> Batch {
+        let (operations, actions): (Vec<_>, Vec<_>) = group.into_iter().unzip();
+        let before = inventory.clone();
+        operations.iter().for_each(|operation| operation.record(inventory));
+        let (mut told, mut implied) = (Vec::new(), Vec::new());
+        for (operation, action) in operations.iter().zip(actions) {
+            if operation.is_implied_by(&operations) { &mut implied } else { &mut told }.push(action);
+        }
+        // Each change is carried once, and by an action that is shown.
+        let mut carried = BTreeSet::new();
+        if let Some(last) = told.last_mut() {
+            last.changes.extend(implied.into_iter().flat_map(|action| action.changes));
+        }
+        for action in &mut told {
+            action.changes.retain(|change| carried.insert((change.subject.clone(), change.id.clone())));
+        }
+        let new_files = operations.iter().filter_map(|operation| match operation {
+            Operation::File { path, .. } if self.seen.files.get(path) == Some(&Occupant::Nothing) => Some(path.clone()),
+            _ => None,
+        });
+        Batch {
+            needs_timer: operations.iter().any(|operation| operation.can_cut_off(&self.seen.login.user)),
+            new_files: new_files.collect(),
+            actions: told,
+            operations,
+            inventory: before,
+        }
+    }
+
+    /// Whatever alters a resource that has a record either carries its change, or repairs drift.
+    fn action(&self, operation: &Operation, lacking: &BTreeMap<Resource, Change>) -> Action {
+        let (action, altered) = (operation.action(self.seen), operation.alters());
+        let is_recorded = altered.iter().any(|resource| self.seen.inventory.applied.contains_key(resource));
+        let disrupts = action.disrupts.clone().max(if is_recorded { Disruption::Repair } else { Disruption::None });
+        let of_graceful = match operation {
+            Operation::Service { unit, files, .. } if !files.is_empty() => {
+                self.wanted.services.get(unit).and_then(|service| service.wish.change.as_ref())
+            }
+            _ => None,
+        };
+        let changes = altered.iter().filter_map(|resource| lacking.get(resource)).chain(of_graceful);
+        action.disrupting(disrupts).carrying(changes.cloned())
+    }
+
+    fn stages(&self, operations: &[Operation], actions: &[Action]) -> Vec<Stage> {
+        let own = |(operation, action): (&Operation, &Action)| match (&action.disrupts, operation) {
+            (Disruption::None, _) => Stage::Plain,
+            (Disruption::Repair, Operation::Service { unit, verb: Verb::Start, .. })
+                if self.seen.notes.has_failed_to_start(unit) =>
+            {
+                Stage::FailingRepair
+            }
+            (Disruption::Repair, _) => Stage::Repair,
+            (Disruption::Reload, _) => Stage::Reload,
+            (Disruption::InPlace, _) => Stage::InPlace,
+            _ => Stage::Restart,
+        };
+        let mut stages: Vec<_> = operations.iter().zip(actions).map(own).collect();
+        let makes_accounts = |operation: &Operation| {
+            matches!(
+                operation,
+                Operation::User { edit: UserEdit::Create { .. }, .. } | Operation::Install { from: None, .. }
+            )
+        };
+        let accounts = operations.iter().zip(&stages).filter(|(it, _)| makes_accounts(it)).map(|(_, it)| *it).max();
+        for (operation, stage) in operations.iter().zip(&mut stages) {
+            if needs_account(operation) {
+                *stage = accounts.unwrap_or(Stage::Plain).max(*stage);
+            }
+        }
+        spread(&mut stages, &operations.iter().map(|operation| self.ties(operation)).collect::<Vec<_>>());
+        if self.seen.facts.mark.is_none() {
+            // A blank host serves nothing yet, and gets in one round trip all that restarts nothing.
+            stages.iter_mut().filter(|stage| **stage != Stage::Restart).for_each(|stage| *stage = Stage::Plain);
+        }
+        stages
+    }
+
+    /// Operations that have a resource in common share a batch. So do all files and services of a graceful service's node.
+    fn ties(&self, operation: &Operation) -> Vec<Resource> {
+        let inventory = &self.seen.inventory;
+        let nodes = match operation {
+            Operation::File { path, entry, .. } => entry.as_ref().or(inventory.files.get(path)).map(|it| &it.nodes),
+            other => other.unit().and_then(|unit| {
+                let wished = self.wanted.services.get(unit).map(|service| &service.nodes);
+                wished.or(inventory.services.get(unit).map(|entry| &entry.nodes))
+            }),
+        };
+        let wished = self.wanted.services.iter().map(|(unit, it)| (unit, it.wish.graceful, &it.nodes));
+        let recorded = inventory.services.iter().map(|(unit, it)| (unit, it.graceful, &it.nodes));
+        let siblings = wished.chain(recorded).filter(|(_, graceful, theirs)| *graceful && Some(*theirs) == nodes);
+        operation.resources().into_iter().chain(siblings.map(|(unit, ..)| Resource::Service(unit.clone()))).collect()
+    }
+}
+
+/// Whether the operation writes a file whose owner or folder may come with a new account.
+fn needs_account(operation: &Operation) -> bool {
+    let Operation::File { path, edit: Edit::Write(wish) | Edit::Attributes(wish), .. } = operation else {
+        return false;
+    };
+    path.starts_with("/home/") || wish.owner != "root" || wish.group != "root"
+}
+
+/// Raises each stage to the highest among those that it is tied to, directly or through others.
+fn spread(stages: &mut [Stage], ties: &[Vec<Resource>]) {
+    let mut highest: BTreeMap<&Resource, Stage> = BTreeMap::new();
+    let mut has_changed = true;
+    while std::mem::take(&mut has_changed) {
+        for (stage, resources) in stages.iter_mut().zip(ties) {
+            *stage = resources.iter().filter_map(|resource| highest.get(resource).copied()).fold(*stage, Stage::max);
+            for resource in resources.iter().filter(|_| *stage != Stage::Plain) {
+                has_changed |= highest.insert(resource, *stage) != Some(*stage);
+            }
+        }
+    }
+}

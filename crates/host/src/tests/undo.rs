@@ -1,0 +1,218 @@
+//! Failed changes: what is refused before the write, what the host reverts by itself, and what an undo puts back.
+
+use orbiter_engine::disruption::{ChangeFailed, Severity};
+use orbiter_engine::model::UserWish;
+use serde_json::json;
+
+use super::services::app;
+use super::*;
+
+const DROP_IN: &str = "/etc/ssh/sshd_config.d/own.conf";
+
+impl Rig {
+    fn set_trials(&mut self, phase: Option<&str>, failed: &serde_json::Value) {
+        let attempt = json!({"id": "a1", "node": "providers/dc", "changes": [], "isTrial": true, "kind": "inPlace",
+            "commit": "", "phase": phase});
+        let failed = json!({"id": "a1", "node": "providers/dc", "machine": "m1", "changes": failed, "cause": "",
+            "commit": "", "at": self.env.now});
+        let attempts = if phase.is_some() { json!({"m1": attempt}) } else { json!({}) };
+        let trials = serde_json::from_value(json!({"attempts": attempts, "failed": [failed]})).unwrap();
+        Arc::make_mut(&mut self.env.memory).trials = trials;
+    }
+
+    /// Runs the plan's steps under one attempt, up to the first that fails. Returns their changes and that error.
+    async fn attempt(&mut self, wishes: &Wishes) -> (serde_json::Value, anyhow::Result<()>) {
+        self.set_trials(Some("applying"), &json!([]));
+        let plan = self.plan(wishes).await.plan;
+        let changes = json!(plan.pending.iter().map(|(.., change)| change).collect::<Vec<_>>());
+        for step in plan.steps {
+            let attempt = step.changes().next().map(|_| "a1".to_owned());
+            if let Err(error) = (step.work)(steps::context().for_attempt(attempt)).await {
+                return (changes, Err(error));
+            }
+        }
+        (changes, Ok(()))
+    }
+
+    /// Lets the attempt fail as the engine would. Afterwards the host needs nothing, and still lacks the changes.
+    async fn undo(&mut self, wishes: &Wishes, changes: &serde_json::Value) {
+        self.set_trials(Some("undoing"), changes);
+        assert_eq!(self.apply(wishes).await.unwrap(), ["undo the failed change"]);
+        self.set_trials(None, changes);
+        let planned = self.plan(wishes).await;
+        assert_eq!(planned.plan.steps.iter().map(|step| step.summary()).collect::<Vec<_>>(), [""; 0]);
+        assert_eq!(json!(planned.plan.pending.iter().map(|(.., change)| change).collect::<Vec<_>>()), *changes);
+        assert_eq!(planned.problems, []);
+    }
+
+    async fn admits_a_new_login(&self) -> bool {
+        self.root_shell().run(Command::new("true").new_connection()).await.is_ok()
+    }
+}
+
+#[track_caller]
+fn assert_same_lines(found: &str, expected: &str) {
+    assert_eq!(orbiter_engine::plan::Action::safe("").with_diff(expected, found).diff, None);
+}
+
+#[track_caller]
+fn assert_change_fails(result: anyhow::Result<impl Sized>, cause: &str) -> ChangeFailed {
+    let failed: ChangeFailed = result.err().expect("an error").downcast().unwrap();
+    assert!(failed.cause.contains(cause), "{cause:?} is not in {failed:?}");
+    failed
+}
+
+#[tokio::test]
+async fn an_undo_puts_back_files_users_sysctls_and_services_and_drift_goes_back_to_the_last_good_values() {
+    const STATE: &str = "find /etc/app.sh /etc/gone /w /etc/sudoers.d /etc/systemd/system/*.service /etc/systemd/system/mul* /var/lib/orbiter \
+        -printf '%p %y %m %u\\n' 2>&1 | sort; cat /etc/app.sh /etc/gone /home/ana/.ssh/authorized_keys \
+        /proc/sys/net/ipv4/ip_default_ttl /var/lib/orbiter/host/inventory; id ana; getent passwd ana; \
+        systemctl is-active app extra; pgrep -af 'sleep .d$' | cut -d' ' -f2-";
+    let version = |script: &str, ttl: &str, key: &str| {
+        let mut wishes = app(script, "");
+        let keys = Some([(format!("ssh-ed25519 {key}"), String::new())].into());
+        wishes.users.insert("ana".to_owned(), UserWish { keys, ..UserWish::default() });
+        wishes.sysctl.insert("net.ipv4.ip_default_ttl".to_owned(), ttl.to_owned());
+        wishes
+    };
+    let tried = |text: &str| FileWish { needs_trial: true, ..FileWish::new(Content::plain(text)) };
+    let mut rig = Rig::boot(1);
+    let mut good = version("exec sleep 1d", "60", "AAAA");
+    good.files.insert("/etc/gone".to_owned(), FileWish { mode: 0o640, owner: "daemon".into(), ..tried("old") });
+    rig.converge(&good).await;
+    let before = rig.run(STATE);
+
+    let mut bad = version("echo cannot parse; exit 1", "61", "BBBB");
+    let ana = bad.users.get_mut("ana").unwrap();
+    (ana.sudo, ana.shell, ana.groups) = (true, Some("/bin/bash".into()), ["adm".to_owned()].into());
+    bad.users.insert("ben".to_owned(), UserWish { sudo: true, ..UserWish::default() });
+    bad.files.insert("/w/new/file".to_owned(), tried("new"));
+    let unit = "[Service]\nExecStart=/bin/sleep 2d\n[Install]\nWantedBy=multi-user.target\n";
+    bad.files.insert("/etc/systemd/system/extra.service".to_owned(), FileWish::new(Content::plain(unit)));
+    bad.services.insert("extra".to_owned(), Default::default());
+    let (changes, outcome) = rig.attempt(&bad).await;
+    let log = assert_change_fails(outcome, "app does not stay running").log.unwrap();
+    eventually("the log tells why", async || rig.run(&log).contains("cannot parse")).await;
+    assert_eq!(rig.plan(&bad).await.problems[0].severity, Severity::Fatal);
+    rig.undo(&bad, &changes).await;
+    assert_same_lines(&rig.run(STATE), &before);
+    assert_eq!(rig.run("getent shadow ben | cut -d: -f8"), "1\n");
+
+    rig.run("echo 'exec sleep 9d' >/etc/app.sh; echo 9 >/proc/sys/net/ipv4/ip_default_ttl; rm -r /home/ana/.ssh");
+    assert!(rig.converge(&bad).await.contains(&"write the last good /etc/app.sh".to_owned()));
+    assert_same_lines(&rig.run(STATE), &before);
+    assert_eq!(rig.converge(&good).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_service_that_crashes_after_its_step_is_a_fatal_problem_and_a_plain_file_outlasts_the_undo() {
+    let restarting = |script: &str| {
+        let mut wishes = app(script, "");
+        let drop_in = FileWish::new(Content::plain("[Service]\nRestart=always\n"));
+        wishes.files.insert("/etc/systemd/system/app.service.d/restart.conf".to_owned(), drop_in);
+        wishes
+    };
+    let mut rig = Rig::boot(1);
+    rig.converge(&restarting("exec sleep 1d")).await;
+    let mut bad = restarting("until rm /crash; do sleep 0.05; done; exit 1");
+    let (changes, outcome) = rig.attempt(&bad).await;
+    outcome.unwrap();
+    bad.files.extend(with_files(&[("/etc/plain", "text")]).files);
+    assert_eq!(rig.converge(&bad).await, ["write /etc/plain"]);
+    assert_eq!(rig.plan(&bad).await.problems, []);
+    rig.run("touch /crash");
+    let is_fatal = async || rig.plan(&bad).await.problems.iter().any(|it| it.severity == Severity::Fatal);
+    eventually("the crash is seen", is_fatal).await;
+    rig.undo(&bad, &changes).await;
+    assert_eq!(rig.run("cat /etc/app.sh /etc/plain"), "exec sleep 1dtext");
+}
+
+#[tokio::test]
+async fn a_pin_is_undone() {
+    let mut rig = super::packages::boot();
+    rig.converge(&super::packages::package("demo", Some("1"))).await;
+    let newer = super::packages::package("demo", Some("2"));
+    let (changes, outcome) = rig.attempt(&newer).await;
+    outcome.unwrap();
+    rig.undo(&newer, &changes).await;
+    assert_eq!(rig.run("dpkg-query -W demo"), "demo\t1\n");
+    assert_change_fails(rig.apply(&super::packages::package("demo", Some("3"))).await, "apt cannot install demo=3");
+}
+
+#[tokio::test]
+async fn well_known_files_are_checked_by_their_programs() {
+    let rig = Rig::boot(1);
+    rig.converge(&Wishes::default()).await;
+    for (path, text) in [
+        ("/etc/sudoers.d/ops", "ops ALL=(ALL) NOPASSWD ALL\n"),
+        (DROP_IN, "PasswordAuthentication nope\n"),
+        ("/etc/ssh/sshd_config", "Nonsense yes\n"),
+        ("/etc/haproxy/haproxy.cfg", "nonsense\n"),
+        ("/etc/keepalived/keepalived.conf", "nonsense {\n"),
+        ("/etc/nftables.conf", "nonsense\n"),
+    ] {
+        let before = rig.machines.read("m1", path);
+        let failed = assert_change_fails(rig.apply(&with_files(&[(path, text)])).await, "fails its check");
+        assert_ne!(rig.run(&failed.log.unwrap()).trim(), "", "{path}");
+        assert_eq!(rig.machines.read("m1", path), before);
+    }
+    let mut including = with_files(&[("/etc/main", "/etc/part"), ("/etc/part", "")]);
+    including.files.values_mut().for_each(|file| file.needs_trial = true);
+    including.files.get_mut("/etc/main").unwrap().check = Some(r#"test -e "$(cat "$1")""#.to_owned());
+    rig.converge(&including).await;
+}
+
+#[tokio::test]
+async fn a_valid_sshd_config_that_shuts_us_out_is_reverted_and_a_harmless_one_is_in_force_at_once() {
+    let rig = Rig::boot(1);
+    rig.converge(&with_files(&[(DROP_IN, "Banner /etc/hostname\n")])).await;
+    assert!(rig.run("journalctl -u ssh").contains("SIGHUP"));
+    let records = "cat /var/lib/orbiter/host/inventory; find /var/lib/orbiter /etc/systemd/system | sort";
+    let before = rig.run(records);
+    assert_change_fails(rig.apply(&with_files(&[(DROP_IN, "AllowUsers nobody\n")])).await, "no new SSH connection");
+    eventually("sshd admits us again", async || rig.admits_a_new_login().await).await;
+    assert_eq!(rig.run(records), before);
+}
+
+#[tokio::test]
+async fn a_host_that_reboots_while_its_timer_is_armed_reverts_by_itself() {
+    let mut rig = Rig::boot(1);
+    rig.converge(&Wishes::default()).await;
+    let step = rig.plan(&with_files(&[(DROP_IN, "AllowUsers nobody\n")])).await.plan.steps.remove(0);
+    let is_armed = async || rig.machines.succeeds("m1", "test -e /var/lib/orbiter/rollback/timer.*/complete");
+    tokio::select! {
+        outcome = (step.work)(steps::context()) => panic!("the step ended: {outcome:?}"),
+        () = eventually("the change waits to be confirmed", is_armed) => {}
+    }
+    rig.disconnect();
+    rig.machines.kill("m1");
+    rig.machines.start("m1");
+    eventually("sshd admits us again", async || rig.admits_a_new_login().await).await;
+    let is_clean = async || {
+        rig.run("find /etc /var/lib/orbiter -name own.conf -o -name '*-revert*' -o -name 'timer.*'").is_empty()
+    };
+    eventually("the timer has left nothing behind", is_clean).await;
+}
+
+#[tokio::test]
+async fn without_systemd_the_timer_is_a_process_of_its_own_and_one_that_was_left_armed_is_reverted() {
+    let rig = Rig::boot(1);
+    rig.run("mv /run/systemd/system /run/systemd/hidden; mkdir -p /etc/cron.d");
+    rig.converge(&Wishes::default()).await;
+    let arm = |seconds| {
+        let timer = orbiter_engine::rollback::RevertTimer::new(Duration::from_secs(seconds));
+        let saved = orbiter_engine::rollback::save_files(&["/etc/nologin"]);
+        let script = orbiter_engine::rollback::library("test", "") + &timer.arm() + &saved + "touch /etc/nologin\n";
+        Command::new(script + &timer.finish()).exclusive()
+    };
+    let is_reverted = async || rig.machines.succeeds("m1", "! test -e /etc/nologin -o -e /etc/cron.d/orbiter-revert");
+    rig.root_shell().run(arm(1)).await.unwrap();
+    eventually("the timer runs out", is_reverted).await;
+
+    rig.root_shell().run(arm(600)).await.unwrap();
+    assert!(rig.run("cat /etc/cron.d/orbiter-revert").starts_with("@reboot root /bin/sh /var/lib/orbiter/"));
+    assert_eq!(rig.plan(&Wishes::default()).await.problems[0].severity, Severity::Unknown);
+    rig.run("cd /var/lib/orbiter/rollback/timer.*; until [ -s pid ]; do sleep 0.05; done; kill $(cat pid)");
+    assert_eq!(rig.converge(&Wishes::default()).await, ["revert the change that was not confirmed"]);
+    assert!(is_reverted().await);
+}

@@ -1,0 +1,72 @@
+//! All that the tree says about the firewall. A new policy needs a trial, and a new member of a cluster does not.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use ipnet::IpNet;
+use orbiter_engine::disruption::Change;
+use orbiter_engine::names::Name;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Firewall;
+use super::spec::Rule;
+use crate::balancer::Balancer;
+
+pub(super) const SUBJECT: &str = "the firewall";
+
+/// The state branch keeps the last good one in this form.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Policy {
+    pub rules: Vec<Rule>,
+    pub ssh_from: Option<Vec<IpNet>>,
+    pub trusted: Vec<IpNet>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// What the firewall must know of one of the load balancer's endpoints.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Endpoint {
+    pub address: Ipv4Addr,
+    pub port: u16,
+    pub hosted_on: Name,
+    pub backend_pools: BTreeSet<Name>,
+    pub backend_port: u16,
+    pub allow: Option<Vec<IpNet>>,
+}
+
+impl Policy {
+    pub fn new(firewall: &Firewall, balancer: Option<&Balancer>) -> Self {
+        let frontends = balancer.iter().filter(|it| !it.destroy).flat_map(|balancer| balancer.frontends.values());
+        let endpoints = frontends.map(|frontend| Endpoint {
+            address: frontend.address.value,
+            port: frontend.port,
+            hosted_on: frontend.hosted_on.clone(),
+            backend_pools: frontend.backend_pools.clone(),
+            backend_port: frontend.backend_port,
+            allow: None,
+        });
+        Self {
+            rules: firewall.rules.clone(),
+            ssh_from: firewall.ssh_from.clone(),
+            trusted: firewall.trusted.clone(),
+            endpoints: endpoints.collect(),
+        }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::to_value(self).unwrap_or_default()
+    }
+
+    /// A host's rules name the policy that they were made from by this digest.
+    pub fn digest(&self) -> String {
+        hex::encode(&Sha256::digest(self.to_json().to_string())[..8])
+    }
+
+    /// `old` is the digest of the policy that the host has.
+    pub fn change(&self, old: Option<&str>) -> Change {
+        Change::new(SUBJECT, self.digest()).replacing(old.unwrap_or_default())
+    }
+}
