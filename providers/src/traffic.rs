@@ -8,7 +8,7 @@ use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::Plan;
 use orbiter_engine::tree::Adapt;
 
-use crate::balancer::{self, Balancer};
+use crate::balancer::{self, Balancer, Revisions};
 use crate::firewall::{self, Firewall, FirewallSpec};
 use crate::site::Site;
 
@@ -56,8 +56,10 @@ impl Traffic {
 
     pub fn wishes(&self, input: &ProviderInput<'_>) -> BTreeMap<NodePath, BTreeMap<Name, Wishes>> {
         let (node, site) = (NodePath::provider(&self.provider), self.site(input));
+        let revisions = Revisions::new(&self.provider, self.balancer.as_ref(), &site);
         let of_balancer = match &self.balancer {
-            Some(balancer) => Some(balancer.decide(&site).wishes),
+            Some(balancer) => Some(balancer.decide(&revisions, &site).wishes),
+            None if revisions.is_refused() => None,
             // One that left the tree goes, unless a cluster that we know nothing of may still rely on it.
             None => input.demands.values().all(|demand| *demand != Demand::Frozen).then(BTreeMap::new),
         };
@@ -69,9 +71,13 @@ impl Traffic {
 
     pub fn plan(&self, input: &ProviderInput<'_>) -> Plan {
         let site = self.site(input);
-        let mut plan = self.balancer.as_ref().map(|balancer| balancer.decide(&site).plan).unwrap_or_default();
+        let revisions = Revisions::new(&self.provider, self.balancer.as_ref(), &site);
+        let mut plan = self.balancer.as_ref().map(|it| it.decide(&revisions, &site).plan).unwrap_or_default();
+        revisions.plan(&mut plan);
         let node = NodePath::provider(&self.provider);
-        firewall::plan(&node, self.firewall.as_ref(), self.balancer.as_ref(), &site, &mut plan);
+        if let Some(in_force) = revisions.in_force() {
+            firewall::plan(&node, self.firewall.as_ref(), Some(&in_force), &site, &mut plan);
+        }
         plan
     }
 }

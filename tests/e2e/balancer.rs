@@ -43,7 +43,7 @@ providers:
       network: {network}
       firewall: {{ports: [9002]}}
       pools:
-        edge: {{count: {hosts}}}
+        edge: {{count: {hosts}, rollout: {{settleTime: 2s}}}}
         app:
           count: 2
           host:
@@ -97,7 +97,6 @@ fn traffic_follows_health_and_outlives_the_holder_of_the_address() {
         WEB,
         "proxied: {port: 81, backend: {pools: [app], port: 9001}, proxyProtocol: true}",
         "closed: {port: 82, backend: {pools: [app], port: 9000}, allow: [203.0.113.0/24]}",
-        "api: {port: 8443, backend: {pools: [app], port: 6443}}",
     ];
     let project = project(&machines, 1, &endpoints);
     let (address, bastion) = (machines.unused_address(0), machines.bastion_address());
@@ -136,11 +135,13 @@ fn a_change_that_fails_its_check_reaches_no_host_and_a_removal_leaves_nothing() 
     let before = configs();
 
     machines.run(HOSTS[0], "systemd-run --unit squatter socat TCP-LISTEN:81,fork PIPE");
-    project.commit_tree(&tree(&machines, 2, &[WEB, "more: {port: 81, backend: {pools: [app], port: 9000}}"]));
-    project.takeoff().exits(1).says("another program listens on port 81").says("lab-edge-1 goes first");
+    let more = tree(&machines, 2, &[WEB, "more: {port: 81, backend: {pools: [app], port: 9000}}"]);
+    project.commit_tree(&more);
+    project.takeoff().exits(1).says("another program listens on port 81");
     assert_eq!(configs(), before);
 
     machines.run(HOSTS[0], "systemctl stop squatter");
+    project.commit_tree(&more.replace("      firewall:", "      retryAfter: 2020-01-01T00:00:00Z\n      firewall:"));
     let steps = project.takeoff().exits(0).steps();
     let reloads: Vec<_> = steps.iter().filter(|step| step.contains("reload orbiter-haproxy")).collect();
     assert_eq!(reloads, HOSTS.map(|host| format!("{host}: reload orbiter-haproxy")).each_ref());
@@ -150,4 +151,49 @@ fn a_change_that_fails_its_check_reaches_no_host_and_a_removal_leaves_nothing() 
     project.takeoff().exits(0);
     assert_eq!((configs(), holders(&machines)), ([None, None], vec![]));
     assert!(!machines.succeeds(HOSTS[0], "pgrep 'haproxy|keepalived'"));
+}
+
+#[test]
+fn a_host_whose_line_is_deleted_gives_the_address_up() {
+    let machines = Machines::boot(3);
+    let tree = |hosts: [&str; 2]| {
+        let (key, address) = (machines.key_file(), machines.unused_address(0));
+        let listed = hosts.map(|name| format!("{{name: {name}, address: {}}}", machines.address(name))).join(", ");
+        format!(
+            "kind: Orb
+name: listed
+providers:
+  dc:
+    kind: StaticProvider
+    spec: {{ssh: {{user: root, keyFile: {}}}, pools: {{edge: {{machines: [{listed}]}}}}}}
+    loadBalancer:
+      kind: LoadBalancer
+      spec: {{endpoints: {{ssh: {{address: {address}, hostedOn: edge, port: 2222, backend: {{pools: edge, port: 22}}}}}}}}
+",
+            key.display()
+        )
+    };
+    let project = Project::new(&tree(["m1", "m2"]));
+    project.takeoff().exits(0);
+    let [orphan, other] = if holders(&machines) == ["m1"] { ["m1", "m2"] } else { ["m2", "m1"] };
+
+    project.commit_tree(&tree([other, "m3"]));
+    project.takeoff().exits(0);
+    let has_one_listed_holder = || matches!(&holders(&machines)[..], [holder] if holder != orphan);
+    assert!(holds_within(LIMIT, has_one_listed_holder), "{:?}", holders(&machines));
+    assert!(machines.succeeds(orphan, "systemctl is-active orbiter-keepalived"));
+    assert!(!holds_within(Duration::from_secs(5), || !has_one_listed_holder()), "{:?}", holders(&machines));
+}
+
+#[test]
+fn a_spec_that_leaves_an_endpoint_unserved_is_undone_on_one_host() {
+    let machines = Machines::for_orb();
+    let project = project(&machines, 2, &[WEB]);
+    let configs = || HOSTS.map(|host| machines.read(host, CONFIG));
+    let before = configs();
+    project.commit_tree(&tree(&machines, 2, &[&WEB.replace("9000", "9999")]));
+    let run = project.takeoff().exits(1).says("the endpoint web has no healthy back end");
+    assert!(!run.steps().contains(&format!("{}: reload orbiter-haproxy", HOSTS[1])));
+    assert_eq!(configs(), before);
+    assert_served_by(&machines, 80, &BOTH);
 }

@@ -6,20 +6,26 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::Context;
 use ipnet::IpNet;
 use minijinja::value::Serde;
+use orbiter_engine::disruption::Change;
 use orbiter_engine::model::{BALANCER_MEMBERS, Demand, Facts, FileWish, Host, Opening, ServiceWish, Wishes};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::Content;
 use serde_json::json;
 
-use super::observe::{self, Addresses, Files, PACKAGES};
+use super::observe::{self, Addresses, Files, PACKAGES, SOCAT};
+use super::revision::Revision;
 use super::{Frontend, HAPROXY, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED, KEEPALIVED_CONFIG, KEEPALIVED_UNIT};
 use crate::site::Site;
+
+const STATS_SOCKET: &str = "  stats socket ";
 
 /// What the machines of one hosting pool have in common.
 pub(super) struct PoolConfig {
     hosts: BTreeSet<IpAddr>,
+    /// See [`former_hosts`].
+    former_hosts: BTreeSet<IpAddr>,
     /// With each one's router id.
-    pub virtual_addresses: BTreeMap<Ipv4Addr, u8>,
+    virtual_addresses: BTreeMap<Ipv4Addr, u8>,
     /// Of the addresses whose endpoint names one.
     interfaces: BTreeMap<Ipv4Addr, String>,
     files: Files,
@@ -33,12 +39,36 @@ pub(super) fn is_withdrawn(site: &Site<'_>, host: &Host) -> bool {
     }
 }
 
+/// Machines that are no longer hosts of the pool, and may still run keepalived for its addresses, as one does whose
+/// line was deleted from the tree. Each would take the addresses if the hosts stopped sending it their adverts.
+fn former_hosts(
+    site: &Site<'_>,
+    pool: &Name,
+    hosts: &BTreeMap<Name, IpAddr>,
+    may_claim: impl Fn(&Host) -> bool,
+) -> BTreeMap<Name, IpAddr> {
+    // A provider that makes its machines lists each one for as long as it exists.
+    let listed = site.pool(pool).filter(|host| !host.machine.disposable && hosts.contains_key(host.name()));
+    let known = listed.filter_map(Host::facts).flat_map(observe::peers);
+    let is_former = |(name, address): &(Name, IpAddr)| {
+        let mut same_machine =
+            site.hosts.iter().filter(|host| host.name() == name || host.node_address() == Some(*address));
+        !hosts.contains_key(name) && !hosts.values().any(|it| it == address) && same_machine.all(|it| may_claim(it))
+    };
+    known.filter(is_former).collect()
+}
+
 impl PoolConfig {
-    pub fn new(site: &Site<'_>, pool: &Name, frontends: &[(&Name, &Frontend)]) -> anyhow::Result<Self> {
-        let addresses = Addresses::of(site);
+    pub fn new(site: &Site<'_>, pool: &Name, revision: &Revision) -> anyhow::Result<Self> {
+        let (addresses, frontends) = (Addresses::of(site), &revision.endpoints);
         let located = |host: &Host| Some((host.name().clone(), addresses.get(host)?));
-        let hosts: BTreeMap<_, _> = site.pool(pool).filter_map(located).collect();
+        let may_claim = |host: &Host| frontends.values().any(|it| observe::may_claim(host, it.address.value.into()));
+        let has_left = |host: &Host| site.is_leaving(host) && !may_claim(host);
+        let hosts: BTreeMap<_, _> = site.pool(pool).filter(|host| !has_left(host)).filter_map(located).collect();
+        let former_hosts = former_hosts(site, pool, &hosts, may_claim);
         let mut members: BTreeSet<_> = hosts.iter().map(|(name, ip)| format!("host {name} {ip}\n")).collect();
+        members.extend(former_hosts.iter().map(|(name, ip)| format!("former-host {name} {ip}\n")));
+        members.insert(format!("spec {}\n", revision.digest));
         let mut listeners = Vec::new();
         for (name, frontend) in frontends {
             let candidates = frontend.backend_pools.iter().flat_map(|pool| site.pool(pool));
@@ -63,10 +93,10 @@ impl PoolConfig {
             (HAPROXY_UNIT, include_str!("haproxy.service").to_owned()),
             (KEEPALIVED_UNIT, include_str!("keepalived.service").to_owned()),
         ];
-        let virtual_addresses = frontends.iter().map(|(_, it)| (it.address.value, it.router_id)).collect();
-        let interfaces =
-            frontends.iter().filter_map(|(_, it)| Some((it.address.value, it.interface.clone()?))).collect();
-        Ok(Self { hosts: hosts.into_values().collect(), virtual_addresses, interfaces, files: files.into() })
+        let virtual_addresses = frontends.values().map(|it| (it.address.value, it.router_id)).collect();
+        let interfaces = frontends.values().filter_map(|it| Some((it.address.value, it.interface.clone()?))).collect();
+        let (hosts, former_hosts) = (hosts.into_values().collect(), former_hosts.into_values().collect());
+        Ok(Self { hosts, former_hosts, virtual_addresses, interfaces, files: files.into() })
     }
 
     pub fn files_of(&self, host: &Host, facts: &Facts) -> anyhow::Result<Files> {
@@ -89,7 +119,8 @@ impl PoolConfig {
         let values = json!({
             "own": own,
             "interface": interface,
-            "peers": self.hosts.iter().filter(|peer| **peer != own && peer.is_ipv4()).collect::<Vec<_>>(),
+            "peers": self.hosts.union(&self.former_hosts).filter(|it| **it != own && it.is_ipv4()).collect::<Vec<_>>(),
+            "former_peers": self.former_hosts.len(),
             "addresses": self.virtual_addresses.iter().map(virtual_address).collect::<Vec<_>>(),
         });
         let mut files = self.files.clone();
@@ -116,9 +147,18 @@ fn render(template: &str, values: &serde_json::Value) -> anyhow::Result<String> 
     Ok(minijinja::Environment::new().render_str(template, Serde(values))?)
 }
 
+/// The files without the lines that only Orbiter needs, and that have no effect on traffic.
+pub(super) fn without_bookkeeping(files: &Files) -> Files {
+    let has_effect = |line: &&str| !line.starts_with("spec ") && !line.starts_with(STATS_SOCKET);
+    files.iter().map(|(path, text)| (*path, text.split_inclusive('\n').filter(has_effect).collect())).collect()
+}
+
 /// Wishes for exactly these files, and for each service whose unit is among them.
-pub(super) fn wishes(files: &Files, runs_haproxy: bool, runs_keepalived: bool) -> Wishes {
+pub(super) fn wishes(files: &Files, runs_haproxy: bool, runs_keepalived: bool, change: Option<Change>) -> Wishes {
     let mut wishes = Wishes { packages: PACKAGES.map(|name| (name.to_owned(), None)).into(), ..Wishes::default() };
+    if files.get(HAPROXY_CONFIG).is_some_and(|config| config.contains(STATS_SOCKET)) {
+        wishes.packages.insert(SOCAT.to_owned(), None);
+    }
     for (path, text) in files {
         let check = match *path {
             HAPROXY_CONFIG => Some(include_str!("check-haproxy.sh")),
@@ -134,9 +174,16 @@ pub(super) fn wishes(files: &Files, runs_haproxy: bool, runs_keepalived: bool) -
     ];
     for (name, unit, config, running) in services {
         if files.contains_key(unit) && files.contains_key(config) {
-            let reload_on = [config.to_owned()].into();
-            let service =
-                ServiceWish { enabled: running, running, reload_on, graceful: true, ..ServiceWish::default() };
+            // The list of members says what HAProxy runs with, so it must not be written before the reload is admitted.
+            let members = Some(BALANCER_MEMBERS).filter(|path| name == HAPROXY && files.contains_key(path));
+            let service = ServiceWish {
+                enabled: running,
+                running,
+                reload_on: members.into_iter().chain([config]).map(str::to_owned).collect(),
+                graceful: true,
+                change: change.clone(),
+                ..ServiceWish::default()
+            };
             wishes.services.insert(name.to_owned(), service);
         }
     }

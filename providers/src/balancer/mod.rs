@@ -1,10 +1,13 @@
 //! `LoadBalancer`: HAProxy on each machine of a hosting pool, behind addresses that keepalived moves among them.
 //!
-//! It has no steps of its own. It wishes for files and services, and changes its wishes for one host at a time.
+//! It has no steps of its own. It asks the hosts stage for files and services, and says which of them carry a new spec.
 
 mod config;
+mod health;
 mod observe;
 mod plan;
+mod refusal;
+mod revision;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -12,6 +15,8 @@ use std::collections::BTreeMap;
 use orbiter_engine::names::{Name, NodePath};
 
 pub use observe::{Addresses, survey};
+pub use refusal::{Refusal, api_endpoints};
+pub use revision::Revisions;
 pub use spec::{BackendSpec, BalancerSpec, Frontend, HealthCheck, adapt};
 
 /// The provider's key for this child.

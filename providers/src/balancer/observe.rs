@@ -4,26 +4,34 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use orbiter_engine::model::{BALANCER_MEMBERS, Facts, Host, ServiceFacts, Survey};
+use orbiter_engine::model::{BALANCER_MEMBERS, Endpoint, Facts, Host, ServiceFacts, Survey};
+use orbiter_engine::names::Name;
 
 use super::spec::is_interface;
 use super::{HAPROXY, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED, KEEPALIVED_CONFIG, KEEPALIVED_UNIT};
 use crate::site::Site;
 
 pub(super) const PACKAGES: [&str; 3] = ["haproxy", "iproute2", "keepalived"];
+/// Reads HAProxy's stats socket.
+pub(super) const SOCAT: &str = "socat";
 const FILES: [&str; 5] = [BALANCER_MEMBERS, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED_CONFIG, KEEPALIVED_UNIT];
 const INTERFACES: &str = "interfaces";
+const BACKENDS: &str = "balancer-back-ends";
 
 /// By path.
 pub(super) type Files = BTreeMap<&'static str, String>;
 
 pub fn survey() -> Survey {
     Survey {
-        packages: PACKAGES.map(str::to_owned).into(),
+        packages: PACKAGES.into_iter().chain([SOCAT]).map(str::to_owned).collect(),
         files: FILES.map(str::to_owned).into(),
         services: [HAPROXY, KEEPALIVED].map(str::to_owned).into(),
         addresses: true,
-        scripts: [(INTERFACES.to_owned(), "ip -o -4 address show 2>/dev/null; ls /sys/class/net".to_owned())].into(),
+        scripts: [
+            (INTERFACES.to_owned(), "ip -o -4 address show 2>/dev/null; ls /sys/class/net".to_owned()),
+            (BACKENDS.to_owned(), include_str!("back-ends.sh").to_owned()),
+        ]
+        .into(),
         ..Survey::default()
     }
 }
@@ -35,6 +43,54 @@ fn content<'a>(facts: &'a Facts, path: &str) -> Option<&'a str> {
 /// Those of the balancer's files that the host has.
 pub(super) fn files(facts: &Facts) -> Files {
     FILES.into_iter().filter_map(|path| Some((path, content(facts, path)?.to_owned()))).collect()
+}
+
+/// The digest of the spec that the host's files were made from, if they record it.
+pub(super) fn spec_digest(facts: &Facts) -> Option<&str> {
+    content(facts, BALANCER_MEMBERS)?.lines().find_map(|line| line.strip_prefix("spec "))
+}
+
+/// The hosts that this one knows as peers, former ones and itself included.
+pub(super) fn peers(facts: &Facts) -> impl Iterator<Item = (Name, IpAddr)> {
+    let lines = content(facts, BALANCER_MEMBERS).unwrap_or_default().lines();
+    lines.filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        ["host" | "former-host", name, address] => Some((name.parse().ok()?, address.parse().ok()?)),
+        _ => None,
+    })
+}
+
+pub(super) fn binds(host: &Host, endpoint: &Endpoint) -> bool {
+    let config = host.facts().and_then(|facts| content(facts, HAPROXY_CONFIG));
+    config.is_some_and(|config| config.contains(&format!("  bind {}:{} ", endpoint.address, endpoint.port)))
+}
+
+/// Whether the host's keepalived could take the address. That must be assumed of a host that was not seen.
+pub(super) fn may_claim(host: &Host, address: IpAddr) -> bool {
+    let Some(facts) = host.facts() else { return true };
+    let keepalived = service(host, KEEPALIVED);
+    let config = content(facts, KEEPALIVED_CONFIG).unwrap_or_default();
+    (keepalived.running || keepalived.enabled) && config.contains(&format!(" {address}/32 "))
+}
+
+/// A back end as one host's HAProxy sees it.
+pub(super) struct Backend {
+    pub machine: Name,
+    pub is_healthy: bool,
+    pub seconds_in_state: u64,
+}
+
+/// Empty if the host's HAProxy does not run, or has no such endpoint.
+pub(super) fn backends(facts: &Facts, endpoint: &Name) -> Vec<Backend> {
+    let backend = |line: &str| match line.split(',').collect::<Vec<_>>()[..] {
+        [name, machine, state, seconds, check] if name == endpoint.as_str() => Some(Backend {
+            machine: machine.parse().ok()?,
+            // After a reload, HAProxy calls a back end up until its first check has ended.
+            is_healthy: state.starts_with("UP") && !check.ends_with("INI") && !check.is_empty(),
+            seconds_in_state: seconds.parse().ok()?,
+        }),
+        _ => None,
+    };
+    facts.scripts.get(BACKENDS).into_iter().flat_map(|listed| listed.lines()).filter_map(backend).collect()
 }
 
 pub(super) fn service(host: &Host, name: &str) -> ServiceFacts {

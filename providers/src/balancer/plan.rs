@@ -1,19 +1,21 @@
-//! Whose turn it is. A host whose turn it is not is wished the very files that it has.
+//! The files and services that each host of the balancer is to have. Admission orders the reloads.
 //!
-//! Hosts that serve change one at a time, and not while one that has changed is broken. New hosts come last: one that
-//! the holder of an address does not know as a peer would hear nothing, and take the address too.
+//! A new host waits until its peers know it. Otherwise it would hear nothing from the holder of an address, and take
+//! the address too.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::Ipv4Addr;
 
-use orbiter_engine::model::{Demand, Host, Sight, Wishes};
-use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Goal, Outlook, Plan, Reason, Target};
+use orbiter_engine::disruption::Trials;
+use orbiter_engine::model::{Demand, Facts, Host, Sight, Wishes};
+use orbiter_engine::names::{Name, NodePath};
+use orbiter_engine::plan::{Goal, Outlook, Plan, Reason, Subject, Target};
+use serde_json::json;
 
 use super::config::{self, PoolConfig, is_withdrawn};
 use super::observe::{self, Files, service};
-use super::{Balancer, Frontend, HAPROXY, KEEPALIVED};
+use super::revision::{PoolRevisions, Revision, Revisions};
+use super::{Balancer, HAPROXY, KEEPALIVED, health};
 use crate::site::Site;
 
 #[derive(Default)]
@@ -25,43 +27,39 @@ pub struct Decision {
 #[derive(strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 enum Waiting<'a> {
-    Turn(&'a Name),
     UnknownToPeer(&'a Name),
-    NoHolder(Ipv4Addr),
-    SeveralHolders(Ipv4Addr),
 }
 
 impl fmt::Display for Waiting<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Turn(first) => write!(f, "the balancer changes one host at a time: {first} goes first"),
-            Self::UnknownToPeer(peer) => write!(f, "joins the balancer once {peer} knows it as a peer"),
-            Self::NoHolder(address) => write!(f, "no host has taken {address} yet"),
-            Self::SeveralHolders(address) => {
-                write!(f, "several hosts have {address}; if that lasts, let VRRP (IP protocol 112) pass between them")
-            }
-        }
+        let Self::UnknownToPeer(peer) = self;
+        write!(f, "joins the balancer once {peer} knows it as a peer")
     }
 }
 
 impl Reason for Waiting<'_> {
     fn outlook(&self) -> Outlook {
-        match self {
-            Self::Turn(_) | Self::UnknownToPeer(_) => Outlook::AfterOthers,
-            Self::NoHolder(_) | Self::SeveralHolders(_) => Outlook::Soon,
-        }
+        Outlook::AfterOthers
+    }
+
+    fn waits_on(&self) -> Vec<Subject> {
+        let Self::UnknownToPeer(peer) = self;
+        vec![Subject::Machine((*peer).clone())]
     }
 }
 
 /// A machine of a hosting pool that answered.
-struct Member<'a> {
-    host: &'a Host,
+pub(super) struct Member<'a> {
+    pub host: &'a Host,
+    pub facts: &'a Facts,
     has: Files,
     wants: Files,
+    /// The digest of the spec that it runs. Empty if that is no known one.
+    digest: String,
 }
 
 impl Member<'_> {
-    fn is_current(&self) -> bool {
+    pub fn is_current(&self) -> bool {
         self.has == self.wants
     }
 
@@ -69,109 +67,157 @@ impl Member<'_> {
         [HAPROXY, KEEPALIVED].iter().all(|name| service(self.host, name).running)
     }
 
-    /// It serves, and with the files that it has.
-    fn is_sound(&self) -> bool {
-        self.serves() && [HAPROXY, KEEPALIVED].iter().all(|name| !service(self.host, name).is_stale)
+    /// Whether its keepalived runs with other files than the wanted ones.
+    fn may_not_know_its_peers(&self) -> bool {
+        let keepalived = service(self.host, KEEPALIVED);
+        keepalived.running && (keepalived.is_stale || !self.is_current())
     }
 }
 
-/// What a host is wished unless its turn comes: to stay as it is if it `keeps` the balancer, else to wind it down.
+/// What a host gets if nothing else is decided: it stays as it is if it `keeps` the balancer, and else winds it down.
 fn standing_wishes(host: &Host, keeps: bool) -> Option<Wishes> {
     let has = host.facts().map(observe::files).filter(|has| !has.is_empty())?;
     let [haproxy, keepalived] =
         [HAPROXY, KEEPALIVED].map(|name| service(host, name)).map(|it| it.running || it.enabled);
     if keeps {
-        return Some(config::wishes(&has, true, keepalived));
+        return Some(config::wishes(&has, true, keepalived, None));
     }
     // First it lets go of its addresses, then HAProxy stops, and then the files go.
-    (haproxy || keepalived).then(|| config::wishes(&has, keepalived, false))
+    (haproxy || keepalived).then(|| config::wishes(&has, keepalived, false, None))
 }
 
 impl Balancer {
-    pub fn decide(&self, site: &Site<'_>) -> Decision {
+    pub fn decide(&self, revisions: &Revisions, site: &Site<'_>) -> Decision {
         let mut decision = Decision::default();
-        let mut pools: BTreeMap<&Name, Vec<(&Name, &Frontend)>> = BTreeMap::new();
-        for (name, frontend) in self.frontends.iter().filter(|_| !self.destroy) {
-            pools.entry(&frontend.hosted_on).or_default().push((name, frontend));
-        }
-        let addresses = pools.values().flatten().map(|(name, it)| format!("{name} {}:{}", it.address, it.port));
+        let frontends = self.frontends.iter().filter(|_| !self.destroy);
+        let addresses = frontends.map(|(name, it)| format!("{name} {}:{}", it.address, it.port));
         decision.plan.summary(&self.node, addresses.collect::<Vec<_>>().join(", "));
 
-        for host in &site.hosts {
-            let pool = &host.machine.pool.pool;
+        for (name, pool) in &revisions.pools {
             let keeps =
-                site.input.goal == Goal::Absent || pools.contains_key(pool) || *site.demand(pool) == Demand::Frozen;
-            decision.wishes.extend(standing_wishes(host, keeps).map(|wishes| (host.name().clone(), wishes)));
-        }
-        for (pool, frontends) in pools.iter().filter(|_| site.input.goal == Goal::Present) {
-            let mut involved = frontends.iter().flat_map(|(_, it)| &it.backend_pools).chain([*pool]);
-            if let Some(frozen) = involved.find(|pool| *site.demand(pool) == Demand::Frozen) {
-                let notice = format!("left as it is while the cluster on the pool {frozen} is paused or unknown");
-                decision.plan.notice(&self.node, Target::part(pool.as_str()), notice);
-                continue;
+                pool.wanted.is_some() || pool.is_frozen || revisions.is_refused() || site.input.goal == Goal::Absent;
+            for host in site.pool(name) {
+                decision.wishes.extend(standing_wishes(host, keeps).map(|wishes| (host.name().clone(), wishes)));
             }
-            match PoolConfig::new(site, pool, frontends) {
-                Ok(config) => self.roll_out(site, pool, &config, &mut decision),
-                Err(error) => decision.plan.error(&self.node, Target::part(pool.as_str()), error),
+            if let Some(wanted) = pool.wanted.as_ref().filter(|_| site.input.goal == Goal::Present) {
+                let provider = &revisions.provider;
+                HostingPool { node: &self.node, provider, name, revisions: pool, site }.decide(wanted, &mut decision);
             }
         }
         decision
     }
+}
 
-    fn roll_out(&self, site: &Site<'_>, pool: &Name, config: &PoolConfig, decision: &mut Decision) {
-        let mut members = Vec::new();
-        for (host, facts) in site.pool(pool).filter_map(|host| Some((host, host.facts()?))) {
-            match config.files_of(host, facts) {
-                _ if site.is_leaving(host) => {}
-                Ok(wants) => members.push(Member { host, has: observe::files(facts), wants }),
-                Err(error) => decision.plan.error(&self.node, host.name(), error),
-            }
-        }
-        let stays = |member: &&Member<'_>| !is_withdrawn(site, member.host);
-        let has_cover = members.iter().filter(stays).any(Member::serves);
-        let active = || members.iter().filter(|member| !member.host.paused);
-        let broken = active().filter(stays).find(|member| member.is_current() && !member.is_sound());
-        let next = active().find(|member| member.serves() && !member.is_current());
-        let first = broken.or(next).map(|member| member.host);
-        let stale = members.iter().find(|member| service(member.host, KEEPALIVED).running && !member.is_current());
-        let unheard = site.pool(pool).find(|host| matches!(host.sight, Sight::Awaited));
+pub(super) struct HostingPool<'a> {
+    pub node: &'a NodePath,
+    pub provider: &'a NodePath,
+    pub name: &'a Name,
+    pub revisions: &'a PoolRevisions,
+    pub site: &'a Site<'a>,
+}
 
-        // A host that does not answer may be the holder, and one that is broken reports for itself.
-        if members.len() == site.pool(pool).count() && has_cover && first.is_none() {
-            self.await_holders(&members, config, &mut decision.plan);
-        }
-
-        for member in &members {
-            let host = member.host;
-            let waiting = if member.is_current() {
-                None
-            } else if member.serves() {
-                first.filter(|first| first.name() != host.name()).map(|first| Waiting::Turn(first.name()))
-            } else if member.has.is_empty() {
-                stale.map(|peer| peer.host).or(unheard).map(|peer| Waiting::UnknownToPeer(peer.name()))
-            } else {
-                None
-            };
-            match waiting {
-                Some(reason) => decision.plan.wait(&self.node, host.name(), &reason),
-                None => {
-                    // A withdrawn host hands its addresses over, if there is anyone to take them.
-                    let stands_by = has_cover && is_withdrawn(site, host);
-                    decision.wishes.insert(host.name().clone(), config::wishes(&member.wants, true, !stands_by));
-                }
-            }
-        }
+impl<'a> HostingPool<'a> {
+    pub fn trials(&self) -> &Trials {
+        &self.site.input.env.memory.trials
     }
 
-    fn await_holders(&self, members: &[Member<'_>], config: &PoolConfig, plan: &mut Plan) {
-        for address in config.virtual_addresses.keys().copied() {
-            let facts = members.iter().filter_map(|member| member.host.facts());
-            let reason = match facts.filter(|facts| facts.addresses.iter().any(|own| own.addr() == address)).count() {
-                0 => Waiting::NoHolder(address),
-                1 => continue,
-                _ => Waiting::SeveralHolders(address),
-            };
-            plan.wait(&self.node, Target::whole(), &reason);
+    fn decide(&self, wanted: &Revision, decision: &mut Decision) {
+        let (site, plan) = (self.site, &mut decision.plan);
+        let change = self.revisions.change_to(wanted);
+        let has_failed = self.trials().has_failed(&change);
+        let target = if has_failed { self.revisions.last_good.as_ref() } else { Some(wanted) };
+        let members = target.map(|target| self.members(target, plan)).unwrap_or_default();
+
+        for host in site.pool(self.name).filter(|host| !site.is_leaving(host)) {
+            let member = members.iter().find(|member| member.host.name() == host.name());
+            // A host that was not seen is taken to run the last good spec.
+            let digest = member.map(|it| &it.digest).or(self.revisions.last_good.as_ref().map(|it| &it.digest));
+            if has_failed || digest.is_some_and(|digest| *digest != wanted.digest) {
+                plan.lacks(self.node, host.name(), change.clone());
+            }
+        }
+        let Some(target) = target else { return };
+        let mut involved = target.endpoints.values().flat_map(|it| &it.backend_pools).chain([self.name]);
+        if let Some(frozen) = involved.find(|pool| *site.demand(pool) == Demand::Frozen) {
+            let notice = format!("left as it is while the cluster on the pool {frozen} is paused or unknown");
+            return plan.notice(self.node, Target::part(self.name.as_str()), notice);
+        }
+        if self.all_run(target, &members) {
+            plan.last_good(self.provider, &self.revisions.subject, json!(target.endpoints));
+        }
+        let is_changing =
+            self.trials().is_judging(&self.revisions.subject) || members.iter().any(|it| it.digest != target.digest);
+        health::report(self, &target.endpoints, &members, is_changing, plan);
+        self.wish(target, &members, decision);
+    }
+
+    fn members(&self, target: &Revision, plan: &mut Plan) -> Vec<Member<'a>> {
+        let config = match PoolConfig::new(self.site, self.name, target) {
+            Ok(config) => config,
+            Err(error) => {
+                plan.error(self.node, Target::part(self.name.as_str()), error);
+                return Vec::new();
+            }
+        };
+        let mut members = Vec::new();
+        for host in self.site.pool(self.name).filter(|host| !self.site.is_leaving(host)) {
+            let Some(facts) = host.facts() else { continue };
+            match config.files_of(host, facts) {
+                Ok(wants) => members.push(self.member(host, facts, wants, target)),
+                Err(error) => plan.error(self.node, host.name(), error),
+            }
+        }
+        members
+    }
+
+    fn member(&self, host: &'a Host, facts: &'a Facts, wants: Files, target: &Revision) -> Member<'a> {
+        let has = observe::files(facts);
+        let routes_alike = has == config::without_bookkeeping(&wants);
+        let digest = match (observe::spec_digest(facts), &self.revisions.last_good) {
+            (Some(recorded), _) => recorded,
+            (None, Some(last_good)) => &last_good.digest,
+            // The pool's first spec replaces nothing, so it needs no trial.
+            (None, None) if has.is_empty() || routes_alike => &target.digest,
+            (None, None) => "",
+        };
+        // Bookkeeping alone is not worth a reload. It comes with the next change.
+        let wants = if routes_alike && digest == target.digest { has.clone() } else { wants };
+        Member { host, facts, has, wants, digest: digest.to_owned() }
+    }
+
+    /// Dead and paused hosts do not count, or a later failure would take the others back by several specs.
+    fn all_run(&self, target: &Revision, members: &[Member<'_>]) -> bool {
+        let runs = |host: &Host| {
+            let member = members.iter().find(|member| member.host.name() == host.name());
+            member.is_some_and(|it| it.digest == target.digest) && service(host, HAPROXY).running
+        };
+        let answering = self.site.pool(self.name).filter(|host| matches!(host.sight, Sight::Seen(_) | Sight::Awaited));
+        let counted: Vec<_> = answering.filter(|host| !host.paused && !self.site.is_leaving(host)).collect();
+        !counted.is_empty() && counted.into_iter().all(runs)
+    }
+
+    fn wish(&self, target: &Revision, members: &[Member<'_>], decision: &mut Decision) {
+        let has_cover = members.iter().any(|member| member.serves() && !is_withdrawn(self.site, member.host));
+        let unaware = members.iter().find(|member| member.may_not_know_its_peers()).map(|member| member.host);
+        let unaware = unaware.or_else(|| self.site.pool(self.name).find(|host| matches!(host.sight, Sight::Awaited)));
+        for Member { host, has, wants, digest, .. } in members {
+            if let Some(peer) = unaware.filter(|peer| has.is_empty() && peer.name() != host.name()) {
+                decision.plan.wait(self.node, host.name(), &Waiting::UnknownToPeer(peer.name()));
+                continue;
+            }
+            let change = (*digest != target.digest).then(|| self.revisions.change_to(target).replacing(digest));
+            if let Some(change) = &change {
+                if self.trials().has_failed(change) {
+                    continue;
+                }
+                // After a failure, the hosts that already had the failed spec go back to the last good one.
+                if self.revisions.wanted.as_ref().is_some_and(|wanted| wanted.digest != target.digest) {
+                    decision.plan.lacks(self.node, host.name(), change.clone());
+                }
+            }
+            // A withdrawn host hands its addresses over, if there is anyone to take them.
+            let stands_by = has_cover && is_withdrawn(self.site, host);
+            decision.wishes.insert(host.name().clone(), config::wishes(wants, true, !stands_by, change));
         }
     }
 }

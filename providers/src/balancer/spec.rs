@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
+use orbiter_engine::mistake::Place;
 use orbiter_engine::model::{Endpoint, Offer};
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Balancer;
-use crate::spec::{Ip, Network, Port, UrlPath, known_pools, sources};
+use crate::spec::{Ip, Network, Port, UrlPath, known_pools, null_as_empty, sources};
 
-const API_PORT: u16 = 6443;
+pub(super) const API_PORT: u16 = 6443;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -37,6 +38,7 @@ struct EndpointSpec {
     /// Default: HTTPS on /readyz for back-end port 6443, else a TCP connection.
     health_check: Option<At<HealthCheck>>,
     /// The networks that may connect, beside the hosts, the back ends and their cluster. Default: all.
+    #[serde(default, deserialize_with = "null_as_empty")]
     allow: Option<At<OneOrMany<Network>>>,
     /// Tells the back ends the client's address, in a PROXY protocol v1 header.
     #[serde(default)]
@@ -113,18 +115,29 @@ impl HealthCheck {
     }
 }
 
-/// One checked endpoint.
+/// One checked endpoint. The state branch keeps the last good ones in this form.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Frontend {
+    #[serde(serialize_with = "without_place", deserialize_with = "with_no_place")]
     pub address: At<Ipv4Addr>,
     pub port: u16,
     pub hosted_on: Name,
     pub backend_pools: BTreeSet<Name>,
     pub backend_port: u16,
     pub(super) health_check: HealthCheck,
-    pub(super) allow: Option<Vec<IpNet>>,
+    pub allow: Option<Vec<IpNet>>,
     pub(super) proxy_protocol: bool,
     pub(super) router_id: u8,
     pub(super) interface: Option<String>,
+}
+
+fn without_place<S: Serializer>(address: &At<Ipv4Addr>, serializer: S) -> Result<S::Ok, S::Error> {
+    address.value.serialize(serializer)
+}
+
+fn with_no_place<'de, D: Deserializer<'de>>(deserializer: D) -> Result<At<Ipv4Addr>, D::Error> {
+    Ok(At { value: Ipv4Addr::deserialize(deserializer)?, place: Place::default() })
 }
 
 impl From<&Frontend> for Endpoint {

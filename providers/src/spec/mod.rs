@@ -18,7 +18,7 @@ use orbiter_engine::span::Span;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 pub use host::{HostLayer, HostReader, HostSpec};
 pub use requests::{Moment, add_requests};
@@ -73,15 +73,16 @@ impl TryFrom<String> for Ip {
     }
 }
 
+/// For an optional list whose absence stands for "all". Deleting its last entry leaves a null, which must not.
+pub fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
 /// A list of who may connect. Leaving it out admits all, so an empty one is more likely a slip than meant.
 pub fn sources(adapt: &mut Adapt<'_>, list: Option<At<OneOrMany<Network>>>) -> Option<Vec<IpNet>> {
     let list = list?;
     if list.0.is_empty() && adapt.is_whole() {
-        adapt.mistake(
-            &list.place,
-            "an empty list would admit nobody",
-            "list a network, or remove the key to admit all",
-        );
+        adapt.mistake(&list.place, "an empty list would admit nobody", "list a network, or 0.0.0.0/0 to admit all");
     }
     Some(list.0.iter().map(|network| network.0).collect())
 }

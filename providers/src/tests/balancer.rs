@@ -1,14 +1,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use orbiter_engine::kind::{ProviderInput, ProviderView};
-use orbiter_engine::model::{Demand, Facts, FileFacts, Fleet, Host, Opening, PoolNeed, ServiceFacts, Sight, Wishes};
+use ipnet::IpNet;
+use orbiter_engine::kind::{Env, ProviderInput, ProviderView};
+use orbiter_engine::model::{Demand, Facts, FileFacts, Fleet, Opening, PoolNeed, ServiceFacts, Sight, Wishes};
 use orbiter_engine::names::{Name, NodePath};
-use orbiter_engine::plan::{Goal, Plan};
-use orbiter_engine::shell::{Command, Output, Shell, Stream};
+use orbiter_engine::plan::{Goal, Plan, Subject, Waiting};
+use orbiter_engine::secret::Content;
 
-use super::{assert_mistakes, env, name, view};
+use super::{assert_mistakes, env, fail, host, name, remember, view};
 
 const API: &str = "{address: 203.0.113.10, hostedOn: cp, port: 8443, backend: {pools: [cp], port: 6443}}";
 const HAPROXY: &str = "/etc/orbiter/balancer/haproxy.cfg";
@@ -26,19 +26,6 @@ loadBalancer: {{kind: LoadBalancer, spec: {{endpoints: {{{endpoints}}}}}}}"
     )
 }
 
-struct NoShell;
-
-#[async_trait]
-impl Shell for NoShell {
-    async fn exec(&self, _: Command) -> anyhow::Result<Output> {
-        anyhow::bail!("a planner runs nothing")
-    }
-
-    async fn open_tcp(&self, _: &str, _: u16) -> anyhow::Result<Box<dyn Stream>> {
-        anyhow::bail!("a planner opens nothing")
-    }
-}
-
 /// Hosts that take on whatever they are wished.
 pub struct World {
     view: Arc<dyn ProviderView>,
@@ -49,12 +36,27 @@ pub struct World {
     /// Hosts on which a reload is due.
     stale: Vec<&'static str>,
     demand: Demand,
+    /// The hosts that have the address 203.0.113.10.
+    holders: Vec<&'static str>,
+    /// What each host says of the back ends.
+    backends: &'static str,
+    env: Env,
 }
 
 impl World {
     pub fn of(view: Arc<dyn ProviderView>) -> Self {
         let interface = "eth1".to_owned();
-        Self { view, hosts: BTreeMap::new(), interface, dead: vec![], stale: vec![], demand: Demand::Free }
+        Self {
+            view,
+            hosts: BTreeMap::new(),
+            interface,
+            dead: vec![],
+            stale: vec![],
+            demand: Demand::Free,
+            holders: vec![],
+            backends: "",
+            env: env(),
+        }
     }
 
     fn settled(machines: usize) -> Self {
@@ -71,6 +73,10 @@ impl World {
             format!("2: eth0    inet {address} scope global\n3: {second}    inet 198.51.100.1/24\neth0\n{second}");
         facts.scripts.insert("interfaces".to_owned(), listing);
         facts.scripts.insert("firewall".to_owned(), String::new());
+        facts.scripts.insert("balancer-back-ends".to_owned(), self.backends.to_owned());
+        facts
+            .addresses
+            .extend(self.holders.contains(&machine.as_str()).then(|| "203.0.113.10/32".parse::<IpNet>().unwrap()));
         facts.packages.insert("nftables".to_owned(), Some("1".to_owned()));
         let has = self.hosts.get(machine).cloned().unwrap_or_default();
         for (path, file) in has.files {
@@ -89,15 +95,16 @@ impl World {
         let hosts = inventory.machines.iter().map(|machine| {
             let is_dead = self.dead.contains(&machine.name.as_str());
             let sight = if is_dead { Sight::Unreachable } else { Sight::Seen(Arc::new(self.facts(&machine.name))) };
-            let (machine, shell) = (machine.clone(), Arc::new(NoShell));
-            (machine.name.clone(), Host { machine, sight, shell, goal: Goal::Present, busy: false, paused: false })
+            let mut host = host(machine.clone(), sight);
+            host.goal = if machine.flags.destroy { Goal::Absent } else { Goal::Present };
+            (machine.name.clone(), host)
         });
         Fleet { hosts: hosts.collect(), inventories: [(name("dc"), inventory)].into() }
     }
 
     pub fn decide(&self) -> (BTreeMap<Name, Wishes>, Plan) {
         let demands = [(name("cp"), self.demand.clone())].into();
-        let input = ProviderInput { env: &env(), goal: Goal::Present, fleet: &self.fleet(), demands: &demands };
+        let input = ProviderInput { env: &self.env, goal: Goal::Present, fleet: &self.fleet(), demands: &demands };
         let wishes = self.view.wishes(&input).remove(&NodePath::provider(&name("dc")).child("loadBalancer"));
         (wishes.unwrap(), self.view.plan(&input))
     }
@@ -105,10 +112,14 @@ impl World {
     /// The hosts that changed, round by round.
     pub fn settle(&mut self) -> Vec<String> {
         let round = || {
-            let (mut wishes, _) = self.decide();
+            let (mut wishes, plan) = self.decide();
+            remember(&mut self.env, &plan);
+            let fleet = self.fleet();
             let mut changed = String::new();
             for machine in ["a", "b", "c"].into_iter().filter(|machine| !self.dead.contains(machine)) {
-                let wish = wishes.remove(machine).unwrap_or_default();
+                let stays = fleet.hosts.get(machine).is_some_and(|host| host.goal == Goal::Present);
+                let mut wish = wishes.remove(machine).filter(|_| stays).unwrap_or_default();
+                wish.services.values_mut().for_each(|service| service.change = None);
                 if self.hosts.insert(name(machine), wish.clone()).unwrap_or_default() != wish {
                     changed.push_str(machine);
                 }
@@ -116,6 +127,21 @@ impl World {
             Some(changed).filter(|changed| !changed.is_empty())
         };
         std::iter::from_fn(round).take(10).collect()
+    }
+
+    /// The hosts whose new files carry a change.
+    fn carrying(&self) -> String {
+        let carries = |wishes: &Wishes| wishes.services.values().any(|service| service.change.is_some());
+        self.decide().0.iter().filter(|(_, wishes)| carries(wishes)).map(|(host, _)| host.as_str()).collect()
+    }
+
+    fn lacking(&self) -> String {
+        let pending = self.decide().1.pending;
+        pending.iter().filter(|(node, ..)| node.name() == "loadBalancer").map(|(_, host, _)| host.as_str()).collect()
+    }
+
+    fn wait(&self, code: &str) -> Option<Waiting> {
+        self.decide().1.waiting.into_iter().find(|waiting| waiting.code == code)
     }
 
     fn haproxy(&self, machine: &str) -> String {
@@ -143,20 +169,129 @@ fn an_api_is_checked_on_readyz() {
 }
 
 #[test]
-fn hosts_change_one_at_a_time_and_a_new_one_comes_last() {
+fn a_new_host_waits_until_its_peers_know_it_and_a_join_is_no_trial() {
     let mut world = World::settled(2);
-    world.view = view(&provider(3, &format!("api: {API}")));
-    assert_eq!(world.settle(), ["a", "b", "c"]);
+    (world.view, world.stale) = (view(&provider(3, &format!("api: {API}"))), vec!["a"]);
+    assert_eq!((world.carrying(), world.lacking()), (String::new(), String::new()));
+    assert_eq!(world.settle(), ["ab"]);
+    let waiting = world.wait("unknown-to-peer").unwrap();
+    assert_eq!((waiting.remark.target, waiting.on), ((&name("c")).into(), vec![Subject::Machine(name("a"))]));
+    world.stale.clear();
+    assert_eq!(world.settle(), ["c"]);
 }
 
 #[test]
-fn a_reload_that_has_not_happened_holds_up_the_other_hosts() {
+fn a_new_spec_is_carried_to_all_hosts_that_lack_it_and_is_lacked_by_unseen_ones() {
     let mut world = World::settled(3);
-    (world.view, world.stale) = (view(&provider(3, &format!("renamed: {API}"))), vec!["a"]);
-    assert_eq!(world.settle(), ["a"]);
-    assert!(world.decide().1.waiting.iter().any(|waiting| waiting.remark.text.ends_with("a goes first")));
-    world.stale.clear();
-    assert_eq!(world.settle(), ["b", "c"]);
+    world.view = view(&provider(3, &format!("api: {}", API.replace("6443", "7443"))));
+    assert_eq!([world.carrying(), world.lacking()], ["abc", "abc"]);
+    world.hosts.insert(name("a"), world.decide().0.remove("a").unwrap());
+    world.dead = vec!["c"];
+    assert_eq!([world.carrying(), world.lacking()], ["b", "bc"]);
+    world.demand = Demand::Frozen;
+    assert_eq!([world.carrying(), world.lacking()], ["", "bc"]);
+}
+
+#[test]
+fn after_a_failure_hosts_run_the_last_good_spec_and_membership_still_follows() {
+    let mut world = World::settled(2);
+    world.view = view(&provider(3, &format!("api: {}", API.replace("6443", "7443"))));
+    let change = world.decide().1.pending.remove(0).2;
+    world.hosts.insert(name("a"), world.decide().0.remove("a").unwrap());
+    fail(&mut world.env, &change);
+    assert_eq!(world.carrying(), "a", "the host that has the failed spec goes back");
+    world.settle();
+    for host in ["a", "b", "c"] {
+        assert!(world.haproxy(host).contains("server c 203.0.113.3:6443\n"), "{}", world.haproxy(host));
+    }
+    assert_eq!([world.carrying(), world.lacking()], ["", "abc"]);
+}
+
+#[test]
+fn files_without_bookkeeping_are_not_rewritten_for_it() {
+    let mut world = World::settled(2);
+    for file in world.hosts.values_mut().flat_map(|wishes| wishes.files.values_mut()) {
+        let text = String::from_utf8_lossy(file.content.expose()).into_owned();
+        let is_old = |line: &&str| !line.starts_with("spec ") && !line.contains("stats socket");
+        file.content = Content::plain(text.split_inclusive('\n').filter(is_old).collect::<String>());
+    }
+    world.env = env();
+    assert_eq!(world.decide().0["a"].files, world.hosts["a"].files);
+    world.settle();
+    world.view = view(&provider(3, &format!("api: {API}")));
+    assert_eq!(world.carrying(), "");
+    world.view = view(&provider(2, &format!("renamed: {API}")));
+    assert_eq!(world.carrying(), "ab");
+}
+
+#[test]
+fn what_has_worked_and_stopped_is_an_outage() {
+    let mut world = World::settled(2);
+    world.backends = "api,a,DOWN,900,L4CON\napi,b,UP 1/3,0,INI\n";
+    assert_eq!(["no-holder", "no-healthy-backend"].map(|code| world.wait(code).unwrap().is_outage), [false; 2]);
+    (world.holders, world.backends) = (vec!["a"], "api,a,DOWN,900,L4CON\napi,b,UP,3,L7OK\n");
+    world.settle();
+    assert_eq!(world.decide().1.waiting, []);
+    (world.holders, world.backends) = (vec![], "api,a,DOWN,900,L4CON\napi,b,DOWN,800,L7STS\n");
+    assert_eq!(["no-holder", "no-healthy-backend"].map(|code| world.wait(code).unwrap().is_outage), [true; 2]);
+    assert_eq!(world.decide().1.problems, [], "only a change of the balancer is judged by them");
+
+    let more = format!("api: {API}, new: {}", API.replace("8443", "80"));
+    (world.view, world.backends) = (view(&provider(2, &more)), "api,a,DOWN,10,L4CON\nnew,a,DOWN,10,L4CON\n");
+    world.hosts.insert(name("a"), world.decide().0.remove("a").unwrap());
+    let problems = world.decide().1.problems.into_iter().filter(|(host, _)| host.as_str() == "a");
+    assert_eq!(problems.map(|(_, it)| it.check).collect::<Vec<_>>(), ["address 203.0.113.10", "endpoint api"]);
+}
+
+#[test]
+fn an_edit_of_a_clusters_endpoint_changes_no_host_and_no_firewall() {
+    let mut world = World::settled(2);
+    let api_endpoint = world.view.inventory().endpoints.remove("api");
+    world.demand = Demand::Cluster(PoolNeed { api_endpoint, ..PoolNeed::default() });
+    let rules = |world: &World| world.decide().1.steps.iter().map(|it| it.actions.clone()).collect::<Vec<_>>();
+    let before = rules(&world);
+    for edited in [API.replace("8443", "9443"), API.replace("113.10", "113.20"), API.replace("6443", "7443")] {
+        world.view = view(&provider(2, &format!("api: {edited}")));
+        assert_eq!((world.settle(), rules(&world)), (vec![], before.clone()));
+        assert!(world.wait("api-endpoint-moved").is_some());
+    }
+    world.env = env();
+    assert_eq!((world.settle(), rules(&world)), (vec![], vec![]), "also when no last good spec is known");
+}
+
+#[test]
+fn deleting_an_allow_list_opens_nothing() {
+    let with = |allow: &str| provider(1, &format!("api: {}", API.replace("port: 8443", &format!("{allow}port: 8443"))));
+    let mut world = World::of(view(&with("allow: 192.0.2.7, ")));
+    world.settle();
+    world.view = view(&with(""));
+    assert_eq!(world.settle(), [""; 0]);
+    assert!(world.wait("access-widened").is_some());
+    world.view = view(&with("allow: 0.0.0.0/0, "));
+    world.settle();
+    assert!(world.haproxy("a").contains("acl allowed src 0.0.0.0/0\n"));
+    assert_mistakes(&with("allow: null, "), &["would admit nobody"]);
+}
+
+#[test]
+fn a_host_that_leaves_the_tree_stays_an_outranked_peer_until_it_is_destroyed() {
+    let tree = |machines| provider(machines, &format!("api: {API}"));
+    let mut world = World::settled(3);
+    let keepalived = |world: &World| {
+        String::from_utf8_lossy(world.hosts["a"].files["/etc/orbiter/balancer/keepalived.conf"].content.expose())
+            .into_owned()
+    };
+    (world.view, world.dead) = (view(&tree(2)), vec!["c"]);
+    assert_eq!(world.settle(), ["ab"]);
+    let config = keepalived(&world);
+    assert!(config.contains(" 203.0.113.3\n") && config.contains("priority 101\n") && !config.contains("nopreempt"));
+    assert!(!world.haproxy("a").contains("server c "));
+
+    (world.view, world.dead) = (view(&tree(3).replace("name: c,", "name: c, destroy: true,")), vec![]);
+    world.settle();
+    world.view = view(&tree(2));
+    world.settle();
+    assert!(!keepalived(&world).contains("203.0.113.3") && keepalived(&world).contains("nopreempt"));
 }
 
 #[test]
@@ -165,7 +300,7 @@ fn a_dead_host_keeps_its_place_and_holds_up_no_other() {
     world.dead = vec!["a"];
     assert_eq!(world.settle(), [""; 0]);
     world.demand = withdrawn(&["a"]);
-    assert_eq!(world.settle(), ["b", "c"]);
+    assert_eq!(world.settle(), ["bc"]);
     assert!(!world.fleet().routes_to(&name("a")));
 }
 

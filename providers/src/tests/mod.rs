@@ -9,12 +9,17 @@ mod text;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use async_trait::async_trait;
+use orbiter_engine::disruption::Change;
 use orbiter_engine::files::{MemoryFiles, RepoPath};
 use orbiter_engine::kind::{Env, Provider, ProviderView};
 use orbiter_engine::memory::Memory;
-use orbiter_engine::model::Machine;
+use orbiter_engine::model::{Host, Machine, Sight};
 use orbiter_engine::names::{Name, OrbId, Owner};
+use orbiter_engine::plan::{Goal, Plan};
+use orbiter_engine::shell::{Command, Output, Shell, Stream};
 use orbiter_engine::tree::{self, Adapter, LoadError, Registry, Source};
+use serde_json::{Value, json};
 
 pub fn name(text: &str) -> Name {
     text.parse().unwrap()
@@ -24,6 +29,42 @@ pub fn env() -> Env {
     let owner = Owner { id: OrbId::random(), name: name("test") };
     let memory = Arc::new(Memory::new(owner.id.clone()));
     Env { owner, memory, cache_dir: "/nonexistent".into(), now: jiff::Timestamp::UNIX_EPOCH }
+}
+
+struct NoShell;
+
+#[async_trait]
+impl Shell for NoShell {
+    async fn exec(&self, _: Command) -> anyhow::Result<Output> {
+        anyhow::bail!("a planner runs nothing")
+    }
+
+    async fn open_tcp(&self, _: &str, _: u16) -> anyhow::Result<Box<dyn Stream>> {
+        anyhow::bail!("a planner opens nothing")
+    }
+}
+
+pub fn host(machine: Arc<Machine>, sight: Sight) -> Host {
+    Host { machine, sight, shell: Arc::new(NoShell), goal: Goal::Present, busy: false, paused: false }
+}
+
+/// Changes the record of trials in the form that the state branch has.
+fn edit_trials(env: &mut Env, edit: impl FnOnce(&mut Value)) {
+    let mut trials = json!(env.memory.trials);
+    edit(&mut trials);
+    Arc::make_mut(&mut env.memory).trials = serde_json::from_value(trials).unwrap();
+}
+
+/// Stores the plan's last good values, as the engine does.
+pub fn remember(env: &mut Env, plan: &Plan) {
+    for (node, subject, value) in &plan.last_good {
+        edit_trials(env, |trials| trials["lastGood"][node.as_str()][subject] = value.clone());
+    }
+}
+
+pub fn fail(env: &mut Env, change: &Change) {
+    let attempt = json!({"id": "1", "node": "providers/dc", "machine": "a", "changes": [change], "cause": "", "commit": "", "at": env.now});
+    edit_trials(env, |trials| trials["failed"] = json!([attempt]));
 }
 
 /// Loads an orb with this one provider, `dc`.

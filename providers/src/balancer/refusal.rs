@@ -1,0 +1,54 @@
+//! Edits that a provider does not carry out. What was in force stays so until the tree changes again.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use orbiter_engine::model::{Demand, Endpoint};
+use orbiter_engine::names::Name;
+use orbiter_engine::plan::{Outlook, Reason};
+
+#[derive(Clone, Debug, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Refusal {
+    /// The kubelets and the certificates of a cluster name this endpoint.
+    ApiEndpointMoved(Endpoint),
+    /// A key that limited access is gone from the tree. `consent` is the line that asks for the wider access.
+    AccessWidened { key: String, consent: &'static str },
+}
+
+impl Refusal {
+    pub fn allow_dropped(endpoint: &Name) -> Self {
+        Self::AccessWidened { key: format!("`allow` of the endpoint {endpoint}"), consent: "allow: 0.0.0.0/0" }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ApiEndpointMoved(Endpoint { address, port, backend_port, .. }) => write!(
+                f,
+                "the endpoints stay as they are, since a cluster was made with its API at {address}:{port}; \
+                 put that endpoint back, with the back-end port {backend_port}"
+            ),
+            Self::AccessWidened { key, consent } => write!(
+                f,
+                "{key} is gone, which would widen access, so the earlier settings stay; \
+                 put it back, or write `{consent}`"
+            ),
+        }
+    }
+}
+
+impl Reason for Refusal {
+    fn outlook(&self) -> Outlook {
+        Outlook::Blocked
+    }
+}
+
+/// The endpoints that the provider's clusters were made with.
+pub fn api_endpoints(demands: &BTreeMap<Name, Demand>) -> impl Iterator<Item = &Endpoint> {
+    demands.values().filter_map(|demand| match demand {
+        Demand::Cluster(need) => need.api_endpoint.as_ref(),
+        Demand::Free | Demand::Frozen => None,
+    })
+}

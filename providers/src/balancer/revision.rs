@@ -1,0 +1,142 @@
+//! Which spec the hosts of each pool are to run: the tree's, or the last good one if the tree's has failed or is refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use orbiter_engine::disruption::Change;
+use orbiter_engine::model::{Demand, Endpoint, Host};
+use orbiter_engine::names::{Name, NodePath};
+use orbiter_engine::plan::{Goal, Plan, Target};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::{Balancer, Frontend, KEY, Refusal, observe};
+use crate::site::Site;
+
+pub(super) type Endpoints = BTreeMap<Name, Frontend>;
+
+/// The endpoints of one hosting pool. It says nothing of machines, so a join or a removal leaves it as it is.
+#[derive(Clone)]
+pub(super) struct Revision {
+    pub endpoints: Endpoints,
+    pub digest: String,
+}
+
+impl Revision {
+    fn of(endpoints: Endpoints) -> Option<Self> {
+        let digest = hex::encode(&Sha256::digest(json!(endpoints).to_string())[..8]);
+        (!endpoints.is_empty()).then_some(Self { endpoints, digest })
+    }
+}
+
+pub(super) struct PoolRevisions {
+    /// Names the pool's spec in changes and in the record of last good values.
+    pub subject: String,
+    /// The tree's, or the last good one while the tree's is refused. `None` if the pool is to host nothing.
+    pub wanted: Option<Revision>,
+    pub last_good: Option<Revision>,
+    /// The pool, or one that its last good spec leads to, belongs to a cluster that is paused or unknown.
+    pub is_frozen: bool,
+    /// The state branch has a spec for the pool that no host is to run any more.
+    has_stale_record: bool,
+}
+
+impl PoolRevisions {
+    pub fn change_to(&self, revision: &Revision) -> Change {
+        Change::new(&self.subject, &revision.digest)
+    }
+}
+
+pub struct Revisions {
+    pub(super) provider: NodePath,
+    pub(super) pools: BTreeMap<Name, PoolRevisions>,
+    pub(super) refusal: Option<Refusal>,
+}
+
+impl Revisions {
+    pub fn new(provider: &Name, balancer: Option<&Balancer>, site: &Site<'_>) -> Self {
+        let node = NodePath::provider(provider);
+        let tree: Vec<_> = balancer.iter().filter(|it| !it.destroy).flat_map(|it| &it.frontends).collect();
+        let with_machines = site.hosts.iter().map(|host| &host.machine.pool.pool);
+        let names: BTreeSet<_> = with_machines.chain(tree.iter().map(|(_, it)| &it.hosted_on)).collect();
+        let mut pools = BTreeMap::new();
+        for pool in names {
+            let subject = format!("the balancer on {provider}/{pool}");
+            let hosted = tree.iter().filter(|(_, frontend)| frontend.hosted_on == *pool);
+            let wanted = Revision::of(hosted.map(|(name, it)| ((*name).clone(), (*it).clone())).collect());
+            let recorded = site.input.env.memory.trials.last_good(&node, &subject).and_then(Revision::of);
+            // Without a balancer in the tree, the probe does not look for its files.
+            let is_blank = |host: &Host| host.facts().is_some_and(|facts| observe::files(facts).is_empty());
+            let is_gone = balancer.is_some() && site.pool(pool).all(is_blank);
+            let has_stale_record = recorded.is_some() && is_gone;
+            let last_good = recorded.filter(|_| !is_gone);
+            let backends = last_good.iter().flat_map(|it| it.endpoints.values()).flat_map(|it| &it.backend_pools);
+            let is_frozen = backends.chain([pool]).any(|pool| *site.demand(pool) == Demand::Frozen);
+            pools.insert(pool.clone(), PoolRevisions { subject, wanted, last_good, is_frozen, has_stale_record });
+        }
+
+        let in_force: Vec<_> = pools.values().flat_map(|pool| &pool.last_good).flat_map(|it| &it.endpoints).collect();
+        let refusal = moved_api(site, &tree, &in_force).or_else(|| dropped_allow_list(&tree, &in_force));
+        let refusal = refusal.filter(|_| site.input.goal == Goal::Present);
+        if refusal.is_some() {
+            for pool in pools.values_mut() {
+                pool.wanted.clone_from(&pool.last_good);
+            }
+        }
+        Self { provider: node, pools, refusal }
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.refusal.is_some()
+    }
+
+    /// Every endpoint that a host may be serving now, for the firewall to admit. `None` if that is not known.
+    pub fn in_force(&self) -> Option<Balancer> {
+        if self.is_refused() && self.pools.values().all(|pool| pool.last_good.is_none()) {
+            return None;
+        }
+        let mut frontends: Endpoints =
+            self.pools.values().flat_map(|pool| &pool.wanted).flat_map(|it| it.endpoints.clone()).collect();
+        let hosting = self.pools.values().filter(|pool| pool.wanted.is_some() || pool.is_frozen);
+        let earlier = hosting.flat_map(|pool| &pool.last_good).flat_map(|it| it.endpoints.values());
+        for frontend in earlier {
+            let mut names = (0..).filter_map(|number: u32| format!("last-good-{number}").parse::<Name>().ok());
+            let free = names.find(|name| !frontends.contains_key(name));
+            frontends.extend(free.map(|name| (name, frontend.clone())));
+        }
+        Some(Balancer { node: self.provider.child(KEY), destroy: false, frontends })
+    }
+
+    /// Reports a refusal, and forgets the spec of each pool that hosts nothing any more.
+    pub fn plan(&self, plan: &mut Plan) {
+        if let Some(refusal) = &self.refusal {
+            plan.wait(&self.provider, Target::part(KEY), refusal);
+        }
+        for pool in self.pools.values() {
+            if pool.has_stale_record || (pool.wanted.is_none() && pool.last_good.is_some() && !pool.is_frozen) {
+                plan.last_good(&self.provider, &pool.subject, json!({}));
+                plan.last_good(&self.provider, super::health::record_of(pool), json!([]));
+            }
+        }
+    }
+}
+
+/// The hosts serve the endpoint that a cluster was made with, and the tree no longer has it.
+fn moved_api(site: &Site<'_>, tree: &[(&Name, &Frontend)], in_force: &[(&Name, &Frontend)]) -> Option<Refusal> {
+    let has = |frontends: &[(&Name, &Frontend)], api: &Endpoint| {
+        frontends.iter().any(|(_, it)| {
+            it.address.to_string() == api.address && (it.port, it.backend_port) == (api.port, api.backend_port)
+        })
+    };
+    let is_served = |api: &Endpoint| has(in_force, api) || site.hosts.iter().any(|host| observe::binds(host, api));
+    let moved = super::api_endpoints(site.input.demands).find(|api| !has(tree, api) && is_served(api))?;
+    Some(Refusal::ApiEndpointMoved(moved.clone()))
+}
+
+fn dropped_allow_list(tree: &[(&Name, &Frontend)], in_force: &[(&Name, &Frontend)]) -> Option<Refusal> {
+    let had_one = |name: &Name, new: &Frontend| {
+        let mut limited = in_force.iter().filter(|(_, old)| old.allow.is_some());
+        limited.any(|(old_name, old)| *old_name == name || (old.address == new.address && old.port == new.port))
+    };
+    let (name, _) = tree.iter().find(|(name, new)| new.allow.is_none() && had_one(name, new))?;
+    Some(Refusal::allow_dropped(name))
+}
