@@ -16,7 +16,7 @@ use super::http::{Failure, Fault, if_there};
 use super::journal::{self, Journal, Verb};
 use super::listing::{LastListing, Listing};
 use super::spec::Cloud;
-use super::{Key, Label, Order, Part, Scope, Server, State};
+use super::{Key, Label, Order, Part, Scope, Server, Shape, State};
 use crate::keys::{KeyPair, store_login_key};
 use crate::pools;
 
@@ -123,6 +123,8 @@ pub struct Machines {
     pub worker: Worker,
     pub listing: Arc<Listing>,
     pub key: Option<Secret>,
+    /// By pool, what new machines are made from.
+    pub shapes: BTreeMap<Name, Shape>,
     /// Where each new machine goes.
     pub zones: BTreeMap<Name, String>,
 }
@@ -139,7 +141,7 @@ impl pools::Driver for Machines {
     async fn create(&self, name: &Name, pool: &Name, context: &StepContext) -> anyhow::Result<()> {
         let Worker { cloud, scope, .. } = &self.worker;
         let order = || {
-            let shape = cloud.shapes.get(pool)?.clone();
+            let shape = self.shapes.get(pool)?.clone();
             Some(Order {
                 label: Label { name: name.clone(), pool: pool.clone(), shape: shape.digest() },
                 zone: self.zones.get(name)?.clone(),

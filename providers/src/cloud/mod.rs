@@ -4,6 +4,7 @@
 
 mod ensure;
 pub mod http;
+mod ingress;
 mod journal;
 mod listing;
 mod needs;
@@ -12,6 +13,7 @@ mod parts;
 mod plan;
 mod scope;
 mod spec;
+mod template;
 #[cfg(test)]
 mod tests;
 

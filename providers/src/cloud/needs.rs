@@ -7,10 +7,10 @@ use ipnet::{IpNet, Ipv4Net};
 use orbiter_engine::model::{Demand, Opening};
 use orbiter_engine::names::Name;
 
+use super::ingress::Ingress;
 use super::spec::{Cloud, Frontend};
 use super::{Parts, Server, Tier, digest};
 use crate::balancer::HealthCheck;
-use crate::firewall::Ports;
 
 pub struct Needs {
     /// Those of the spec, and those in which machines are left.
@@ -60,6 +60,7 @@ impl Needs {
     /// `staying` are the machines that are not about to be deleted.
     pub(super) fn new(
         cloud: &Cloud,
+        ingress: &Ingress,
         servers: &[Server],
         staying: &[&Server],
         parts: &Parts,
@@ -67,7 +68,7 @@ impl Needs {
     ) -> Self {
         let zones = cloud.region.zones.iter().chain(servers.iter().map(|server| &server.zone)).cloned().collect();
         let pools: BTreeSet<_> = cloud.pools.keys().chain(servers.iter().map(|it| &it.label.pool)).cloned().collect();
-        let rules = pools.iter().flat_map(|pool| rules(cloud, pool, demands.get(pool))).collect();
+        let rules = pools.iter().flat_map(|pool| rules(cloud, ingress, pool, demands.get(pool))).collect();
 
         // Machines reach an endpoint from outside too: by their public addresses, or that of the NAT.
         let of_nat = parts.values().filter(|part| part.key.kind.tier == Tier::Network);
@@ -80,7 +81,7 @@ impl Needs {
             Some(Demand::Frozen) => server.is_routed(parts),
         };
         let serving: Vec<_> = staying.iter().filter(serves).copied().collect();
-        let listeners = cloud.frontends.values().map(|frontend| Listener::new(frontend, &own, &serving)).collect();
+        let listeners = ingress.frontends.values().map(|frontend| Listener::new(frontend, &own, &serving)).collect();
         Self { zones, pools, rules, listeners }
     }
 }
@@ -99,7 +100,7 @@ impl Listener {
     }
 }
 
-fn rules(cloud: &Cloud, pool: &Name, demand: Option<&Demand>) -> Vec<Rule> {
+fn rules(cloud: &Cloud, ingress: &Ingress, pool: &Name, demand: Option<&Demand>) -> Vec<Rule> {
     let (network, anyone) = (cloud.region.cidr, [IpNet::V4(Ipv4Net::default())]);
     let mut rules = vec![Rule { pool: pool.clone(), ports: None, source: network }];
     let mut admit = |ports, sources: Option<&[IpNet]>| {
@@ -112,21 +113,20 @@ fn rules(cloud: &Cloud, pool: &Name, demand: Option<&Demand>) -> Vec<Rule> {
             }
         }
     };
-    let (firewall, ssh) = (cloud.firewall.as_ref(), cloud.login.port.unwrap_or(22));
-    admit(Some(("tcp", ssh, ssh)), firewall.and_then(|firewall| firewall.ssh_from.as_deref()));
-    for rule in firewall.iter().flat_map(|firewall| &firewall.rules) {
-        let Ports { protocol, first, last } = rule.ports;
+    let ssh = cloud.login.port.unwrap_or(22);
+    admit(Some(("tcp", ssh, ssh)), ingress.ssh_from.as_deref());
+    for rule in &ingress.ports {
+        let protocol = if rule.protocol == "udp" { "udp" } else { "tcp" };
         if rule.pools.as_ref().is_none_or(|pools| pools.contains(pool)) {
-            admit(Some((protocol.name(), first, last)), rule.from.as_deref());
+            admit(Some((protocol, rule.first, rule.last)), rule.from.as_deref());
         }
     }
     if let Some(Demand::Cluster(need)) = demand {
         for opening in &need.openings {
             match *opening {
                 Opening::From(source) => admit(None, Some(&[source])),
-                Opening::Ports { first, last } => {
-                    ["tcp", "udp"].into_iter().for_each(|protocol| admit(Some((protocol, first, last)), None));
-                }
+                // The network and the load balancers reach NodePorts anyway. `firewall.ports` opens one to others.
+                Opening::Ports { .. } => {}
             }
         }
     }

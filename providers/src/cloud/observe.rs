@@ -13,9 +13,11 @@ use orbiter_engine::names::Name;
 use orbiter_engine::secret::Secret;
 
 use super::ensure::Worker;
+use super::ingress::Ingress;
 use super::journal::{self, BOOT_TIME, Journal, Recent};
 use super::listing::{Kept, LastListing, Listing};
 use super::spec::Cloud;
+use super::template::Template;
 use super::{Parts, Scope, Server, State};
 use crate::keys::LOGIN_KEY;
 use crate::pools::Record;
@@ -35,6 +37,10 @@ pub struct CloudView {
     pub listing: Arc<Listing>,
     /// What the tree asks of each machine, by the id of its server.
     pub requests: BTreeMap<String, Requests>,
+    /// By pool.
+    pub templates: BTreeMap<Name, Template>,
+    /// The last that was not refused.
+    pub accepted: Option<Ingress>,
     pub journal: Journal,
     /// The requests within the API's lag.
     pub recent: Recent,
@@ -113,7 +119,15 @@ impl Provider for CloudProvider {
         });
         let requests = requests.collect();
         let has_namesake = env.memory.is_blank() && !cloud.driver.servers(&scope.with_namesakes()).await?.is_empty();
+        let templates =
+            cloud.shapes.iter().map(|(pool, shape)| (pool.clone(), Template::new(&cloud, pool, shape, env)));
+        let accepted = Ingress::accepted(&cloud, &env.memory, &listing.parts);
+        if let Some(accepted) = &accepted {
+            accepted.check_privacy(&cloud)?;
+        }
         let view = CloudView {
+            templates: templates.collect(),
+            accepted,
             requests,
             has_namesake,
             key: env.memory.secret(&cloud.node, LOGIN_KEY).cloned(),

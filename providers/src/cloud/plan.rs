@@ -10,10 +10,11 @@ use std::sync::Arc;
 use orbiter_engine::kind::{ProviderInput, ProviderView};
 use orbiter_engine::model::{Demand, Inventory, Machine, Power, Requests, SshAccess, Wishes};
 use orbiter_engine::names::{Name, NodePath, PoolRef};
-use orbiter_engine::plan::{Action, Goal, Impact, Outlook, Plan, Reason, Target};
+use orbiter_engine::plan::{Action, Goal, Impact, Loss, Outlook, Plan, Reason, Target};
 use orbiter_engine::words;
 
 use super::ensure::Machines;
+use super::ingress::Ingress;
 use super::journal::{self, Verb};
 use super::observe::CloudView;
 use super::parts::{Change, Pending};
@@ -30,6 +31,7 @@ enum Waiting {
     Mute,
     OthersNotListed,
     KeyLost,
+    TrialEnded,
 }
 
 impl fmt::Display for Waiting {
@@ -44,6 +46,7 @@ impl fmt::Display for Waiting {
             Self::NoHostKey => f.write_str("boots, and has not published its host key yet"),
             Self::Mute => f.write_str("has published no host key; check its console and its image, then delete it"),
             Self::OthersNotListed => f.write_str("waits until the cloud lists all machines that were asked for"),
+            Self::TrialEnded => f.write_str("is listed again, as the trial of a machine template has ended"),
             Self::KeyLost => f.write_str("the state has no SSH key for the machines; restore it, or destroy them"),
         }
     }
@@ -55,7 +58,7 @@ impl Reason for Waiting {
             Self::Part(Pending::Lacks(_) | Pending::StillUsed(_)) | Self::NoNetwork | Self::OthersNotListed => {
                 Outlook::AfterOthers
             }
-            Self::Part(_) | Self::NoHostKey => Outlook::Soon,
+            Self::Part(_) | Self::NoHostKey | Self::TrialEnded => Outlook::Soon,
             Self::KeyLost | Self::Mute => Outlook::Blocked,
         }
     }
@@ -88,7 +91,13 @@ impl ProviderView for CloudView {
         let mut decision = self.decide(input);
 
         let mut layout = Layout::new(&self.listing.parts);
+        let ingress = (input.goal == Goal::Present)
+            .then(|| Ingress::in_force(cloud, self.accepted.as_ref(), &self.listing.parts, input, &mut plan))
+            .flatten();
         if input.goal == Goal::Present {
+            self.plan_templates(input, &mut decision, &mut plan);
+        }
+        if let Some(ingress) = &ingress {
             let leaves = |server: &Server| {
                 let is_deletion = |change| matches!(change, &pools::Change::Delete { .. });
                 let is_planned =
@@ -99,7 +108,7 @@ impl ProviderView for CloudView {
             // A machine serves on when the state has lost its host key.
             let may_serve = |server: &Server| self.is_offered(server) || server.is_routed(&self.listing.parts);
             let staying: Vec<_> = self.live().filter(|it| may_serve(it) && !leaves(it)).collect();
-            let needs = Needs::new(cloud, &self.listing.servers, &staying, &self.listing.parts, input.demands);
+            let needs = Needs::new(cloud, ingress, &self.listing.servers, &staying, &self.listing.parts, input.demands);
             cloud.driver.lay_out(&self.worker.scope, &needs, &mut layout);
             self.plan_keys(&mut plan);
             for (name, endpoint) in self.inventory().endpoints {
@@ -107,15 +116,21 @@ impl ProviderView for CloudView {
                 plan.notice(&node.child(crate::balancer::KEY), Target::part(name.as_str()), place);
             }
         }
-        let may_create = self.key.is_some() && layout.has_network();
-        let changes = layout.changes(&self.recent, |key| self.keeps(key, input));
-        for (key, change) in changes {
-            self.plan_part(&mut plan, key, change);
+        let is_laid_out = ingress.is_some() || input.goal == Goal::Absent;
+        let may_create = self.key.is_some() && is_laid_out && layout.has_network();
+        for (key, change) in layout.changes(&self.recent, |key| !is_laid_out || self.keeps(key, input)) {
+            self.plan_part(&mut plan, key, change, input.goal);
         }
         self.hold_machines(&mut plan, &mut decision, may_create);
         let zones = self.place(&decision);
-        let driver =
-            Machines { worker: self.worker.clone(), listing: self.listing.clone(), key: self.key.clone(), zones };
+        let shapes = self.templates.iter().map(|(pool, template)| (pool.clone(), template.shape())).collect();
+        let driver = Machines {
+            worker: self.worker.clone(),
+            listing: self.listing.clone(),
+            key: self.key.clone(),
+            shapes,
+            zones,
+        };
         pools::add_steps(&mut plan, node, &(Arc::new(driver) as Arc<dyn pools::Driver>), decision);
         plan.extend(cloud.host_firewall.as_ref().map(|firewall| firewall.plan(input)).unwrap_or_default());
         if input.goal == Goal::Absent {
@@ -149,8 +164,7 @@ impl CloudView {
     }
 
     fn is_outdated(&self, server: &Server) -> bool {
-        let shape = self.cloud().shapes.get(&server.label.pool);
-        shape.is_some_and(|shape| shape.digest() != server.label.shape || !shape.zones.contains(&server.zone))
+        self.templates.get(&server.label.pool).is_some_and(|template| template.is_outdated(server))
             || self.requests.get(&server.id).is_some_and(|requests| requests.outdated)
     }
 
@@ -235,6 +249,20 @@ impl CloudView {
         pools::decide(&self.cloud().name, &self.cloud().pools, &found, &ProviderInput { demands: &demands, ..*input })
     }
 
+    fn plan_templates(&self, input: &ProviderInput<'_>, decision: &mut Decision, plan: &mut Plan) {
+        // With the earlier outcome, a working machine would be deleted in favour of the failed one.
+        if self.templates.values().any(|template| template.is_stale(input.env)) {
+            decision.changes.clear();
+            plan.wait(&self.cloud().node, Target::whole(), &Waiting::TrialEnded);
+        }
+        for (pool, template) in &self.templates {
+            let servers: Vec<_> = self.live().filter(|server| server.label.pool == *pool).collect();
+            let booted: Vec<_> = servers.iter().copied().filter(|server| self.is_offered(server)).collect();
+            decision.carried.extend(template.carried(&booted).map(|change| (pool.clone(), change)));
+            template.report(self.cloud(), &servers, |server| pools::serves(&server.label.name, input), plan);
+        }
+    }
+
     /// Says what machines wait for, and takes the changes out of `decision` that are not safe yet.
     fn hold_machines(&self, plan: &mut Plan, decision: &mut Decision, may_create: bool) {
         let node = &self.cloud().node;
@@ -297,7 +325,10 @@ impl CloudView {
             }
             // A cluster whose needs are unknown may need anything that is there.
             _ if input.demands.values().any(is_frozen) || has_unlisted() => true,
-            (_, Tier::Network) => self.listing.servers.iter().any(|it| self.is_outdated(it) || self.is_going(it)),
+            (_, Tier::Network) => self.listing.servers.iter().any(|server| {
+                let is_older = self.templates.get(&server.label.pool).is_some_and(|it| !it.is_wanted_shape(server));
+                is_older || self.is_outdated(server) || self.is_going(server)
+            }),
             _ => false,
         }
     }
@@ -320,7 +351,7 @@ impl CloudView {
         }
     }
 
-    fn plan_part(&self, plan: &mut Plan, key: Key, change: Change) {
+    fn plan_part(&self, plan: &mut Plan, key: Key, change: Change, goal: Goal) {
         let (provider, worker) = (&self.cloud().node, self.worker.clone());
         let node =
             &if key.kind.tier >= Tier::Address { provider.child(crate::balancer::KEY) } else { provider.clone() };
@@ -343,8 +374,12 @@ impl CloudView {
             (Change::Delete, Some(part)) => {
                 let impact =
                     if matches!(key.kind.tier, Tier::Rule | Tier::Member) { Impact::Safe } else { Impact::Destructive };
+                // The cloud gives a released address to others, so no revert brings it back.
+                let is_lost =
+                    key.kind.tier == Tier::Address && goal == Goal::Present && !self.cloud().destroys_balancer;
+                let loss = is_lost.then(|| Loss { name: format!("address {}", key.name), id: part.id.clone() });
                 let delete = |context| async move { worker.delete(&context, &part).await };
-                plan.step(node, target, [Action::new(impact, "delete it")], delete);
+                plan.step(node, target, [Action::new(impact, "delete it").losing(loss)], delete);
             }
             (Change::Update(_) | Change::Delete, None) => {}
         }

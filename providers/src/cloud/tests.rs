@@ -3,19 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use orbiter_engine::kind::{ProviderInput, ProviderView};
-use orbiter_engine::model::{Demand, Fleet, Opening, PoolNeed, Power};
-use orbiter_engine::plan::Goal;
+use orbiter_engine::disruption::Disruption;
+use orbiter_engine::kind::{Env, ProviderInput, ProviderView};
+use orbiter_engine::model::{Demand, Endpoint, Facts, Fleet, Mark, Opening, PoolNeed, Power, Sight};
+use orbiter_engine::plan::{Goal, Plan};
 use orbiter_engine::secret::Secret;
 use serde_json::json;
 
 use super::ensure::Worker;
+use super::ingress::Ingress;
 use super::journal::{Journal, Verb};
 use super::listing::Listing;
 use super::observe::CloudView;
 use super::parts::{Change, Pending};
+use super::template::Template;
 use super::*;
-use crate::tests::{assert_mistakes, env, name};
+use crate::tests::{assert_mistakes, env, fail, host, name, remember};
 
 const TREE: &str = "kind: Probe
 spec:
@@ -32,21 +35,32 @@ struct Case {
     view: CloudView,
     demand: Demand,
     goal: Goal,
+    env: Env,
 }
 
 fn need(size: usize) -> PoolNeed {
-    PoolNeed { size, openings: [Opening::Ports { first: 30_000, last: 32_767 }].into(), ..PoolNeed::default() }
+    let openings = [Opening::Ports { first: 30_000, last: 32_767 }, Opening::From("10.244.0.0/16".parse().unwrap())];
+    PoolNeed { size, openings: openings.into(), ..PoolNeed::default() }
+}
+
+fn read(tree: &str) -> Arc<spec::Cloud> {
+    thread_local!(static READ: std::cell::Cell<Option<spec::Cloud>> = const { std::cell::Cell::new(None) });
+    let loaded = crate::tests::load_with(tree, |adapt| {
+        READ.set(spec::read(adapt, &crate::gce::DIALECT));
+        crate::gce::adapt(adapt)
+    });
+    assert_eq!(loaded.err().map(|error| error.to_string()), None);
+    Arc::new(READ.take().unwrap())
 }
 
 impl Case {
     /// Converged, with this many machines.
     fn new(size: usize) -> Self {
-        thread_local!(static READ: std::cell::Cell<Option<spec::Cloud>> = const { std::cell::Cell::new(None) });
-        let _ = crate::tests::load_with(TREE, |adapt| {
-            READ.set(spec::read(adapt, &crate::gce::DIALECT));
-            crate::gce::adapt(adapt)
-        });
-        let cloud = Arc::new(READ.take().unwrap());
+        Self::of(TREE, size)
+    }
+
+    fn of(tree: &str, size: usize) -> Self {
+        let cloud = read(tree);
         let scope = Scope::new(env().owner, name("dc"));
         let server = |serial: usize| Server {
             label: Label { name: name(&format!("dc-p-{serial}")), pool: name("p"), shape: cloud.shapes["p"].digest() },
@@ -59,8 +73,14 @@ impl Case {
         };
         let mut listing = Listing { servers: (1..=size).map(server).collect(), ..Listing::default() };
         let (staying, demand) = (listing.servers.iter().collect::<Vec<_>>(), Demand::Cluster(need(size)));
-        let needs =
-            Needs::new(&cloud, &listing.servers, &staying, &Parts::new(), &[(name("p"), demand.clone())].into());
+        let needs = Needs::new(
+            &cloud,
+            &Ingress::of_tree(&cloud),
+            &listing.servers,
+            &staying,
+            &Parts::new(),
+            &[(name("p"), demand.clone())].into(),
+        );
         loop {
             let mut layout = Layout::new(&listing.parts);
             cloud.driver.lay_out(&scope, &needs, &mut layout);
@@ -78,13 +98,50 @@ impl Case {
             worker: Worker { cloud: cloud.clone(), scope, last: Arc::default() },
             listing: Arc::new(listing),
             journal: Journal { host_keys, ..Journal::default() },
+            templates: BTreeMap::new(),
+            accepted: None,
             requests: BTreeMap::new(),
             recent: BTreeMap::new(),
             booting: BTreeMap::new(),
             key: Some(Secret::derived("key")),
             has_namesake: false,
         };
-        Self { view, demand, goal: Goal::Present }
+        let mut case = Self { view, demand, goal: Goal::Present, env: env() };
+        case.edit(tree);
+        case
+    }
+
+    /// Puts another tree in force, and reads the memory as a query does.
+    fn edit(&mut self, tree: &str) {
+        let cloud = read(tree);
+        self.view.templates = [(name("p"), Template::new(&cloud, &name("p"), &cloud.shapes["p"], &self.env))].into();
+        self.view.accepted = Ingress::accepted(&cloud, &self.env.memory, &self.view.listing.parts);
+        self.view.worker.cloud = cloud;
+    }
+
+    /// Every machine that is offered has been set up.
+    fn plan(&self) -> Plan {
+        let mark = Mark { owner: self.env.owner.clone(), machine: "m".parse().unwrap() };
+        let facts = Arc::new(Facts { mark: Some(mark), ..Facts::default() });
+        let machines = self.view.inventory().machines.into_iter();
+        let hosts = machines.map(|machine| (machine.name.clone(), host(machine, Sight::Seen(facts.clone()))));
+        let (fleet, demands) =
+            (Fleet { hosts: hosts.collect(), ..Fleet::default() }, [(name("p"), self.demand.clone())].into());
+        self.view.plan(&ProviderInput { env: &self.env, goal: self.goal, fleet: &fleet, demands: &demands })
+    }
+
+    fn remember(&mut self) {
+        let plan = self.plan();
+        remember(&mut self.env, &plan);
+    }
+
+    fn outdated(&self) -> Vec<bool> {
+        self.view.inventory().machines.iter().map(|machine| machine.requests.outdated).collect()
+    }
+
+    fn address_is(&mut self, address: &str) {
+        let parts = Arc::get_mut(&mut self.view.listing).unwrap().parts.values_mut();
+        parts.filter(|part| part.key.kind.tier == Tier::Address).for_each(|part| part.address = Some(address.into()));
     }
 
     fn server(&mut self, index: usize) -> &mut Server {
@@ -93,13 +150,7 @@ impl Case {
 
     /// The steps, each as its verb and the ends of its target, and then those that wait.
     fn outcome(&self) -> String {
-        let demands = [(name("p"), self.demand.clone())].into();
-        let plan = self.view.plan(&ProviderInput {
-            env: &env(),
-            goal: self.goal,
-            fleet: &Fleet::default(),
-            demands: &demands,
-        });
+        let plan = self.plan();
         let short = |target: String| match target.split_once(" api-443-") {
             Some((noun, rest)) => format!("{noun} {}", rest.split_once('/').unwrap_or_default().1),
             None => target.replace("dc-p-", ""),
@@ -137,7 +188,7 @@ fn an_unknown_cluster_keeps_its_rules_back_ends_and_machines() {
     case.goal = Goal::Absent;
     assert_eq!(case.outcome(), "wait 1, wait 2");
     (case.goal, case.demand) = (Goal::Present, Demand::Cluster(PoolNeed { size: 2, ..PoolNeed::default() }));
-    assert!(case.outcome().starts_with("delete firewall rule p tcp 30000-32767 from 0.0.0.0/0"));
+    assert!(case.outcome().starts_with("delete firewall rule p all from 10.244.0.0/16"));
 }
 
 #[test]
@@ -183,6 +234,121 @@ fn an_outdated_member_is_left_to_its_cluster_and_a_stopped_one_is_started() {
     let machines = case.view.inventory().machines;
     let seen: Vec<_> = machines.iter().map(|machine| (machine.requests.outdated, machine.power)).collect();
     assert_eq!(seen, [(true, Power::On), (false, Power::Off)]);
+}
+
+#[test]
+fn a_new_image_is_carried_by_a_creation_and_growth_is_not() {
+    let mut case = Case::new(2);
+    case.remember();
+    case.demand = Demand::Cluster(need(3));
+    let carried = |case: &Case| {
+        let steps = case.plan().steps;
+        assert_eq!(*steps[0].disrupts(), Disruption::Create);
+        steps[0].changes().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!((carried(&case), case.plan().pending), (vec![], vec![]));
+    case.edit(&TREE.replace("debian", "newer"));
+    let lacked: Vec<_> = case.plan().pending.into_iter().map(|(.., change)| change).collect();
+    assert_eq!(lacked, [carried(&case), carried(&case)].concat());
+    assert_eq!(lacked[0].subject, "the machine template of dc/p");
+    assert!(case.plan().last_good.iter().all(|(_, subject, _)| *subject != lacked[0].subject));
+}
+
+#[test]
+fn after_a_failed_image_its_machine_goes_the_old_ones_stay_and_new_ones_get_the_last_good() {
+    let (mut case, broken) = (Case::new(3), TREE.replace("debian", "broken, count: 2"));
+    case.remember();
+    case.edit(&broken);
+    case.server(2).label.shape = case.view.worker.cloud.shapes["p"].digest();
+    assert_eq!(case.outdated(), [true, true, false]);
+
+    let change = case.plan().pending.remove(0).2;
+    fail(&mut case.env, &change);
+    case.demand = Demand::Free;
+    assert!(!case.outcome().contains("delete 2"), "a query from before the failure deletes no machine");
+    case.edit(&broken);
+    assert_eq!(case.outdated(), [false, false, true]);
+    assert_eq!(case.outcome(), "delete firewall rule p all from 10.244.0.0/16, delete 3");
+    assert!(case.plan().pending.iter().any(|(.., lacked)| *lacked == change), "the failure is not forgotten");
+
+    case.demand = Demand::Cluster(need(4));
+    assert_eq!((case.outcome().as_str(), case.plan().steps[0].changes().count()), ("create 4", 0));
+    assert_eq!(case.view.templates["p"].shape().image, "debian");
+}
+
+#[test]
+fn a_failed_image_with_no_last_good_one_makes_no_machine_without_a_trial() {
+    let (mut case, broken) = (Case::new(1), TREE.replace("debian", "broken, retryAfter: 1970-01-01T00:00:00Z"));
+    case.edit(&broken);
+    let change = case.plan().pending.remove(0).2;
+    assert_eq!(change.retry_after, Some(case.env.now));
+    fail(&mut case.env, &change);
+    case.edit(&broken);
+    case.demand = Demand::Cluster(need(2));
+    assert_eq!(case.outdated(), [false]);
+    assert!(case.plan().steps[0].changes().eq([&change]));
+}
+
+#[test]
+fn an_edit_of_a_clusters_endpoint_changes_nothing() {
+    for remembers in [true, false] {
+        let mut case = Case::new(1);
+        case.address_is("192.0.2.1");
+        let api_endpoint = case.view.inventory().endpoints.remove("api");
+        assert!(matches!(api_endpoint, Some(Endpoint { port: 443, .. })));
+        case.demand = Demand::Cluster(PoolNeed { api_endpoint, ..need(1) });
+        if remembers {
+            case.remember();
+        }
+        for (from, to) in [("port: 443", "port: 8443"), ("api:", "renamed:"), ("6443", "7443")] {
+            case.edit(&TREE.replace(from, to));
+            assert_eq!(case.outcome(), "wait ");
+            assert!(case.plan().waiting[0].remark.text.contains("its API at 192.0.2.1:443"));
+        }
+        if remembers {
+            case.demand = Demand::Frozen;
+            assert_eq!(case.outcome(), "wait ");
+        }
+    }
+}
+
+#[test]
+fn releasing_an_address_is_a_loss_unless_its_balancer_is_destroyed() {
+    let mut case = Case::new(0);
+    Arc::get_mut(&mut case.view.listing).unwrap().parts.retain(|key, _| !key.name.starts_with("api-443"));
+    let mut losses = |tree: &str| {
+        case.edit(tree);
+        let steps = case.plan().steps;
+        let release = steps.iter().find(|step| step.target.to_string() == "address api");
+        release.map(|step| step.actions[0].losses.iter().map(|loss| loss.name.clone()).collect::<Vec<_>>())
+    };
+    assert_eq!(losses(TREE.split_once("loadBalancer").unwrap().0), Some(vec!["address api".to_owned()]));
+    assert_eq!(losses(&format!("{TREE}  destroy: true\n")), Some(vec![]));
+}
+
+#[test]
+fn deleting_a_key_that_limits_access_opens_nothing() {
+    let limits = ["allow: 192.0.2.7, ", "sshFrom: 192.0.2.7, ", "from: 192.0.2.7, ", "pools: [p], "];
+    let firewall = format!("  firewall: {{{}ports: [{{{}{}port: 80}}]}}\n  pools:", limits[1], limits[2], limits[3]);
+    let tree = TREE.replacen("  pools:", &firewall, 1).replace("port: 443", &format!("{}port: 443", limits[0]));
+    let mut case = Case::of(&tree, 1);
+    assert!(case.view.listing.parts.keys().all(|key| !key.name.contains("0.0.0.0/0")), "not even the NodePorts");
+    case.remember();
+    for limit in limits {
+        case.edit(&tree.replace(limit, ""));
+        assert_eq!(case.outcome(), "wait ", "{limit}");
+    }
+    case.edit(&tree.replace("sshFrom: 192.0.2.7", "sshFrom: 0.0.0.0/0"));
+    assert!(case.outcome().contains("create firewall rule p tcp 22-22 from 0.0.0.0/0"));
+    assert_mistakes(
+        &tree.replace("Probe", "GceProvider").replace("allow: 192.0.2.7", "allow: null"),
+        &["admit nobody"],
+    );
+
+    let private = |value: &str| TREE.replace("  project", &format!("  network: {{{value}}}\n  project"));
+    let accepted = Ingress::of_tree(&read(&private("private: true")));
+    assert!(accepted.check_privacy(&read(&private(""))).is_err());
+    assert!(accepted.check_privacy(&read(&private("private: false"))).is_ok());
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub struct LocalSpec {
     upgrade_after: Option<Moment>,
     /// Replaces every machine once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on any machine once more, after this time.
+    retry_after: Option<Moment>,
     /// By name.
     pools: BTreeMap<At<Name>, PoolSpec>,
 }
@@ -40,7 +42,8 @@ pub struct LocalSpec {
 pub(super) fn read(adapt: &mut Adapt<'_>) -> Option<Local> {
     let spec: LocalSpec = adapt.spec()?;
     let network = spec.network.as_ref().and_then(|network| check_network(adapt, network));
-    let requests = add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after);
+    let requests =
+        add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after, spec.retry_after);
     let pools = pools::read(adapt, spec.host, &requests, spec.pools);
     let count: usize = pools.values().filter_map(|pool| pool.offer.size).sum();
     if count > MACHINE_HOSTS.len() {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use orbiter_engine::disruption::Disruption;
 use orbiter_engine::memory::Memory;
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::{Action, Impact, Plan};
@@ -18,9 +19,11 @@ pub fn add_steps(plan: &mut Plan, node: &NodePath, driver: &Arc<dyn Driver>, dec
         plan.notice(node, machine, format!("orphaned and left as it is: nothing sizes its pool; {next_step}"));
     }
     for (machine, change) in decision.changes {
-        let action = match change {
-            Change::Create { .. } => Action::safe("create the machine"),
-            Change::Start => Action::safe("start the machine"),
+        let action = match &change {
+            Change::Create { pool } => Action::safe("create the machine")
+                .disrupting(Disruption::Create)
+                .carrying(decision.carried.get(pool).cloned()),
+            Change::Start => Action::safe("start the machine").disrupting(Disruption::Repair),
             Change::Delete { .. } => Action::new(Impact::Destructive, "delete the machine"),
         };
         let (driver, provider, name, key) = (driver.clone(), node.clone(), machine.clone(), machine.clone());

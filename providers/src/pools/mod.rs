@@ -18,7 +18,7 @@ use orbiter_engine::plan::StepContext;
 use serde::{Deserialize, Serialize};
 
 pub use ensure::add_steps;
-pub use plan::{Change, Decision, decide};
+pub use plan::{Change, Decision, decide, serves};
 pub use requests::PerMachine;
 pub use spec::{Pool, PoolSpec, read};
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use orbiter_engine::disruption;
 use orbiter_engine::kind::ProviderInput;
 use orbiter_engine::model::{Demand, Power};
 use orbiter_engine::names::{Name, NodePath};
@@ -49,16 +50,19 @@ impl Reason for Hold {
     }
 }
 
-/// All by machine.
+/// The lists are by machine.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Decision {
     pub changes: Vec<(Name, Change)>,
     pub held: Vec<(Name, Hold)>,
     /// With the pool, which left the spec.
     pub orphans: Vec<(Name, Name)>,
+    /// By pool, the change that its new machines carry. The provider fills this in.
+    pub carried: BTreeMap<Name, disruption::Change>,
 }
 
-fn serves(machine: &Name, input: &ProviderInput<'_>) -> bool {
+/// Whether the machine has been logged in to and set up.
+pub fn serves(machine: &Name, input: &ProviderInput<'_>) -> bool {
     input.fleet.hosts.get(machine).is_some_and(|host| !host.busy && host.facts().is_some_and(|it| it.mark.is_some()))
 }
 

@@ -25,6 +25,8 @@ pub struct MachineRequests {
     upgrade_after: Option<Moment>,
     /// Replaces this machine once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on this machine once more, after this time.
+    retry_after: Option<Moment>,
 }
 
 #[derive(Clone, Default)]
@@ -44,9 +46,17 @@ impl PoolRequests {
                 let advice = format!("they are named {provider}-{pool}-NUMBER, as `orbiter node list` shows");
                 adapt.mistake(&name.place, format!("{name} cannot be a machine of this pool"), advice);
             }
-            by_machine.insert(name.value, add_requests(&all, own.reboot_after, own.upgrade_after, own.replace_after));
+            by_machine.insert(
+                name.value,
+                add_requests(&all, own.reboot_after, own.upgrade_after, own.replace_after, own.retry_after),
+            );
         }
         Self { all, by_machine }
+    }
+
+    /// The latest `retryAfter` that has come, of the pool or of any machine of it.
+    pub fn retry_after(&self, now: Timestamp) -> Option<Timestamp> {
+        self.by_machine.values().chain([&self.all]).filter_map(|requests| requests.retry_after.latest(now)).max()
     }
 
     /// Whether it is to be replaced rests on the record alone, so that it does not change when the machine is silent.

@@ -33,7 +33,9 @@ pub struct PoolSpec {
     pub upgrade_after: Option<Moment>,
     /// Replaces each of its machines once, after this time.
     pub replace_after: Option<Moment>,
-    /// Reboots, upgrades and replacements of single machines, by name.
+    /// Tries a change that has failed on any of its machines once more, after this time.
+    pub retry_after: Option<Moment>,
+    /// Reboots, upgrades, replacements and retries of single machines, by name.
     pub per_machine: PerMachine,
 }
 
@@ -63,7 +65,8 @@ pub fn read(
         }
         let size = spec.count.map(|count| count as usize);
         let offer = PoolOffer { size, rollout: spec.rollout.with(spec.maintenance) };
-        let requests = add_requests(requests, spec.reboot_after, spec.upgrade_after, spec.replace_after);
+        let requests =
+            add_requests(requests, spec.reboot_after, spec.upgrade_after, spec.replace_after, spec.retry_after);
         let requests = PoolRequests::read(adapt, &name, requests, spec.per_machine);
         (name.value, Pool { offer, requests, wishes: reader.narrow(adapt, &host, spec.host).finish(adapt) })
     };

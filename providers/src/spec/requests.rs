@@ -1,4 +1,4 @@
-//! `rebootAfter`, `upgradeAfter` and `replaceAfter`, which add up from provider to pool to machine.
+//! `rebootAfter`, `upgradeAfter`, `replaceAfter` and `retryAfter`, which add up from provider to pool to machine.
 
 use jiff::Timestamp;
 use orbiter_engine::model::Requests;
@@ -19,16 +19,18 @@ impl TryFrom<String> for Moment {
     }
 }
 
-/// `wider`, and the three keys of one level.
+/// `wider`, and the four keys of one level.
 pub fn add_requests(
     wider: &Requests,
     reboot: Option<Moment>,
     upgrade: Option<Moment>,
     replace: Option<Moment>,
+    retry: Option<Moment>,
 ) -> Requests {
     let mut requests = wider.clone();
     requests.reboot_after.0.extend(reboot.map(|moment| moment.0));
     requests.upgrade_after.0.extend(upgrade.map(|moment| moment.0));
     requests.replace_after.0.extend(replace.map(|moment| moment.0));
+    requests.retry_after.0.extend(retry.map(|moment| moment.0));
     requests
 }

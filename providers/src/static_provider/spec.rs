@@ -40,6 +40,8 @@ pub struct StaticSpec {
     upgrade_after: Option<Moment>,
     /// Replaces every machine once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on any machine once more, after this time.
+    retry_after: Option<Moment>,
     /// By name.
     pools: BTreeMap<Name, PoolSpec>,
 }
@@ -63,6 +65,8 @@ struct PoolSpec {
     upgrade_after: Option<Moment>,
     /// Replaces each of its machines once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on any of its machines once more, after this time.
+    retry_after: Option<Moment>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -87,6 +91,8 @@ struct MachineSpec {
     upgrade_after: Option<Moment>,
     /// Replaces this machine once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on this machine once more, after this time.
+    retry_after: Option<Moment>,
     /// Only observe it.
     #[serde(default)]
     paused: bool,
@@ -108,14 +114,16 @@ pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
     let host = reader.narrow(adapt, &HostLayer::default(), spec.host);
     let node_network = spec.node_network.map(|network| network.0);
     let mut offer = Offer { networks: node_network.into_iter().collect(), ..Offer::default() };
-    let requests = add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after);
+    let requests =
+        add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after, spec.retry_after);
     let mut machines = Vec::new();
 
     for (name, pool) in spec.pools {
         let rollout = pool.rollout.with(pool.maintenance);
         offer.pools.insert(name.clone(), PoolOffer { size: Some(pool.machines.len()), rollout });
         let (ssh, host) = (ssh.narrowed(adapt, pool.ssh), reader.narrow(adapt, &host, pool.host));
-        let requests = add_requests(&requests, pool.reboot_after, pool.upgrade_after, pool.replace_after);
+        let requests =
+            add_requests(&requests, pool.reboot_after, pool.upgrade_after, pool.replace_after, pool.retry_after);
         let mut shared = None;
         for machine in pool.machines {
             adapt.claim_machine(&machine.name);
@@ -142,7 +150,13 @@ pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
                 node_network,
                 wishes,
                 flags,
-                requests: add_requests(&requests, machine.reboot_after, machine.upgrade_after, machine.replace_after),
+                requests: add_requests(
+                    &requests,
+                    machine.reboot_after,
+                    machine.upgrade_after,
+                    machine.replace_after,
+                    machine.retry_after,
+                ),
                 power: Power::On,
                 disposable: false,
             }));

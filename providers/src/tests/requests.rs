@@ -10,22 +10,24 @@ fn the_values_of_provider_pool_and_machine_all_count() {
 kind: StaticProvider
 spec:
   rebootAfter: 2027-01-01T00:00:00Z
+  retryAfter: 2027-06-01T00:00:00Z
   pools:
     p:
+      retryAfter: 2027-07-01T00:00:00Z
       rebootAfter: 2027-02-01T01:00:00+01:00
       machines:
         - {name: a, address: a, rebootAfter: 2027-03-01T00:00:00Z, replaceAfter: 2027-04-01T00:00:00Z}
-        - {name: b, address: b, upgradeAfter: 2027-05-01T00:00:00Z}
+        - {name: b, address: b, retryAfter: 2027-08-01T00:00:00Z, upgradeAfter: 2027-05-01T00:00:00Z}
 ",
     );
     let first_of = |month: &u8| format!("2027-{month:02}-01T00:00:00Z").parse::<Timestamp>().unwrap();
     let times = |months: &[u8]| Times(months.iter().map(first_of).collect());
     let of = |name: &str| {
         let requests = machines[name].requests.clone();
-        [requests.reboot_after, requests.upgrade_after, requests.replace_after]
+        [requests.reboot_after, requests.upgrade_after, requests.replace_after, requests.retry_after]
     };
-    assert_eq!(of("a"), [times(&[1, 2, 3]), times(&[]), times(&[4])]);
-    assert_eq!(of("b"), [times(&[1, 2]), times(&[5]), times(&[])]);
+    assert_eq!(of("a"), [times(&[1, 2, 3]), times(&[]), times(&[4]), times(&[6, 7])]);
+    assert_eq!(of("b"), [times(&[1, 2]), times(&[5]), times(&[]), times(&[6, 7, 8])]);
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! The real engine and providers, with a state kept in memory, and hosts that are never connected to.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use async_trait::async_trait;
+use orbiter_engine::disruption::{Problem, Severity};
 use orbiter_engine::files::MemoryFiles;
 use orbiter_engine::kind::*;
 use orbiter_engine::memory::{Acquired, Change, Memory, Store};
@@ -37,6 +39,8 @@ struct World {
     memory: Arc<Mutex<Arc<Memory>>>,
     /// How each machine was last logged in to.
     logins: Arc<Mutex<BTreeMap<String, SshAccess>>>,
+    /// The machines on which nothing works.
+    broken: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl<'a> Bench<'a> {
@@ -45,7 +49,7 @@ impl<'a> Bench<'a> {
         let memory = Arc::new(Mutex::new(Arc::new(Memory::new(OrbId::random()))));
         Self {
             fake,
-            world: World { memory, logins: Arc::default() },
+            world: World { memory, logins: Arc::default(), broken: Arc::default() },
             providers: json!({"cloud": fake.provider(count)}),
         }
     }
@@ -70,9 +74,14 @@ impl<'a> Bench<'a> {
         self.world.logins.lock().clone()
     }
 
+    pub fn breaks(&self, machine: &str) {
+        self.world.broken.lock().insert(machine.to_owned());
+    }
+
     /// One life of an Orbiter. If the fake calls for a crash, all its tasks end where they stand, and there is no report.
     fn run_once(&self, mode: &Mode) -> Option<Report> {
         let orb = json!({"kind": "Orb", "name": "test", "providers": self.providers});
+        let commit = format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(orb.to_string()));
         let files = MemoryFiles::default().with("orb.yml", orb.to_string());
         let files = Arc::new(files.with("secrets/cloud.age", self.fake.greeting.credentials.clone()));
         let registry = tree::Registry::default()
@@ -82,7 +91,7 @@ impl<'a> Bench<'a> {
         let world = Arc::new(self.world.clone());
         let orb = tree::load(&registry, &Source { files, dir: Default::default(), vault: Some(world.clone()) });
         let orb = Arc::new(orb.unwrap_or_else(|error| panic!("{error}")));
-        let job = Job { orb, commit: "one".to_owned(), mode: mode.clone() };
+        let job = Job { orb, commit, mode: mode.clone() };
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
         runtime.block_on(async {
@@ -184,26 +193,32 @@ impl Hosts for World {
         assert!(it.ssh.host_key.is_some(), "{} is met with no host key", it.name);
         self.logins.lock().insert(it.name.to_string(), it.ssh.clone());
         let mark = Mark { owner: env.owner.clone(), machine: it.name.as_str().parse()? };
-        Ok(Arc::new(ConvergedHost(Arc::new(Facts { mark: Some(mark), ..Facts::default() }))))
+        let is_broken = self.broken.lock().contains(it.name.as_str());
+        Ok(Arc::new(ConvergedHost { facts: Arc::new(Facts { mark: Some(mark), ..Facts::default() }), is_broken }))
     }
 }
 
-struct ConvergedHost(Arc<Facts>);
+struct ConvergedHost {
+    facts: Arc<Facts>,
+    is_broken: bool,
+}
 
 impl HostView for ConvergedHost {
     fn facts(&self) -> Arc<Facts> {
-        self.0.clone()
+        self.facts.clone()
     }
 
     fn plan(&self, _: &HostInput<'_>) -> HostPlan {
-        HostPlan { plan: Plan::default(), problems: Vec::new() }
+        let problem = self.is_broken.then(|| Problem::new(Severity::Fatal, "app", "the app crashes"));
+        HostPlan { plan: Plan::default(), problems: problem.into_iter().collect() }
     }
 }
 
 #[async_trait]
 impl Shell for World {
+    /// The only command is the login that ends a trial.
     async fn exec(&self, _: Command) -> anyhow::Result<Output> {
-        bail!("these hosts have no shell")
+        Ok(Output { status: 0, stdout: Vec::new(), stderr: Vec::new() })
     }
 
     async fn open_tcp(&self, _: &str, _: u16) -> anyhow::Result<Box<dyn Stream>> {

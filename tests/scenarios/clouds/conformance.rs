@@ -27,6 +27,7 @@ macro_rules! for_each_cloud {
 for_each_cloud!(
     creates_scales_replaces_and_destroys,
     a_new_image_brings_a_machine_of_the_whole_shape,
+    an_image_that_fails_costs_no_old_machine,
     takes_credentials_from_a_file_or_a_variable,
     changes_rules_and_endpoints_in_place,
     recovers_from_a_crash_after_each_call,
@@ -53,6 +54,12 @@ fn assert_at_rest(fake: &Fake, bench: &Bench<'_>) {
     let (writes, memory) = (fake.counts().writes, bench.memory());
     assert_eq!(bench.takeoff().steps, []);
     assert_eq!((fake.counts().writes, &bench.memory().records), (writes, &memory.records));
+}
+
+#[track_caller]
+fn assert_blocked(bench: &Bench<'_>, reason: &str) {
+    let report = bench.run(&Mode::Takeoff);
+    assert!(report.waiting.iter().any(|line| line.blocked && line.reason.contains(reason)), "{report:#?}");
 }
 
 #[track_caller]
@@ -121,6 +128,22 @@ fn a_new_image_brings_a_machine_of_the_whole_shape(fake: &Fake) {
     assert_eq!((names(fake).as_str(), &fake.machines()[0].shape), ("2", &shape(&new)));
 }
 
+fn an_image_that_fails_costs_no_old_machine(fake: &Fake) {
+    let (mut bench, [old, new]) = (Bench::new(fake, 2), fake.images());
+    let all_are_of = |image: &str| fake.machines().iter().all(|machine| machine.shape["image"] == image);
+    bench.takeoff();
+    bench.breaks("cloud-web-3");
+    assert!(bench.set("spec.pools.web.image", new.as_str()).failure().contains("the app crashes"));
+    assert_eq!(names(fake), "1 2");
+    assert_routed(fake, 443, 8443);
+
+    assert!(bench.set("spec.pools.web.count", 3).failure().contains("the app crashes"));
+    assert_eq!((names(fake).as_str(), all_are_of(&old)), ("1 2 4", true));
+
+    bench.set("spec.pools.web.retryAfter", jiff::Timestamp::now().to_string()).takeoff();
+    assert_eq!((names(fake).as_str(), all_are_of(&new)), ("5 6 7", true));
+}
+
 /// A plan of an empty account only lists, and meets no machine.
 fn takes_credentials_from_a_file_or_a_variable(fake: &Fake) {
     let tree = |credentials| {
@@ -168,8 +191,16 @@ fn changes_rules_and_endpoints_in_place(fake: &Fake) {
     assert!(!fake.flavour.is_large || (opens("tcp 80 0.0.0.0/0") && !opens("udp 53 0.0.0.0/0")));
     assert_at_rest(fake, &bench);
 
-    bench.set("loadBalancer.spec.endpoints.https.allow", json!(null)).takeoff();
+    let https = json!({"port": 443, "backend": {"pools": "web", "port": 9443}});
+    assert_blocked(bench.set("loadBalancer.spec.endpoints.https", https), "write `allow: 0.0.0.0/0`");
+    assert_eq!(fake.listeners()[&443].allow, listeners[&443].allow);
+    bench.set("loadBalancer.spec.endpoints.https.allow", "0.0.0.0/0").takeoff();
     assert_eq!(fake.listeners()[&443].allow, ["0.0.0.0/0"]);
+
+    let endpoints = bench.providers["cloud"]["loadBalancer"]["spec"]["endpoints"].clone();
+    assert_blocked(bench.set("loadBalancer.spec.endpoints", json!({})), "discard: [address https]");
+    bench.set("loadBalancer.spec.endpoints", endpoints).takeoff();
+    assert_eq!(fake.listeners()[&443].address, address);
     bench.set("loadBalancer.destroy", true).takeoff();
     assert!(fake.listeners().is_empty());
     assert_eq!(fake.machines()[0].id, machine);

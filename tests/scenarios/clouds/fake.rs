@@ -169,7 +169,7 @@ impl Fake {
     }
 
     pub fn pool(&self) -> Value {
-        json!({"size": self.flavour.sizes[0], "image": self.images()[0]})
+        json!({"size": self.flavour.sizes[0], "image": self.images()[0], "rollout": {"settleTime": "200ms"}})
     }
 
     /// A provider with the pool `web`, and the secret `cloud` as its credentials.

@@ -8,11 +8,11 @@ use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Dialect, ipv4_only};
 use crate::balancer::{self, BackendSpec, HealthCheck};
-use crate::spec::{Network, Port, sources};
+use crate::spec::{Network, Port, null_as_empty, sources};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -33,13 +33,15 @@ struct CloudEndpointSpec {
     /// Default: HTTPS on /readyz for back-end port 6443, else a TCP connection.
     health_check: Option<At<HealthCheck>>,
     /// The networks that may connect, beside the provider's machines. Default: all.
+    #[serde(default, deserialize_with = "null_as_empty")]
     allow: Option<At<OneOrMany<Network>>>,
     /// GCE and cloudscale: tells the back ends the client's address, in a PROXY protocol v1 header.
     proxy_protocol: Option<At<bool>>,
 }
 
 /// One checked endpoint.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Frontend {
     pub address: Name,
     pub port: u16,
@@ -50,12 +52,14 @@ pub struct Frontend {
     pub proxy_protocol: bool,
 }
 
-pub fn read(adapt: &mut Adapt<'_>, dialect: &Dialect, offer: &Offer) -> BTreeMap<Name, Frontend> {
+/// The endpoints, and whether the balancer is to be destroyed.
+pub fn read(adapt: &mut Adapt<'_>, dialect: &Dialect, offer: &Offer) -> (BTreeMap<Name, Frontend>, bool) {
     let (offer, provider_stays) = (adapt.is_whole().then_some(offer), !adapt.flags().destroy);
     let frontends = adapt.child(balancer::KEY, "LoadBalancer", |child| {
         let frontends = check(child, dialect, offer)?;
         // A cluster that is destroyed along with the provider still names its endpoint.
-        (!(child.flags().destroy && provider_stays)).then_some(frontends)
+        let destroy = child.flags().destroy;
+        Some((if destroy && provider_stays { BTreeMap::new() } else { frontends }, destroy))
     });
     frontends.unwrap_or_default()
 }

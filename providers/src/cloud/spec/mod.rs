@@ -61,6 +61,8 @@ pub struct CloudSpec {
     upgrade_after: Option<Moment>,
     /// Replaces every machine once, after this time.
     replace_after: Option<Moment>,
+    /// Tries a change that has failed on any machine once more, after this time.
+    retry_after: Option<Moment>,
     /// By name.
     pools: BTreeMap<At<Name>, pool::CloudPoolSpec>,
     /// How to reach the cloud's API.
@@ -160,6 +162,10 @@ pub struct Cloud {
     /// For the hosts to enforce, if the cloud cannot.
     pub host_firewall: Option<Traffic>,
     pub frontends: BTreeMap<Name, Frontend>,
+    /// The balancer has `destroy: true`, which consents to the loss of its addresses.
+    pub destroys_balancer: bool,
+    /// The tree has the key `network.private`.
+    pub says_whether_private: bool,
     pub offer: Offer,
     pub driver: Arc<dyn Driver>,
 }
@@ -170,6 +176,7 @@ pub(super) fn read(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Cloud> {
     let (name, zones) = read_zones(adapt, dialect, &spec.zones);
     let (cidr, existing) = read_network(adapt, &spec.network, &zones);
     let project = read_project(adapt, dialect, spec.project);
+    let says_whether_private = spec.network.private.is_some();
     let is_private = dialect.optional(adapt, "private", spec.network.private).unwrap_or(false);
     let api_url = spec.api.url.and_then(|url| read_url(adapt, &url));
     let region = Arc::new(Region { project, name, zones, cidr, existing, is_private, api_url });
@@ -177,7 +184,8 @@ pub(super) fn read(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Cloud> {
         adapt.mistake(&lag.place, format!("{lag} is too long"), "use up to 1h");
     }
 
-    let requests = add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after);
+    let requests =
+        add_requests(&Requests::default(), spec.reboot_after, spec.upgrade_after, spec.replace_after, spec.retry_after);
     let (pools, shapes) = pool::read(adapt, dialect, &region, spec.host, &requests, spec.pools);
     let mut offer = Offer {
         pools: pools.iter().map(|(name, pool)| (name.clone(), pool.offer.clone())).collect(),
@@ -185,7 +193,7 @@ pub(super) fn read(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Cloud> {
         ..Offer::default()
     };
     let mut firewall = spec.firewall.map(|firewall| read_firewall(adapt, dialect, firewall, &offer));
-    let frontends = balancer::read(adapt, dialect, &offer);
+    let (frontends, destroys_balancer) = balancer::read(adapt, dialect, &offer);
     offer.endpoints.extend(frontends.iter().map(|(name, frontend)| (name.clone(), frontend.at(String::new()))));
 
     let mut login = SshLayer::default().narrowed(adapt, spec.ssh).access(Address(String::new()), None);
@@ -208,6 +216,8 @@ pub(super) fn read(adapt: &mut Adapt<'_>, dialect: &Dialect) -> Option<Cloud> {
         firewall,
         host_firewall,
         frontends,
+        destroys_balancer,
+        says_whether_private,
         offer,
     })
 }

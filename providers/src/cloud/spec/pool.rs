@@ -9,7 +9,7 @@ use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Dialect, Region};
 use crate::cloud::digest;
@@ -54,13 +54,18 @@ pub struct CloudPoolSpec {
     upgrade_after: Option<Moment>,
     /// Replaces each of its machines once, after this time.
     replace_after: Option<Moment>,
-    /// Reboots, upgrades and replacements of single machines, by name.
+    /// Tries a change that has failed on any of its machines once more, after this time.
+    retry_after: Option<Moment>,
+    /// Reboots, upgrades, replacements and retries of single machines, by name.
     #[serde(default)]
     per_machine: PerMachine,
 }
 
 /// What cannot be changed on a machine. One that was made otherwise is replaced.
-#[derive(Clone, Debug)]
+///
+/// The state branch keeps each pool's last good one in this form.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Shape {
     pub size: String,
     pub image: String,
@@ -116,12 +121,23 @@ pub fn read(
             reboot_after,
             upgrade_after,
             replace_after,
+            retry_after,
             per_machine,
             ..
         } = spec;
         common.insert(
             name,
-            PoolSpec { count, host, rollout, maintenance, reboot_after, upgrade_after, replace_after, per_machine },
+            PoolSpec {
+                count,
+                host,
+                rollout,
+                maintenance,
+                reboot_after,
+                upgrade_after,
+                replace_after,
+                retry_after,
+                per_machine,
+            },
         );
     }
     (pools::read(adapt, host, requests, common), shapes)

@@ -1,0 +1,143 @@
+//! The endpoints and firewall rules in force: the tree's, or the earlier ones while an edit of them is refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::ensure;
+use ipnet::IpNet;
+use orbiter_engine::kind::ProviderInput;
+use orbiter_engine::memory::Memory;
+use orbiter_engine::model::{Demand, Endpoint};
+use orbiter_engine::names::Name;
+use orbiter_engine::plan::{Plan, Target};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::spec::{Cloud, Frontend};
+use super::{Parts, Tier};
+use crate::balancer::{Refusal, api_endpoints};
+use crate::firewall::Ports;
+
+const SUBJECT: &str = "the endpoints and firewall rules";
+
+/// What the tree lets reach a provider's machines. The state branch keeps the last accepted one in this form.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ingress {
+    pub frontends: BTreeMap<Name, Frontend>,
+    /// `None` admits all.
+    pub ssh_from: Option<Vec<IpNet>>,
+    pub ports: Vec<OpenPorts>,
+    is_private: bool,
+    /// The address, port and back-end port of each cluster's API, for the time in which a cluster cannot be asked.
+    apis: BTreeSet<(String, u16, u16)>,
+}
+
+/// Wherever a list is `None`, it stands for all.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OpenPorts {
+    pub protocol: String,
+    pub first: u16,
+    pub last: u16,
+    pub from: Option<Vec<IpNet>>,
+    pub pools: Option<BTreeSet<Name>>,
+}
+
+impl Ingress {
+    pub fn of_tree(cloud: &Cloud) -> Self {
+        let ports = cloud.firewall.iter().flat_map(|firewall| &firewall.rules).map(|rule| {
+            let Ports { protocol, first, last } = rule.ports;
+            OpenPorts {
+                protocol: protocol.name().to_owned(),
+                first,
+                last,
+                from: rule.from.clone(),
+                pools: rule.pools.clone(),
+            }
+        });
+        Self {
+            frontends: cloud.frontends.clone(),
+            ssh_from: cloud.firewall.as_ref().and_then(|firewall| firewall.ssh_from.clone()),
+            ports: ports.collect(),
+            is_private: cloud.region.is_private,
+            apis: BTreeSet::new(),
+        }
+    }
+
+    /// The record of a provider that has nothing in the cloud is that of one which was destroyed.
+    pub fn accepted(cloud: &Cloud, memory: &Memory, parts: &Parts) -> Option<Self> {
+        memory.trials.last_good(&cloud.node, SUBJECT).filter(|_| !parts.is_empty())
+    }
+
+    /// The whole layout depends on `network.private`, so there is nothing to fall back to when that key is deleted.
+    pub fn check_privacy(&self, cloud: &Cloud) -> anyhow::Result<()> {
+        ensure!(
+            !self.is_private || cloud.says_whether_private,
+            "`network.private` is gone, which would give the machines public addresses; put it back, or set it to false"
+        );
+        Ok(())
+    }
+
+    /// Returns `None` if the tree is refused and nothing earlier is known. Then no part may change.
+    pub fn in_force(
+        cloud: &Cloud,
+        accepted: Option<&Self>,
+        parts: &Parts,
+        input: &ProviderInput<'_>,
+        plan: &mut Plan,
+    ) -> Option<Self> {
+        let mut tree = Self::of_tree(cloud);
+        tree.apis.extend(api_endpoints(input.demands).map(|api| (api.address.clone(), api.port, api.backend_port)));
+        if input.demands.values().any(|demand| *demand == Demand::Frozen) {
+            tree.apis.extend(accepted.iter().flat_map(|accepted| accepted.apis.clone()));
+        }
+        if let Some(refusal) = tree.moved_api(parts).or_else(|| tree.widened(accepted?)) {
+            plan.wait(&cloud.node, Target::whole(), &refusal);
+            return accepted.cloned();
+        }
+        plan.last_good(&cloud.node, SUBJECT, json!(tree));
+        Some(tree)
+    }
+
+    fn moved_api(&self, parts: &Parts) -> Option<Refusal> {
+        self.apis.iter().cloned().find_map(|(address, port, backend_port)| {
+            let mut addresses = parts.values().filter(|part| part.key.kind.tier == Tier::Address);
+            let holder = &addresses.find(|part| part.address.as_ref() == Some(&address))?.key.name;
+            let is_it =
+                |it: &Frontend| it.address.as_str() == holder && (it.port, it.backend_port) == (port, backend_port);
+            let api = Endpoint { address, port, backend_port, backend_pools: BTreeSet::new() };
+            (!self.frontends.values().any(is_it)).then_some(Refusal::ApiEndpointMoved(api))
+        })
+    }
+
+    /// Finds a key that limited access in `old` and is gone.
+    fn widened(&self, old: &Self) -> Option<Refusal> {
+        for (name, new) in self.frontends.iter().filter(|(_, new)| new.allow.is_none()) {
+            let mut limited = old.frontends.iter().filter(|(_, old)| old.allow.is_some());
+            if limited.any(|(old_name, old)| old_name == name || (old.address == new.address && old.port == new.port)) {
+                return Some(Refusal::allow_dropped(name));
+            }
+        }
+        if old.ssh_from.is_some() && self.ssh_from.is_none() {
+            return Some(Refusal::AccessWidened {
+                key: "`firewall.sshFrom`".to_owned(),
+                consent: "sshFrom: 0.0.0.0/0",
+            });
+        }
+        self.ports.iter().find_map(|new| {
+            let is_same =
+                |old: &&OpenPorts| old.protocol == new.protocol && (old.first, old.last) == (new.first, new.last);
+            let earlier: Vec<_> = old.ports.iter().filter(is_same).collect();
+            let (key, consent) = if earlier.is_empty() {
+                return None;
+            } else if new.from.is_none() && earlier.iter().all(|old| old.from.is_some()) {
+                ("from", "from: 0.0.0.0/0")
+            } else if new.pools.is_none() && earlier.iter().all(|old| old.pools.is_some()) {
+                ("pools", "pools: [EVERY, POOL]")
+            } else {
+                return None;
+            };
+            Some(Refusal::AccessWidened { key: format!("`{key}` of the firewall's port {}", new.first), consent })
+        })
+    }
+}
