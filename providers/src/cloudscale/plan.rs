@@ -33,7 +33,8 @@ fn lay_out_listener(region: &Region, listener: &Listener, layout: &mut Layout<'_
     let mut before_traffic = vec![layout.add(MONITOR.key(&listener.backend), |links| {
         let mut body = json!({"pool": links.id(&pool), "type": listener.check.protocol.name()});
         if let Some(path) = listener.check.path() {
-            body["http"] = json!({"url_path": path, "expected_codes": ["200-399"]});
+            // With its default of HTTP/1.1 the monitor sends no Host header, which an API server refuses.
+            body["http"] = json!({"version": "1.0", "url_path": path, "expected_codes": ["200-399"]});
         }
         body
     })];

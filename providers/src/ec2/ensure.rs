@@ -47,7 +47,8 @@ pub async fn launch(ec2: &Ec2, scope: &Scope, order: &Order, parts: &Parts) -> a
         "NetworkInterface": [interface],
         "BlockDeviceMapping": [{"DeviceName": device, "Ebs": disk}],
         "UserData": STANDARD.encode(order.user_data()),
-        "MetadataOptions": {"HttpTokens": "required"},
+        // Some images default to two hops, with which any pod gets the instance profile's credentials.
+        "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1},
         "IamInstanceProfile": shape.identity.as_ref().map(profile),
         "InstanceMarketOptions": shape.spot.then(|| json!({"MarketType": "spot"})),
         "TagSpecification": (["instance", "volume"].map(|kind| json!({"ResourceType": kind, "Tag": tags}))),
@@ -62,7 +63,7 @@ fn service(kind: &Kind) -> Service {
 /// The verbs that make and unmake a kind, and its type where a call tags it.
 fn verbs(kind: &Kind) -> (&'static str, &'static str, Option<&'static str>) {
     let tagged = |name| ("Create", "Delete", Some(name));
-    let special: [(&Kind, _); 11] = [
+    let special: [(&Kind, _); 12] = [
         (&VPC, tagged("vpc")),
         (&GATEWAY, tagged("internet-gateway")),
         (&SUBNET, tagged("subnet")),
@@ -72,6 +73,7 @@ fn verbs(kind: &Kind) -> (&'static str, &'static str, Option<&'static str>) {
         (&NAT_ADDRESS, ("Allocate", "Release", Some("elastic-ip"))),
         (&ATTACHMENT, ("Attach", "Detach", None)),
         (&ASSOCIATION, ("Associate", "Disassociate", None)),
+        (&CROSS_ZONE, ("Modify", "Modify", None)),
         (&MEMBER, ("Register", "Deregister", None)),
         (&RULE, ("Authorize", "Revoke", None)),
     ];

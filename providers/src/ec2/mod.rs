@@ -39,6 +39,8 @@ static ROUTE: Kind = Kind::new(5, "default route", Tier::Network, "Route").watch
 static ASSOCIATION: Kind = Kind::new(5, "route association", Tier::Network, "RouteTable");
 static BALANCER: Kind = Kind::new(6, "load balancer", Tier::Address, "LoadBalancer").watching(&["Subnets"]);
 static TARGETS: Kind = Kind::new(6, "target group", Tier::Balancer, "TargetGroup");
+/// It exists while the attribute is on.
+static CROSS_ZONE: Kind = Kind::new(7, "cross-zone balancing", Tier::Balancer, "LoadBalancerAttributes");
 static MEMBER: Kind = Kind::new(7, "back end", Tier::Member, "Targets");
 static LISTENER: Kind = Kind::new(8, "listener", Tier::Balancer, "Listener").watching(&["DefaultActions"]);
 static RULE: Kind = Kind::new(9, "firewall rule", Tier::Rule, "SecurityGroupIngress");

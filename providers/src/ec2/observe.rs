@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 
 use super::api::{Api, items};
 use super::*;
-use crate::cloud::http::{garbled, if_there};
+use crate::cloud::http::{Failure, Fault, garbled, if_there};
 use crate::cloud::{State, Tags};
 
 const TAGGED_PER_CALL: usize = 20;
@@ -51,7 +51,16 @@ pub async fn servers(api: &Api, scope: &Scope) -> anyhow::Result<Vec<Server>> {
 
 /// cloud-init prints them on the console at the first boot.
 pub async fn host_keys(api: &Api, server: &Server) -> anyhow::Result<String> {
-    let reply = if_there(api.call(Service::Ec2, "GetConsoleOutput", &json!({"InstanceId": server.id})).await)?;
+    match keys_on_console(api, json!({"InstanceId": server.id, "Latest": true})).await {
+        Ok(keys) if !keys.is_empty() => Ok(keys),
+        Err(error) if error.downcast_ref().is_none_or(|it: &Failure| it.fault != Fault::Refused) => Err(error),
+        // Only Nitro instances have the latest output. All have a copy that is posted minutes after the boot.
+        _ => keys_on_console(api, json!({"InstanceId": server.id})).await,
+    }
+}
+
+async fn keys_on_console(api: &Api, parameters: Value) -> anyhow::Result<String> {
+    let reply = if_there(api.call(Service::Ec2, "GetConsoleOutput", &parameters).await)?;
     let encoded: String = reply.iter().filter_map(|it| it["output"].as_str()).flat_map(str::split_whitespace).collect();
     let console = String::from_utf8_lossy(&STANDARD.decode(encoded).unwrap_or_default()).into_owned();
     let rest = console.split_once("-----BEGIN SSH HOST KEY KEYS-----").unwrap_or_default().1;
@@ -151,6 +160,15 @@ pub async fn balancers(api: &Api, scope: &Scope) -> anyhow::Result<Vec<Part>> {
             let key = LISTENER.key(format!("{}-{}", balancer.key.name, text(&listener, "Port")?));
             let id = text(&listener, "ListenerArn")?;
             parts.push(Part::new(key, id, json!({"ListenerArn": id, "DefaultActions": listener["DefaultActions"]})));
+        }
+        let attributes = within(api, &balancer, "DescribeLoadBalancerAttributes", "Attributes").await?;
+        if attributes.iter().any(|it| it["Key"] == plan::CROSS_ZONE_KEY && it["Value"] == "true") {
+            // A part is deleted by sending its body.
+            parts.push(Part::new(
+                CROSS_ZONE.key(&balancer.key.name),
+                &balancer.id,
+                plan::cross_zone(&balancer.id, false),
+            ));
         }
         balancer.body["Subnets"] = items(&item["AvailabilityZones"]).iter().map(|it| it["SubnetId"].clone()).collect();
         balancer.is_changing = item["State"]["Code"] == "provisioning";

@@ -9,6 +9,7 @@ pub const ZONE_LETTERS: [char; 8] = ['a', 'b', 'c', 'd', 'e', 'f', 'g', 'h'];
 pub const ANYWHERE: &str = "0.0.0.0/0";
 /// The description of the rules that we made.
 pub const RULE_MARK: &str = "orbiter";
+pub const CROSS_ZONE_KEY: &str = "load_balancing.cross_zone.enabled";
 const LONGEST_NAME: usize = 32;
 
 pub fn subnet_key(zone: &str, is_private: bool) -> Key {
@@ -37,6 +38,10 @@ pub fn permission(group: &str, protocol: &str, ports: Option<(&str, &str)>, sour
     let (first, last) = ports.filter(|_| protocol != "-1").unzip();
     let ranges = json!([{"CidrIp": source, "Description": RULE_MARK}]);
     json!({"GroupId": group, "IpPermissions": [{"IpProtocol": protocol, "FromPort": first, "ToPort": last, "IpRanges": ranges}]})
+}
+
+pub fn cross_zone(balancer: &str, is_enabled: bool) -> Value {
+    json!({"LoadBalancerArn": balancer, "Attributes": [{"Key": CROSS_ZONE_KEY, "Value": is_enabled.to_string()}]})
 }
 
 fn add_group(region: &Region, scope: &Scope, key: Key, layout: &mut Layout<'_>) -> Key {
@@ -120,6 +125,8 @@ fn lay_out_listener(region: &Region, scope: &Scope, needs: &Needs, listener: &Li
             "SecurityGroups": [links.id(&group)],
         })
     });
+    // Without it, a zone's address leads nowhere while the zone's only back end reboots.
+    layout.add(CROSS_ZONE.key(&listener.address), |links| cross_zone(&links.id(&balancer), true));
     let targets = layout.add(TARGETS.key(&listener.backend), |links| {
         json!({
             "Name": scope.name(&listener.backend, LONGEST_NAME),

@@ -17,6 +17,8 @@ pub async fn launch(gce: &Gce, scope: &Scope, order: &Order, parts: &Parts) -> a
         ("enable-guest-attributes", "TRUE".to_owned()),
         // With OS Login, the guest agent would ignore the key.
         ("enable-oslogin", "FALSE".to_owned()),
+        // The guest agent would give root to every SSH key in the project's metadata.
+        ("block-project-ssh-keys", "TRUE".to_owned()),
     ];
     let disk = json!({
         "sourceImage": shape.image,

@@ -52,6 +52,10 @@ fn lay_out_network(gce: &Gce, layout: &mut Layout<'_>) {
                 "natIpAllocateOption": "MANUAL_ONLY",
                 "natIps": [links.id(&address)],
                 "sourceSubnetworkIpRangesToNat": "ALL_SUBNETWORKS_ALL_IP_RANGES",
+                // Otherwise all pods of a node share 64 connections to any one destination.
+                "enableDynamicPortAllocation": true,
+                "enableEndpointIndependentMapping": false,
+                "minPortsPerVm": 64,
             });
             json!({"network": links.id(&network), "nats": [nat]})
         });

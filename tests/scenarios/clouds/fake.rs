@@ -39,7 +39,8 @@ pub const EC2: Flavour = Flavour {
     kind: "Ec2Provider",
     project: None,
     zones: &["eu-central-1a", "eu-central-1b"],
-    sizes: ["t3.medium", "m6i.large"],
+    // Only the second is a Nitro instance.
+    sizes: ["t2.medium", "m6i.large"],
     is_large: true,
     identity: Some(("instanceProfile", "nodes")),
     variable: "AWS_SHARED_CREDENTIALS_FILE",

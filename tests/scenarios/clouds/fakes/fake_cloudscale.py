@@ -98,6 +98,8 @@ class Fake(Cloud):
         item = {"tags": {}} | self.linked(body) | {"uuid": identifier}
         if "load_balancer" in body and self.get(body["load_balancer"])["status"] != "running":
             self.violations.append(f"{path}: the load balancer is not ready")
+        if "http" in body and body["http"].get("version", "1.1") == "1.1" and "host" not in body["http"]:
+            self.violations.append(f"{path}: a Go server answers 400 to HTTP/1.1 with no Host header")
         if path == "servers":
             if body["flavor"] == SOLD_OUT:
                 raise Refusal(400, SOLD_OUT)

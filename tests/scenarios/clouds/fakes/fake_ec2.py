@@ -60,7 +60,7 @@ class Fake(Cloud):
         session = boto3.Session(KEYS.access_key, KEYS.secret_key, region_name=REGION)
         self.clients = {name: session.client(name, endpoint_url=f"{self.url}/direct") for name in SERVICES.values()}
         self.ec2, self.elb = self.clients.values()
-        self.replies_by_token, self.logins = {}, {}
+        self.replies_by_token, self.logins, self.xen = {}, {}, set()
         vpc = self.ec2.create_vpc(CidrBlock="10.10.0.0/16")["Vpc"]["VpcId"]
         subnets = {}
         for index, zone in enumerate((f"{REGION}a", f"{REGION}b")):
@@ -112,9 +112,7 @@ class Fake(Cloud):
         self.check(request, fields)
         action = fields["Action"]
         if action == "GetConsoleOutput":
-            keys = f"-----BEGIN SSH HOST KEY KEYS-----\r\n{self.host_key(fields['InstanceId'])} root@ip\r\n"
-            console = base64.b64encode(f"boots\r\n{keys}-----END SSH HOST KEY KEYS-----\r\n".encode()).decode()
-            return 200, f"<{action}Response><output>{console}</output></{action}Response>"
+            return self.console(fields["InstanceId"], fields.get("Latest") == "true")
         if action == "RunInstances":
             return self.run_instances(request, fields)
         token = fields.pop("NextToken", None) or fields.pop("Marker", None)
@@ -127,13 +125,28 @@ class Fake(Cloud):
         is_whole = action in ("DescribeAddresses", "DescribeTags", "DescribeTargetHealth", "DescribeImages")
         return status, self.paged(text, token) if is_paged and not is_whole else text
 
+    def console(self, machine, latest):
+        """A Nitro instance may post no copy of its console before it stops. Others have nothing but that copy."""
+        is_nitro = machine not in self.xen
+        if latest and not is_nitro:
+            return error(400, "UnsupportedOperation", "The instance type does not support the latest console output.")
+        keys = f"-----BEGIN SSH HOST KEY KEYS-----\r\n{self.host_key(machine)} root@ip\r\n"
+        text = f"boots\r\n{keys}-----END SSH HOST KEY KEYS-----\r\n" if latest == is_nitro else ""
+        output = base64.b64encode(text.encode()).decode()
+        return 200, f"<GetConsoleOutputResponse><output>{output}</output></GetConsoleOutputResponse>"
+
     def run_instances(self, request, fields):
         if fields["InstanceType"] == SOLD_OUT:
             return error(500, "InsufficientInstanceCapacity", SOLD_OUT)
         if fields["ClientToken"] not in self.replies_by_token:
             self.replies_by_token[fields["ClientToken"]] = _, text = self.moto(request)
             login = cloud_init_login(base64.b64decode(fields["UserData"]).decode())
-            self.logins[re.search("<instanceId>(.*?)<", text)[1]] = login
+            machine = re.search("<instanceId>(.*?)<", text)[1]
+            self.logins[machine] = login
+            if fields["InstanceType"].startswith("t2."):
+                self.xen.add(machine)
+            if fields.get("MetadataOptions.HttpPutResponseHopLimit") != "1":
+                self.violations.append("the image's hop limit may let pods read the instance's credentials")
         return self.replies_by_token[fields["ClientToken"]]
 
     def paged(self, text, token):
@@ -205,7 +218,11 @@ class Fake(Cloud):
     def listeners(self):
         described = {}
         for balancer in self.elb.describe_load_balancers()["LoadBalancers"]:
+            attributes = self.elb.describe_load_balancer_attributes(LoadBalancerArn=balancer["LoadBalancerArn"])
+            crosses_zones = {"Key": "load_balancing.cross_zone.enabled", "Value": "true"} in attributes["Attributes"]
             for listener in self.elb.describe_listeners(LoadBalancerArn=balancer["LoadBalancerArn"])["Listeners"]:
+                if not crosses_zones:
+                    self.violations.append("a zone with no healthy target drops its share of the traffic")
                 arn = listener["DefaultActions"][0]["TargetGroupArn"]
                 port = self.elb.describe_target_groups(TargetGroupArns=[arn])["TargetGroups"][0]["Port"]
                 targets = self.elb.describe_target_health(TargetGroupArn=arn)["TargetHealthDescriptions"]

@@ -148,12 +148,16 @@ class Fake(Cloud):
         item = self.linked(body) | {"id": str(serial), "selfLink": LINK + path}
         if collection.endswith("/instances"):
             item |= {"status": "RUNNING", "zone": LINK + collection.rpartition("/")[0]}
+            if "labels" in body and {"key": "block-project-ssh-keys", "value": "TRUE"} not in body["metadata"]["items"]:
+                self.violations.append(f"{path}: every SSH key of the project gets root")
             interface = item["networkInterfaces"][0]
             interface["networkIP"] = f"10.10.0.{serial % 250}"
             for config in interface.get("accessConfigs", []):
                 config["natIP"] = f"192.0.2.{serial % 250}"
         elif collection.endswith("/addresses"):
             item |= {"status": "RESERVED", "address": f"203.0.113.{serial % 250}"}
+        elif collection.endswith("/routers") and not all(it.get("enableDynamicPortAllocation") for it in body["nats"]):
+            self.violations.append(f"{path}: each machine gets only 64 ports")
         elif collection.endswith("/backendServices"):
             item["fingerprint"] = str(serial)
         self.resources[path] = item

@@ -8,7 +8,7 @@ REQUESTS = {
     "load-balancers": {"name": str, "zone": str, "flavor": str},
     "pools": {"name": str, "load_balancer": str, "algorithm": str, "protocol": str},
     "members": {"name": str, "protocol_port": int, "address": str, "subnet": str},
-    "health-monitors": {"pool": str, "type": str, "http": {"url_path": str, "expected_codes": list}},
+    "health-monitors": {"pool": str, "type": str, "http": {"version": str, "url_path": str, "expected_codes": list}},
     "listeners": {
         "name": str,
         "pool": str,
