@@ -39,7 +39,7 @@ use std::time::Duration;
 use anyhow::Context;
 use async_trait::async_trait;
 use jiff::Timestamp;
-use orbiter_artifacts::{Artifacts, Version};
+use orbiter_artifacts::{Artifacts, Availability, Cache, Version};
 use orbiter_engine::kind::{Backups, Cluster, ClusterView, Env, SecretRequest};
 use orbiter_engine::model::{ApiAccess, Fleet, Health, Host, Power, Survey};
 use orbiter_engine::names::PoolRef;
@@ -54,7 +54,7 @@ use self::config::Config;
 use self::observe::Observer;
 use self::pki::Keys;
 use self::view::View;
-use self::world::LocalData;
+use self::world::{LocalData, World};
 
 /// kubeadm binds this group to cluster-admin. Unlike `system:masters`, it can be unbound.
 const ADMINS: &str = "kubeadm:cluster-admins";
@@ -110,10 +110,9 @@ impl Shared {
     async fn read_for_what_is_to_come(&self, seen: &Observer<'_>, view: &mut View) -> anyhow::Result<()> {
         // A drain evicts no pod without a controller that the plan has not seen, so the list may be this old.
         const FRESH_FOR: Duration = Duration::from_secs(5);
-        if view.answer.is_err() {
-            return Ok(());
-        }
-        let (world, now) = (view.world(seen), seen.env.now);
+        let (mut world, now) = (view.world(seen), seen.env.now);
+        view.missing_version = self.missing_version(seen, &world).await;
+        world.missing_version.clone_from(&view.missing_version);
         let Ok((access, reading)) = &mut view.answer else { return Ok(()) };
         if plan::decide(&self.config, &world, Goal::Present).needs_local_data {
             let kept =
@@ -128,6 +127,23 @@ impl Shared {
             *self.local_data.lock() = read;
         }
         Ok(())
+    }
+
+    /// Why a version that the cluster has yet to reach cannot be had. A source that does not answer is no such reason.
+    async fn missing_version(&self, seen: &Observer<'_>, world: &World) -> Option<String> {
+        let (artifacts, wanted) = (&self.config.artifacts, self.config.version);
+        let newest = world.machines.iter().filter_map(|machine| machine.install()?.version).max();
+        let newest = newest.filter(|newest| *newest != wanted && newest.minor() <= wanted.minor())?;
+        let stops = if newest.minor() == wanted.minor() { vec![wanted] } else { artifacts.stops(newest, wanted) };
+        let control_planes = seen.control_planes();
+        let architecture = probe::architecture(control_planes.first()?.0.facts()?);
+        let cache = Cache::new(&seen.env.cache_dir);
+        for version in stops {
+            if let Availability::Missing(why) = artifacts.availability(&cache, version, architecture).await {
+                return Some(why);
+            }
+        }
+        None
     }
 
     /// Or why the API is not worth asking.

@@ -26,7 +26,7 @@ pub fn plan(view: &dyn HostView, input: &HostInput<'_>, refusal: Option<&Refusal
         _ => return None,
     }
     if !plan.steps.is_empty() && view.facts().locked {
-        plan.wait(node, host.name(), &Wait::Locked);
+        plan.wait(node, host.name(), &Wait::Locked(view.facts().lock_holder.clone()));
     }
     Some(plan)
 }

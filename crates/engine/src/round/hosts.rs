@@ -66,8 +66,9 @@ pub fn plan(
             if is_leaving && host.machine.disposable {
                 // A busy machine gets no step, so without a reason it would pass for deleted.
                 if host.busy {
-                    let is_locked = seen.facts(host.name()).is_some_and(|facts| facts.locked);
-                    all.plan.wait(node, host.name(), if is_locked { &Wait::Locked } else { &Wait::Stale });
+                    let locked = seen.facts(host.name()).filter(|facts| facts.locked);
+                    let reason = locked.map_or(Wait::Stale, |facts| Wait::Locked(facts.lock_holder.clone()));
+                    all.plan.wait(node, host.name(), &reason);
                 }
                 continue;
             }
@@ -87,7 +88,7 @@ pub fn plan(
                 continue;
             };
             if facts.locked {
-                all.plan.wait(node, host.name(), &Wait::Locked);
+                all.plan.wait(node, host.name(), &Wait::Locked(facts.lock_holder.clone()));
             }
             let is_undecided = |wisher: &NodePath| {
                 let mut all = clusters.needs.iter();

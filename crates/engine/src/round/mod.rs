@@ -15,6 +15,7 @@ mod scope;
 mod trials;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use admit::{Admitted, StepFilter};
 pub use gather::Patience;
@@ -108,8 +109,8 @@ pub enum Wait {
     Booting,
     #[error("reboots, and does not answer yet")]
     Rebooting,
-    #[error("a command of this or an earlier run still holds the machine's lock")]
-    Locked,
+    #[error("{}", describe_lock(.0.as_ref()))]
+    Locked(Option<(String, Duration)>),
     #[error("is looked at again after its last step")]
     Stale,
     #[error("waits for the cluster's API: {0}")]
@@ -150,10 +151,19 @@ pub enum Wait {
     NoLease(String),
 }
 
+/// The age is in whole minutes, so that the same wait reads the same in successive rounds.
+fn describe_lock(holder: Option<&(String, Duration)>) -> String {
+    match holder.map(|(holder, age)| (holder, age.as_secs() / 60)) {
+        Some((holder, 0)) => format!("{holder} still holds the machine's lock, taken less than a minute ago"),
+        Some((holder, minutes)) => format!("{holder} still holds the machine's lock, taken {minutes}m ago"),
+        None => "a command of this or an earlier run still holds the machine's lock".to_owned(),
+    }
+}
+
 impl Reason for Wait {
     fn outlook(&self) -> Outlook {
         match self {
-            Self::Late | Self::Booting | Self::Rebooting | Self::Locked | Self::Stale | Self::LeaseTaken(_) => {
+            Self::Late | Self::Booting | Self::Rebooting | Self::Locked(_) | Self::Stale | Self::LeaseTaken(_) => {
                 Outlook::Soon
             }
             Self::NoApi(_) | Self::WorkloadsFirst | Self::NotReleased | Self::EarlierStep | Self::NoLease(_) => {
