@@ -85,7 +85,7 @@ const BAD_CHANGES: [BadChange; 7] = [
     BadChange {
         what: "a service that dies after a while",
         edit: |tree| {
-            workers_host(tree)["files"]["/etc/agent.sh"]["content"] = json!("sleep 6; echo out of luck; exit 1")
+            workers_host(tree)["files"]["/etc/agent.sh"]["content"] = json!("sleep 15; echo out of luck; exit 1")
         },
         trace: "out of luck",
         cause: "out of luck",

@@ -43,6 +43,7 @@ struct ProviderSpec {
     token: Option<SecretRef>,
     template: Option<At<String>>,
     settle: Option<crate::span::Span>,
+    /// For the last machine alone.
     retry: Option<jiff::Timestamp>,
 }
 
@@ -57,6 +58,8 @@ fn adapt_provider(node: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
     let setting = rendered.map_or(spec.setting, |content| String::from_utf8_lossy(content.expose()).into_owned());
     let wishes = Arc::new(Wishes { sysctl: [("setting".to_owned(), setting)].into(), ..Wishes::default() });
     let pool = PoolRef { provider: node.name()?, pool: name("all") };
+    let last = spec.machines.last().map(|last| &last.value);
+    let retry = |name: &Name| Times(spec.retry.filter(|_| Some(name) == last).into_iter().collect());
     let machine = |name: &At<Name>| Machine {
         name: name.value.clone(),
         pool: pool.clone(),
@@ -65,7 +68,7 @@ fn adapt_provider(node: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
         node_network: None,
         wishes: wishes.clone(),
         flags: Flags::default(),
-        requests: Requests { retry_after: Times(spec.retry.into_iter().collect()), ..Requests::default() },
+        requests: Requests { retry_after: retry(&name.value), ..Requests::default() },
         power: Power::On,
         disposable: false,
     };
@@ -166,7 +169,8 @@ pub struct FakeMachine {
 }
 
 /// A change of the setting takes a second. The setting `bad` takes a machine down, `worse` also fails the step, `slow`
-/// takes it down after 5 s and `slower` after 15 s. `stuck` cannot be written, and `precious` would lose a disk.
+/// takes it down after 5 s and `slower` after 15 s. With `hiccup` its check fails in the sixth minute, and with
+/// `flaps` every other 5 s. `stuck` cannot be written, and `precious` would lose a disk.
 #[derive(Clone, Default)]
 pub struct FakeHosts(Arc<Mutex<BTreeMap<Name, FakeMachine>>>);
 
@@ -270,6 +274,8 @@ impl HostView for (FakeHosts, FakeMachine) {
             "bad" | "worse" => true,
             "slow" => has_run_for(5),
             "slower" => has_run_for(15),
+            "hiccup" => has_run_for(300) && !has_run_for(320),
+            "flaps" => seen.changed_at.is_some_and(|at| at.elapsed().as_secs() % 10 >= 5),
             _ => false,
         };
         let problem = is_down.then(|| Problem::new(Severity::Failing, "check", "the check fails").with_log("cat log"));

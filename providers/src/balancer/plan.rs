@@ -145,8 +145,8 @@ impl<'a> HostingPool<'a> {
         if self.all_run(target, &members) {
             plan.last_good(self.provider, &self.revisions.subject, json!(target.endpoints));
         }
-        let is_changing =
-            self.trials().is_judging(&self.revisions.subject) || members.iter().any(|it| it.digest != target.digest);
+        let is_changing = self.trials().is_judging(self.provider, &self.revisions.subject)
+            || members.iter().any(|it| it.digest != target.digest);
         health::report(self, &target.endpoints, &members, is_changing, plan);
         self.wish(target, &members, decision);
     }

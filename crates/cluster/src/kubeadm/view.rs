@@ -85,6 +85,7 @@ impl View {
             plan.summary(&config.path, &decisions.summary);
         }
         self.add_expiries(world, seen.keys, &mut plan);
+        decisions.report_lacking(&config.path, &mut plan);
 
         let undecided = world.machines.iter().filter(|it| wishes::are_unknown(it, config.egress.proxy_url().is_some()));
         let undecided = undecided.map(|machine| machine.name.clone()).collect();

@@ -210,6 +210,9 @@ pub struct SystemPod {
     pub node: Option<String>,
     /// `None` if it is ready.
     pub trouble: Option<String>,
+    pub restarts: i32,
+    /// The id of the attempt for which it was made.
+    pub attempt: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{Disruption, Problem, Quorum};
 use crate::model::Health;
-use crate::names::{Name, NodePath, PoolRef};
+use crate::names::{MachineId, Name, NodePath, PoolRef};
 
 #[derive(Default)]
 pub struct Availability {
@@ -39,6 +39,8 @@ pub struct ControlPlaneState {
 }
 
 pub struct MachineState {
+    /// As marked on it.
+    pub id: Option<MachineId>,
     pub pool: PoolRef,
     pub host_problems: Vec<Problem>,
     /// From `Plan::problem`. They count for trials, and not for budgets.

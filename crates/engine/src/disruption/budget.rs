@@ -50,7 +50,9 @@ impl Admission<'_> {
             return Err(Held::ClusterUnknown(cluster.clone()));
         }
         let Some(own) = self.fleet.machines.get(candidate.name) else { return Ok(()) };
-        if candidate.is_under_way || (*candidate.disrupts == Disruption::Remove && own.is_node_down()) {
+        // An attempt that has left its machine in service is no reason to take it out later, at any hour.
+        let is_out_already = own.is_drained() || (candidate.is_under_way && self.is_hurt_by_attempt(candidate.name));
+        if is_out_already || (*candidate.disrupts == Disruption::Remove && own.is_node_down()) {
             return Ok(());
         }
         if !pool.window_is_open && !candidate.is_repair() {

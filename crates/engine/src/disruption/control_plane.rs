@@ -30,7 +30,7 @@ impl Admission<'_> {
                 Ok(None)
             }
             Disruption::ClusterWide | Disruption::AddEtcdMember => {
-                if self.is_restarting(candidate.name) && !candidate.is_under_way {
+                if self.is_restarting(candidate.name) && !self.continues_attempt(candidate.step, candidate.name) {
                     return Err(Held::LastChangeUnconfirmed);
                 }
                 self.check_others(candidate, control_plane, |other| self.is_busy(other) || self.is_restarting(other))?;

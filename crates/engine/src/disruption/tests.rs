@@ -18,6 +18,7 @@ fn cluster() -> NodePath {
 fn pool(hosts: &[Health], max_unavailable: usize) -> Availability {
     let reference = PoolRef { provider: name("dc"), pool: name("all") };
     let state = |host: &Health| MachineState {
+        id: None,
         pool: reference.clone(),
         host_problems: match host {
             Healthy => Vec::new(),

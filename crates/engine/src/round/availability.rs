@@ -94,6 +94,7 @@ impl Sources<'_> {
         let planned = self.host_problems.remove(name);
         let is_locked = host.facts().is_some_and(|facts| facts.locked);
         MachineState {
+            id: host.facts().and_then(|facts| Some(facts.mark.as_ref()?.machine.clone())),
             pool: host.machine.pool.clone(),
             is_observed: planned.is_some() && status.is_none_or(|status| status.is_some()),
             host_problems: planned.unwrap_or_else(|| vec![unseen]),

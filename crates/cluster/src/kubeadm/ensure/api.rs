@@ -65,11 +65,11 @@ pub async fn record_published(client: Client, version: Version, settings: String
 }
 
 /// It reads its settings only when it starts. In a trial, a pod must stay up for a while before the next is replaced.
-pub async fn restart_kube_proxy(client: Client, settings: &str, is_trial: bool) -> anyhow::Result<()> {
-    let annotations = json!({"orbiter/settings": hex::encode(Sha256::digest(settings))});
-    let patch = Patch::Merge(
-        json!({"spec": {"minReadySeconds": if is_trial { 10 } else { 0 }, "template": {"metadata": {"annotations": annotations}}}}),
-    );
+pub async fn restart_kube_proxy(client: Client, settings: &str, attempt: Option<&str>) -> anyhow::Result<()> {
+    let annotations = json!({"orbiter/settings": hex::encode(Sha256::digest(settings)), api::ATTEMPT: attempt});
+    let (seconds, template) =
+        (if attempt.is_some() { 10 } else { 0 }, json!({"metadata": {"annotations": annotations}}));
+    let patch = Patch::Merge(json!({"spec": {"minReadySeconds": seconds, "template": template}}));
     match Api::<DaemonSet>::namespaced(client, SYSTEM).patch("kube-proxy", &PatchParams::default(), &patch).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
         outcome => outcome.map(drop).map_err(explain),

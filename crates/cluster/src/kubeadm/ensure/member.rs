@@ -4,7 +4,7 @@ use anyhow::Context;
 use backon::{ConstantBuilder, Retryable};
 use orbiter_artifacts::{Role, Version};
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Action, Impact, Target};
+use orbiter_engine::plan::{Action, Impact, StepContext, Target};
 use orbiter_engine::secret::Content;
 use serde_json::json;
 
@@ -60,16 +60,20 @@ impl Steps<'_> {
         let is_trial = !action.changes.is_empty();
         let action = action.with_diff(self.published().unwrap_or(&settings), &settings);
         let parcel = Parcel::default().with("kubeadm.yaml", renderer.init(member, &[], false));
+        let parcel = parcel.with_files(renderer.node_files());
         let addons = [("dns", "coredns\n"), ("proxy", "kube-proxy\n")].into_iter();
         let addons = addons.filter(|(key, _)| !self.seen.config.disables(key)).map(|(_, phase)| phase);
         let parcel = parcel.with("addons", addons.collect::<String>());
         let (machine, client) = (self.machine()?, self.client());
         let is_same_version =
             self.answer.and_then(|(_, reading)| reading.published.as_ref()).is_some_and(|old| old.0 == version);
-        let run = move |_| async move {
+        let run = move |context: StepContext| async move {
+            if is_trial {
+                machine.check(version, &parcel).await?;
+            }
             machine.apply(include_str!("../scripts/publish.sh"), version, &parcel).await?;
-            if is_same_version {
-                api::restart_kube_proxy(client()?, &settings, is_trial).await?;
+            if is_same_version || is_trial {
+                api::restart_kube_proxy(client()?, &settings, context.attempt().filter(|_| is_trial)).await?;
             }
             api::record_published(client()?, version, settings).await
         };

@@ -22,6 +22,9 @@ pub const MACHINE_LABEL: &str = "orbiter/machine";
 pub const NOTES: &str = "orbiter/notes";
 pub const ABSENCE: &str = "orbiter/absence";
 
+/// On the pods that an attempt at kube-proxy's settings has made, its id.
+pub const ATTEMPT: &str = "orbiter/attempt";
+
 /// What the API said. The two texts are compared with the spec when a plan is made.
 #[derive(Clone)]
 pub struct Reading {
@@ -104,6 +107,7 @@ pub fn system_pod(pod: &core::Pod) -> Option<SystemPod> {
     let status = pod.status.clone().unwrap_or_default();
     let conditions = status.conditions.unwrap_or_default();
     let is_ready = conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    let restarts = status.container_statuses.iter().flatten().map(|container| container.restart_count).sum();
     let mut containers = status.container_statuses.into_iter().flatten();
     let waiting = containers.find_map(|container| container.state?.waiting?.reason);
     let unscheduled = conditions.into_iter().find(|condition| condition.type_ == "PodScheduled");
@@ -114,7 +118,8 @@ pub fn system_pod(pod: &core::Pod) -> Option<SystemPod> {
         None => waiting.or_else(|| unscheduled?.message).or_else(|| Some("starting".to_owned())),
     };
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
-    Some(SystemPod { name: pod.name_any(), component: component.clone(), node, trouble })
+    let attempt = pod.annotations().get(ATTEMPT).cloned();
+    Some(SystemPod { name: pod.name_any(), component: component.clone(), node, trouble, restarts, attempt })
 }
 
 async fn rolling(client: &Client) -> kube::Result<Vec<String>> {

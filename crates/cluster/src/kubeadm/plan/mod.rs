@@ -60,8 +60,12 @@ impl Decisions {
             plan.waiting.push(waiting);
         }
         self.notices.iter().for_each(|(target, text)| plan.notice(cluster, target.clone(), text));
-        self.lacking.iter().for_each(|(machine, change)| plan.lacks(cluster, machine, change.clone()));
         self.last_good.iter().for_each(|(subject, value)| plan.last_good(cluster, *subject, value.clone()));
+    }
+
+    /// It is needed in every mode, as a machine that is not said to lack a change is taken to have it.
+    pub fn report_lacking(&self, cluster: &NodePath, plan: &mut Plan) {
+        self.lacking.iter().for_each(|(machine, change)| plan.lacks(cluster, machine, change.clone()));
     }
 }
 

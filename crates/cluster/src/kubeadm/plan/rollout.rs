@@ -56,7 +56,9 @@ impl<'a> Planner<'a> {
                 None => continue,
             };
             // What it has lost must fit what it still has, which is new only where it does not differ from the spec.
-            let is_old = |part: &Part| install.differs.contains(part) && !self.is_trying(seat, *part);
+            let is_old = |part: &Part| {
+                *part == Part::KubeProxy || (install.differs.contains(part) && !self.is_trying(seat, *part))
+            };
             let last_good = self.world.changes.unproven().into_iter().filter(is_old).collect();
             let member = install.member.clone();
             self.task(seat.name(), Task::Repair { member, version, what, kubelet_credentials, last_good });
@@ -189,6 +191,8 @@ impl<'a> Planner<'a> {
         ];
         let Some((_, cause)) = causes.into_iter().find(|(applies, _)| *applies) else { return Ok(None) };
         self.check_last_good(&last_good)?;
+        // kubeadm reads kube-proxy's settings along with its own, although only a publication applies them.
+        last_good.extend(known.unproven().get(&Part::KubeProxy));
         let moves_pods = matches!(cause, Cause::Version | Cause::NodeSettings) && self.roster.members().count() > 1;
         Ok(Some(Refresh {
             member: install.member.clone(),
@@ -245,18 +249,20 @@ impl<'a> Planner<'a> {
 
     /// `outdated` is a control plane that has yet to be refreshed.
     fn publish(&mut self, stop: Option<Version>, outdated: Option<&Seat<'_>>) -> Result<(), Wait> {
-        let Some(api) = self.api() else { return Ok(()) };
         let (known, mut change) = (&self.world.changes, None);
         // kube-proxy's settings are tried under the name of a control plane: that of their open attempt, or the first.
         let is_trying = |seat: &&Seat<'_>| self.is_trying(seat, Part::KubeProxy);
         let preferred = self.roster.control_planes().find(is_trying);
         let first = preferred.or_else(|| self.roster.control_planes().min_by_key(|seat| seat.health));
         if let (Some(new), Some(seat)) = (known.of(Part::KubeProxy), first)
-            && api.published.is_some_and(|published| published.kube_proxy_differs)
+            && self
+                .api()
+                .map_or(known.trials.has_failed(new), |api| api.published.is_some_and(|it| it.kube_proxy_differs))
         {
             self.out.lacking.push((seat.name().clone(), new.clone()));
             change = Some(new.clone()).filter(|new| !known.trials.has_failed(new));
         }
+        let Some(api) = self.api() else { return Ok(()) };
         let last_good: Parts = &known.failed() & &Parts::from([Part::Kubeadm, Part::KubeProxy]);
         let version = match api.published {
             None => self.roster.control_planes().filter_map(Seat::version).min(),

@@ -8,7 +8,6 @@ use orbiter_engine::words;
 use super::Planner;
 use super::lineup::Lineup;
 use super::roster::Seat;
-use crate::kubeadm::changes::Part;
 use crate::kubeadm::world::{Api, Install, Node, STATIC_PODS};
 
 pub const KUBELET_LOG: &str = "journalctl --quiet --no-pager --output cat --unit kubelet --lines 200 | grep -v '^I'";
@@ -116,13 +115,18 @@ impl Planner<'_> {
 
     /// kube-proxy's new settings reach whichever node its DaemonSet picks first.
     fn of_kube_proxy(&self, seat: &Seat<'_>, api: &Api) -> Option<Problem> {
-        let is_judged = seat.is_control_plane() && self.world.changes.trials.is_judging(Part::KubeProxy.subject());
-        let crashes = |trouble: &str| trouble == "CrashLoopBackOff";
-        let mut pods = api.pods.iter().filter(|pod| is_judged && pod.component == "kube-proxy");
-        let pod = pods.find(|pod| pod.trouble.as_deref().is_some_and(crashes))?;
+        let attempt = self.world.changes.trials.open_attempt(seat.name())?;
+        let pods = api.pods.iter().filter(|pod| pod.attempt.as_deref() == Some(attempt));
+        let pod = pods.filter(|pod| pod.restarts > 0).max_by_key(|pod| (pod.restarts, pod.trouble.is_some()))?;
+        // It has no readiness probe, so it reads as ready between two crashes.
+        let severity = match (pod.restarts, pod.trouble.as_deref()) {
+            (2.., _) | (_, Some("CrashLoopBackOff")) => Severity::Fatal,
+            (_, Some(_)) => Severity::Failing,
+            (_, None) => return None,
+        };
         let text = format!("kube-proxy keeps crashing on {}", pod.node.as_deref().unwrap_or_default());
         let log = format!("pod={}\n{}", quote(&pod.name), include_str!("../scripts/pod-log.sh"));
-        Some(Problem::new(Severity::Fatal, "kube-proxy", text).with_log(log))
+        Some(Problem::new(severity, "kube-proxy", text).with_log(log))
     }
 }
 

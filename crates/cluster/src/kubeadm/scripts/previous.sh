@@ -20,6 +20,8 @@ save_previous() {
   rm -rf $previous
   [ -n "$attempt" ] || return 0
   mkdir -m 700 $previous
+  # With `--parents`, coreutils 9.1 looks for an absolute path's folders below the working directory.
+  cd /
   for file in $(refreshed_files); do
     ! is_there $file || cp -a --parents $file $previous
   done

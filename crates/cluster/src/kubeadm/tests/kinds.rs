@@ -299,6 +299,7 @@ impl ClusterView for Queried {
             (machine.busy, machine.rebooting) = (host.busy, env.memory.awaits_reboot(&host.machine, env.now));
         }
         let (decisions, mut plan) = (decide(config, &world, input.goal), Plan::default());
+        decisions.report_lacking(&config.path, &mut plan);
         decisions.report(&config.path, &mut plan);
         for (target, task) in decisions.tasks {
             let kind = format!("{task:?}").split([' ', '(']).next().unwrap().to_owned();

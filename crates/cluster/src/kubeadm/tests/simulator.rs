@@ -370,6 +370,8 @@ impl Simulator {
                 component: component.to_owned(),
                 node: Some(node.name.clone()),
                 trouble: None,
+                restarts: 0,
+                attempt: None,
             };
             STATIC_PODS.into_iter().chain(["kube-proxy"]).map(pod)
         });

@@ -24,6 +24,12 @@ impl Admission<'_> {
         })
     }
 
+    /// Whether the machine has a problem that it did not have before its attempt began.
+    pub(in crate::disruption) fn is_hurt_by_attempt(&self, name: &Name) -> bool {
+        let both = self.fleet.machines.get(name).zip(self.trials.attempts.get(name));
+        both.is_some_and(|(machine, attempt)| new_problems(machine, &attempt.baseline).next().is_some())
+    }
+
     pub(in crate::disruption) fn check_trials(&self, candidate: &Candidate<'_>) -> Result<(), Held> {
         let (step, name) = (candidate.step, candidate.name);
         if step.changes().any(|change| change.id.is_empty()) {
@@ -113,6 +119,7 @@ impl Admission<'_> {
         let attempt = self.trials.attempts.entry(name.clone()).or_insert_with(|| Attempt {
             id: hex::encode(&Sha256::digest(format!("{name} {}", self.now))[..6]),
             node: step.node.clone(),
+            machine_id: machine.and_then(|machine| machine.id.clone()),
             changes: Vec::new(),
             is_trial: false,
             kind,

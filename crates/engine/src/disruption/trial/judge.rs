@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::record::{Attempt, AttemptKind, FailedAttempt, Phase, Proof, Trials};
 use super::steps;
 use crate::disruption::{Availability, Change, ChangeFailed, Disruption, MachineState, Problem, Severity};
-use crate::model::Fleet;
+use crate::model::{Fleet, Host, Sight};
 use crate::names::Name;
 use crate::plan::{Outlook, Plan, Reason, Target};
 use crate::span::Span;
@@ -22,9 +22,10 @@ const MOST_RECIPIENTS: usize = 20;
 /// When things were first seen. It is not stored: after a restart, a machine must be seen healthy for the whole time anew.
 #[derive(Clone, Default)]
 pub struct Timers {
-    /// By attempt, when the judging of its present phase began.
-    began: BTreeMap<String, Timestamp>,
+    /// By attempt, since when its machine has been unhealthy without a break.
+    unhealthy_since: BTreeMap<String, Timestamp>,
     healthy_since: BTreeMap<String, Timestamp>,
+    first_healthy: BTreeMap<String, Timestamp>,
     /// By cluster and etcd member.
     pub down_since: BTreeMap<(crate::names::NodePath, String), Timestamp>,
 }
@@ -110,16 +111,25 @@ pub struct Judge<'a> {
 impl Judge<'_> {
     pub fn run(mut self) -> (Trials, Timers) {
         for (name, attempt) in std::mem::take(&mut self.trials.attempts) {
+            let name = self.new_name(&name, &attempt).unwrap_or(name);
             if let Some(attempt) = self.advance(&name, attempt) {
                 self.trials.attempts.insert(name, attempt);
             }
         }
         let open: BTreeSet<_> = self.trials.attempts.values().map(|attempt| &attempt.id).collect();
-        self.timers.began.retain(|id, _| open.contains(id));
+        self.timers.unhealthy_since.retain(|id, _| open.contains(id));
         self.timers.healthy_since.retain(|id, _| open.contains(id));
+        self.timers.first_healthy.retain(|id, _| open.contains(id));
         self.forget_what_is_over();
         self.store_last_good();
         (self.trials, self.timers)
+    }
+
+    /// An attempt follows its machine if that is renamed in the tree.
+    fn new_name(&self, name: &Name, attempt: &Attempt) -> Option<Name> {
+        let id = attempt.machine_id.as_ref().filter(|_| !self.availability.machines.contains_key(name))?;
+        let renamed = self.availability.machines.iter().find(|(_, machine)| machine.id.as_ref() == Some(id));
+        renamed.map(|(name, _)| name.clone())
     }
 
     /// `None` once the attempt is over.
@@ -165,10 +175,13 @@ impl Judge<'_> {
         let is_wanted = self.plan.pending.iter().any(|(.., it)| attempt.changes.iter().any(|own| own.id == it.id));
         let is_awaited = attempt.kind == AttemptKind::Create && attempt.phase == Phase::Applying;
         if !is_awaited || !is_wanted || self.fleet.hosts.contains_key(name) {
-            return None;
+            // A machine that has not answered yet may be this one under a new name.
+            let is_late = |host: &Host| matches!(host.sight, Sight::Awaited);
+            let may_be_renamed = attempt.machine_id.is_some() && !self.fleet.hosts.contains_key(name);
+            return (may_be_renamed && self.fleet.hosts.values().any(is_late)).then_some(attempt);
         }
         let deadline = Timing::of(self.availability, name, attempt.kind).deadline;
-        if *self.timers.began.entry(attempt.id.clone()).or_insert(self.now) + deadline <= self.now {
+        if *self.timers.unhealthy_since.entry(attempt.id.clone()).or_insert(self.now) + deadline <= self.now {
             let cause = format!("the machine did not come up within {}", Span(deadline));
             return Some(self.fail(name, attempt, &ChangeFailed { cause, log: None }));
         }
@@ -190,7 +203,11 @@ impl Judge<'_> {
         }
         if let Some(problem) = self.worst_problem(name, machine, &attempt) {
             self.timers.healthy_since.remove(&attempt.id);
-            let is_late = self.has_passed(&attempt, timing.deadline, machine);
+            // A machine that is healthy only now and then would never run out of time otherwise.
+            let first_healthy = self.timers.first_healthy.get(&attempt.id);
+            let is_flapping = problem.severity > Severity::Unknown
+                && first_healthy.is_some_and(|at| *at + timing.settle_time + timing.deadline <= machine.observed_at);
+            let is_late = self.has_passed(&attempt, timing.deadline, machine) || is_flapping;
             if is_late && problem.severity == Severity::Unknown && !attempt.is_trial {
                 return None;
             }
@@ -204,7 +221,7 @@ impl Judge<'_> {
         }
         if attempt.changes.iter().any(|change| self.lacks(name, change)) {
             self.reset_timers(&attempt);
-            return Some(attempt);
+            return (!self.is_untouched(name, machine, &attempt)).then_some(attempt);
         }
         // A step that disrupts nothing may be running, and does not stop the clock. But what was seen may be half done.
         if machine.is_busy || !machine.is_observed {
@@ -215,7 +232,8 @@ impl Judge<'_> {
             self.succeed(name, &attempt);
             return None;
         }
-        self.timers.began.entry(attempt.id.clone()).or_insert(self.now);
+        self.timers.unhealthy_since.remove(&attempt.id);
+        self.timers.first_healthy.entry(attempt.id.clone()).or_insert(self.now);
         let since = *self.timers.healthy_since.entry(attempt.id.clone()).or_insert(self.now);
         if since + timing.settle_time <= machine.observed_at {
             steps::confirm_login(self.plan, &attempt, self.fleet.hosts.get(name)?, &subjects);
@@ -223,6 +241,16 @@ impl Judge<'_> {
             self.plan.wait(&attempt.node, name, &Judging::Settling { subjects, settle_time: Span(timing.settle_time) });
         }
         Some(attempt)
+    }
+
+    /// Whether a healthy node's step ended before its restart, as when a drain times out. The node needs a new turn then.
+    fn is_untouched(&self, name: &Name, machine: &MachineState, attempt: &Attempt) -> bool {
+        let is_by_cluster = self.availability.control_planes.contains_key(&attempt.node);
+        let is_at_rest = machine.is_observed && !machine.is_busy && !machine.is_drained() && machine.is_healthy();
+        is_by_cluster
+            && attempt.kind == AttemptKind::Restart
+            && is_at_rest
+            && attempt.changes.iter().all(|change| self.lacks(name, change))
     }
 
     fn worst_problem(&self, name: &Name, machine: &MachineState, attempt: &Attempt) -> Option<Problem> {
@@ -288,6 +316,12 @@ impl Judge<'_> {
         if changes.is_empty() {
             changes.clone_from(&attempt.changes);
         }
+        // A `retryAfter` that has come by now, on whichever machine, is used up.
+        let own = self.availability.machines.get(name).and_then(|machine| machine.retry_after);
+        let lacked = latest_retries(self.plan, self.availability);
+        for change in &mut changes {
+            change.retry_after = lacked.get(change.id.as_str()).copied().flatten().max(own).max(change.retry_after);
+        }
         self.trials.failed.push(FailedAttempt {
             id: attempt.id.clone(),
             node: attempt.node.clone(),
@@ -303,13 +337,7 @@ impl Judge<'_> {
     }
 
     fn forget_what_is_over(&mut self) {
-        // By change id, the latest `retryAfter` of the machines that lack it.
-        let mut lacked: BTreeMap<&str, Option<Timestamp>> = BTreeMap::new();
-        for (_, name, change) in &self.plan.pending {
-            let own = self.availability.machines.get(name).and_then(|machine| machine.retry_after);
-            let latest = lacked.entry(&change.id).or_default();
-            *latest = own.max(change.retry_after).max(*latest);
-        }
+        let lacked = latest_retries(self.plan, self.availability);
         let is_unwanted = |change: &Change| self.is_plan_whole && !lacked.contains_key(change.id.as_str());
         let Trials { attempts, proven, failed, .. } = &mut self.trials;
         let before = failed.len();
@@ -340,8 +368,9 @@ impl Judge<'_> {
     fn store_last_good(&mut self) {
         for (node, subject, value) in std::mem::take(&mut self.plan.last_good) {
             let is_its = |change: &Change| change.subject == subject;
-            let is_judged = self.trials.is_judging(&subject);
-            let has_failed = self.trials.failed.iter().any(|failed| failed.changes.iter().any(is_its));
+            let is_judged = self.trials.is_judging(&node, &subject);
+            let has_failed =
+                self.trials.failed.iter().any(|it| node.contains(&it.node) && it.changes.iter().any(is_its));
             if !is_judged && !has_failed {
                 self.trials.last_good.entry(node).or_default().insert(subject, value);
             }
@@ -354,14 +383,26 @@ impl Judge<'_> {
 
     /// Starts the attempt's clock if need be.
     fn has_passed(&mut self, attempt: &Attempt, deadline: Duration, machine: &MachineState) -> bool {
-        let began = *self.timers.began.entry(attempt.id.clone()).or_insert(self.now);
+        let began = *self.timers.unhealthy_since.entry(attempt.id.clone()).or_insert(self.now);
         began + deadline <= if machine.is_observed { machine.observed_at } else { self.now }
     }
 
     fn reset_timers(&mut self, attempt: &Attempt) {
-        self.timers.began.remove(&attempt.id);
+        self.timers.unhealthy_since.remove(&attempt.id);
         self.timers.healthy_since.remove(&attempt.id);
+        self.timers.first_healthy.remove(&attempt.id);
     }
+}
+
+/// By the id of each change that a machine lacks, the latest `retryAfter` of the change and of those machines.
+fn latest_retries<'a>(plan: &'a Plan, fleet: &Availability) -> BTreeMap<&'a str, Option<Timestamp>> {
+    let mut lacked: BTreeMap<&str, Option<Timestamp>> = BTreeMap::new();
+    for (_, name, change) in &plan.pending {
+        let own = fleet.machines.get(name).and_then(|machine| machine.retry_after);
+        let latest = lacked.entry(&change.id).or_default();
+        *latest = own.max(change.retry_after).max(*latest);
+    }
+    lacked
 }
 
 /// What the changes are about, for a message.

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disruption::Change;
-use crate::names::{Name, NodePath};
+use crate::names::{MachineId, Name, NodePath};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -38,6 +38,9 @@ pub(crate) struct Attempt {
     /// Kinds keep the machine's earlier state under this id.
     pub id: String,
     pub node: NodePath,
+    /// As marked on the machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine_id: Option<MachineId>,
     pub changes: Vec<Change>,
     /// One of the changes is unproven, so the machine must stay healthy for the settling time.
     pub is_trial: bool,
@@ -129,14 +132,20 @@ impl Trials {
         self.attempts.contains_key(machine)
     }
 
+    /// Like [`Self::has_attempt`], by the attempt's id. That holds even in the round in which its machine is renamed.
+    pub fn has_attempt_id(&self, id: &str) -> bool {
+        self.attempts.values().any(|attempt| attempt.id == id)
+    }
+
     /// Whether the machine was blank, and is still being set up.
     pub fn is_new(&self, machine: &Name) -> bool {
         self.new_machines.contains(machine)
     }
 
-    /// Whether some machine has an attempt at this subject that has not ended.
-    pub fn is_judging(&self, subject: &str) -> bool {
-        self.attempts.values().flat_map(|attempt| &attempt.changes).any(|change| change.subject == subject)
+    /// Whether some machine has an attempt at this subject of the node, or of one below it, that has not ended.
+    pub fn is_judging(&self, node: &NodePath, subject: &str) -> bool {
+        let attempts = self.attempts.values().filter(|attempt| node.contains(&attempt.node));
+        attempts.flat_map(|attempt| &attempt.changes).any(|change| change.subject == subject)
     }
 
     /// The id of the machine's failed attempt. A kind that finds an earlier state kept under that id on the machine

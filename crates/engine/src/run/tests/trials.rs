@@ -64,6 +64,37 @@ async fn a_failed_change_is_tried_again_once_per_retry_after_and_after_a_revert(
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_old_retry_after_on_another_machine_retries_nothing() {
+    let world = World::new().await;
+    let report = world.takeoff(&with_budget("bad", ", retry: 2020-01-01T00:00:00Z")).await;
+    assert_eq!((report.state, world.hosts.with("a", |a| a.history.len())), (State::Failed, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hiccup_late_in_a_long_settling_time_fails_nothing_and_flapping_does() {
+    let world = World::new().await;
+    let job = with_budget("hiccup", ", settle: 6m");
+    world.engine(&world.store).converge(&job, sleep(Duration::from_mins(15))).await;
+    assert_eq!(world.settings(), ["hiccup"; 3]);
+
+    let world = World::new().await;
+    let report = world.takeoff(&with_budget("flaps", "")).await;
+    assert_eq!((report.state, world.machines_that_got("flaps")), (State::Failed, vec!["a"]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_is_renamed_in_its_trial_is_still_judged_and_undone() {
+    let world = World::new().await;
+    world.engine(&world.store).converge(&setting("slow"), sleep(Duration::from_secs(3))).await;
+    let machine = world.hosts.with("a", |a| a.clone());
+    world.hosts.with("z", |z| *z = machine);
+    let report = world.takeoff(&job("spec: {machines: [b, c, z], setting: slow}", "", Mode::Takeoff)).await;
+    assert_eq!((report.state, report.errors[0].target.as_str()), (State::Failed, "z"));
+    assert_eq!(["b", "c", "z"].map(|name| world.hosts.with(name, |it| it.setting.clone())), ["one"; 3]);
+    assert_eq!(world.machines_that_got("slow"), ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_change_that_fails_after_its_settling_time_spreads_no_further() {
     let world = World::new().await;
     world.store.branch().memory.holds.insert("b".to_owned(), Hold { by: "ops".to_owned(), until: None });
