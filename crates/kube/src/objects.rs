@@ -9,6 +9,10 @@ use crate::{Connection, Resource, explain};
 
 const JSON: &str = "application/json";
 const PAGE: usize = 1000;
+/// No object has this version, and an apply that creates one ignores it. So it stands for "only if there is none".
+const VERSION_OF_NO_OBJECT: &str = "1";
+/// A controller that writes an object's status may come between our read and our write.
+const MOST_CONFLICTS: usize = 20;
 
 /// Where one object is. The namespace is empty for a kind that has none.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -120,8 +124,23 @@ impl Connection {
     }
 
     /// Server-side apply. It takes fields over from other managers, and refuses unknown ones.
+    ///
+    /// The write holds only for the version that was read just before. So a request that is delayed past our lease, as
+    /// when the bastion is suspended, cannot overwrite what the next holder has written.
     pub async fn apply(&self, address: &Address, manager: &str, body: &Value) -> anyhow::Result<Value> {
-        self.send_apply(address, manager, body).await.map_err(explain)
+        for _ in 0..MOST_CONFLICTS {
+            let (seen, mut body) = (self.get(address).await?, body.clone());
+            let seen = seen.unwrap_or_else(|| json!({"metadata": {"resourceVersion": VERSION_OF_NO_OBJECT}}));
+            body["metadata"]["resourceVersion"] = seen["metadata"]["resourceVersion"].clone();
+            // Without it, an object that has been deleted since would be made again.
+            if let Some(uid) = seen["metadata"].get("uid") {
+                body["metadata"]["uid"] = uid.clone();
+            }
+            if let Some(applied) = unless_overtaken(self.send_apply(address, manager, &body).await)? {
+                return Ok(applied);
+            }
+        }
+        anyhow::bail!("it changed {MOST_CONFLICTS} times while it was being applied; look for what keeps writing to it")
     }
 
     /// Like `apply`, on the object as `seen`. None if it has changed since.

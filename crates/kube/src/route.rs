@@ -19,6 +19,9 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The kernel drops what has gone unacknowledged for this long, rather than deliver it when a partition heals. It is
+/// less than the quarter of the default lease term by which a holder stops before the next one starts.
+const UNACKNOWLEDGED_MILLISECONDS: u32 = 7000;
 /// How long a way has to itself before the next one is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(500);
 
@@ -79,6 +82,7 @@ impl Route {
             }
             let stream = TcpStream::connect((self.host.as_str(), self.port)).await?;
             stream.set_nodelay(true)?;
+            rustix::net::sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_MILLISECONDS)?;
             Ok(Box::new(stream) as Box<dyn Stream>)
         };
         let outcome = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await;
@@ -112,5 +116,20 @@ impl Write for Link {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_that_is_not_taken_is_dropped_rather_than_delivered_late() {
+        let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut stream = Route::new("127.0.0.1", server.local_addr().unwrap().port()).open().await.unwrap();
+        let sent = tokio::time::timeout(Duration::from_mins(1), stream.write_all(&vec![0; 64 << 20])).await;
+        assert_eq!(sent.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
     }
 }

@@ -3,6 +3,7 @@
 mod apps;
 mod charts;
 mod external;
+mod fencing;
 mod handover;
 mod helm;
 mod manifests;
