@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -91,6 +92,57 @@ fn the_deepest_nesting_passes() {
     project.write("a.yml", format!("{{apiVersion: example.org/v1, kind: X, metadata: {{name: a}}, spec: {deep}}}"));
     capped(&project, &["render", "w", "--json"]).exits(0).says("bottom");
     capped(&project, &["render", "w"]).exits(0).says("bottom");
+    project.write("a.yml", project.read("a.yml").replace("bottom", "[bottom]"));
+    refuses(&project, "nested more than 128 levels deep");
+}
+
+#[test]
+fn a_yaml_file_may_have_2000000_values_and_a_pool_10000_machines() {
+    let project = Project::new(HEAD);
+    let complains = |cause| capped(&project, &["validate"]).exits(2).output().contains(cause);
+    for (more, is_past) in [(0, false), (1, true)] {
+        // The outer list, 1999 lists of 1000 values each, and the rest.
+        let lists = format!("&a [{}], {}", "1,".repeat(999), "*a,".repeat(1998));
+        project.write("orb.yml", format!("[{lists}{}]", "1,".repeat(999 + more)));
+        assert_eq!(complains("over 2000000 values"), is_past);
+        let pools = format!("{{pools: {{all: {{count: {}}}}}}}", 10_000 + more);
+        project.write("orb.yml", format!("{HEAD}providers: {{dc: {{kind: LocalProvider, spec: {pools}}}}}"));
+        assert_eq!(complains("holds at most 10000"), is_past);
+    }
+}
+
+#[test]
+fn a_path_may_have_40_links_and_no_more_than_200000_entries_below_it() {
+    let project = with_workload("{kind: Manifests, spec: {path: 1.yml}}");
+    let link = |target: &str, name: &str| symlink(target, project.dir().join(name)).unwrap();
+    (1..=40).for_each(|number| link(&format!("{}.yml", number + 1), &format!("{number}.yml")));
+    project.write("41.yml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: a, namespace: a}}");
+    capped(&project, &["validate"]).exits(0);
+    std::fs::rename(project.dir().join("41.yml"), project.dir().join("42.yml")).unwrap();
+    link("42.yml", "41.yml");
+    refuses(&project, "its links");
+
+    let project = with_workload("{kind: Manifests, spec: {path: top}}");
+    (0..499).for_each(|number| project.write(&format!("leaf/{number}"), ""));
+    project.write("top/one-more", "");
+    (0..400).for_each(|number| symlink("../leaf", project.dir().join(format!("top/{number}"))).unwrap());
+    refuses(&project, "over 200000 files");
+}
+
+#[test]
+fn archives_in_a_chart_may_be_nested_16_deep() {
+    let project = with_chart("{chart: chart}");
+    project.write("sub.tgz", "");
+    std::fs::create_dir(project.dir().join("chart/charts")).unwrap();
+    for depth in 1..=17 {
+        let inner = if depth == 1 { "orb.yml" } else { "sub.tgz" };
+        finish(Command::new("tar").args(["-czf", "chart/charts/sub.tgz", inner]).current_dir(project.dir()), b"")
+            .exits(0);
+        std::fs::copy(project.dir().join("chart/charts/sub.tgz"), project.dir().join("sub.tgz")).unwrap();
+        if depth >= 16 {
+            assert_eq!(capped(&project, &["validate"]).output().contains("nested too deep"), depth == 17);
+        }
+    }
 }
 
 #[test]
@@ -137,18 +189,20 @@ fn a_chart_can_neither_render_nor_unpack_without_end() {
 
     let folder = project.dir().join("chart/charts");
     std::fs::create_dir(&folder).unwrap();
-    File::create(project.scratch("zeros")).unwrap().set_len(8 << 30).unwrap();
-    let mut tar = Command::new("tar");
-    tar.args(["--sparse", "-czf"]).arg(folder.join("sub.tgz")).arg("zeros").current_dir(project.scratch(""));
-    finish(&mut tar, b"").exits(0);
-    refuses(&project, "charts/sub.tgz unpacks to over 128 MiB");
+    for size in [(128 << 20) + 1, 8 << 30] {
+        File::create(project.scratch("zeros")).unwrap().set_len(size).unwrap();
+        let mut tar = Command::new("tar");
+        tar.args(["--sparse", "-czf"]).arg(folder.join("sub.tgz")).arg("zeros").current_dir(project.scratch(""));
+        finish(&mut tar, b"").exits(0);
+        refuses(&project, "charts/sub.tgz unpacks to over 128 MiB");
+    }
 }
 
 #[test]
-fn an_endless_reply_of_an_api_server_is_cut_off() {
+fn a_reply_of_an_api_server_is_cut_off_past_512_mib() {
     let chunk = Ok::<_, Infallible>(Bytes::from(vec![b' '; 1 << 20]));
-    let endless = move || async move { Body::from_stream(futures::stream::repeat(chunk)) };
-    let server = Server::start(Router::new().fallback(endless));
+    let chunks = std::iter::repeat_n(chunk, 512).chain([Ok(Bytes::from(" "))]);
+    let server = Server::start(Router::new().fallback(async move || Body::from_stream(futures::stream::iter(chunks))));
     let project = Project::new(&format!(
         "{HEAD}clusters: {{main: {{kind: ExternalCluster, spec: {{kubeconfig: {{secret: k}}}}}}}}"
     ));

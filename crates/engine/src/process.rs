@@ -88,9 +88,9 @@ pub async fn run(command: &mut Command, input: &[u8], timeout: Duration) -> anyh
 async fn collect(program: &str, pipe: Option<impl AsyncRead + Unpin>) -> anyhow::Result<Vec<u8>> {
     let mut output = Vec::new();
     let Some(pipe) = pipe else { return Ok(output) };
-    let read = pipe.take(MOST_OUTPUT).read_to_end(&mut output).await;
+    let read = pipe.take(MOST_OUTPUT + 1).read_to_end(&mut output).await;
     let size = read.with_context(|| format!("cannot read the output of {program}"))? as u64;
-    ensure!(size < MOST_OUTPUT, "{program} printed over {} MiB; shorten the loops in its input", MOST_OUTPUT >> 20);
+    ensure!(size <= MOST_OUTPUT, "{program} printed over {} MiB; shorten the loops in its input", MOST_OUTPUT >> 20);
     Ok(output)
 }
 
@@ -101,8 +101,10 @@ mod tests {
     const PATIENCE: Duration = Duration::from_mins(1);
 
     #[tokio::test]
-    async fn endless_output_ends_the_program() {
-        for script in ["exec cat /dev/zero", "exec cat /dev/zero >&2"] {
+    async fn output_past_256_mib_ends_the_program() {
+        let most = run(command("head").args(["-c", "256M", "/dev/zero"]), b"", PATIENCE).await.unwrap();
+        assert_eq!(most.len(), 256 << 20);
+        for script in ["exec head -c 268435457 /dev/zero", "exec cat /dev/zero >&2"] {
             let error = run(command("sh").args(["-c", script]), b"", PATIENCE).await.unwrap_err();
             assert!(error.to_string().starts_with("sh printed over 256 MiB"), "{error}");
         }

@@ -4,6 +4,7 @@ mod availability;
 mod cache;
 mod conda_forge;
 mod containerd;
+mod limits;
 mod spec;
 mod upstream;
 

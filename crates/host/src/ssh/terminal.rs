@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use futures::FutureExt;
 use orbiter_engine::process;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Command, Input, Output, last_lines, quote};
@@ -24,10 +25,17 @@ const WITH_PASSWORD: &str = r#"exec sh -c 'export LC_ALL=C; exec sudo -S -p orbi
 const PROMPT: &str = "orbiter-needs-password:";
 /// With its newline, since sudo quotes the command when it refuses it.
 const IS_ROOT: &str = "orbiter-is-root\n";
-const MOST_OUTPUT: usize = 256 << 20;
+const OUTPUT: Limit = Limit { bytes: 256 << 20, excess: "the output is over 256 MiB; send it to a file" };
+const LOGIN_NOISE: Limit = Limit { bytes: 256 << 10, excess: "the login prints over 256 KiB; quieten its scripts" };
 const CHUNK: usize = 256 << 10;
 /// However short the lease, a host waits this long for more of a command.
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How much may stand before a marker, and what to say if there is more.
+struct Limit {
+    bytes: usize,
+    excess: &'static str,
+}
 
 static PROTOCOL: LazyLock<String> = LazyLock::new(|| compact(include_str!("terminal.sh")));
 
@@ -105,9 +113,11 @@ impl Terminal {
             None => format!("{{ orbiter_observe {marker} {}; }}\n", quote(script)),
             Some(gate) => format!("{{ orbiter_perform {marker} {} {}; }}\n", quote(script), gate.arguments()),
         };
-        let (_, stdout, stderr) =
-            tokio::join!(self.input.write_all(call.as_bytes()), self.stdout.until(marker), self.stderr.until(marker));
-        if stdout?.is_some() && stderr?.is_some() {
+        // A shell that has ended shows, with the cause, when its output is read.
+        let sent = self.input.write_all(call.as_bytes()).map(|_| Ok(()));
+        let ((), stdout, stderr) =
+            tokio::try_join!(sent, self.stdout.until(marker, &LOGIN_NOISE), self.stderr.until(marker, &LOGIN_NOISE))?;
+        if stdout.is_some() && stderr.is_some() {
             return Ok(());
         }
         Err(explain(&self.user, &[&*self.stdout.seen, &self.stderr.seen].concat()))
@@ -185,7 +195,8 @@ async fn collect(
     stderr: &mut Marked<DuplexStream>,
     marker: &str,
 ) -> anyhow::Result<Output> {
-    let (Some((stdout, status)), Some((stderr, _))) = tokio::try_join!(stdout.until(marker), stderr.until(marker))?
+    let (Some((stdout, status)), Some((stderr, _))) =
+        tokio::try_join!(stdout.until(marker, &OUTPUT), stderr.until(marker, &OUTPUT))?
     else {
         bail!("the command was killed or the connection was lost; check that the machine is up");
     };
@@ -257,7 +268,7 @@ impl<R: AsyncRead + Unpin> Marked<R> {
                 self.seen.drain(..start + word.len());
                 return Ok(Some(word));
             }
-            ensure!(self.seen.len() < CHUNK, "the login prints over {} KiB; quieten its scripts", CHUNK >> 10);
+            ensure!(self.seen.len() <= LOGIN_NOISE.bytes, LOGIN_NOISE.excess);
             if self.source.read_buf(&mut self.seen).await? == 0 {
                 return Ok(None);
             }
@@ -265,13 +276,14 @@ impl<R: AsyncRead + Unpin> Marked<R> {
     }
 
     /// What stands before the marker, and the rest of its line. `None` if the output ends first.
-    async fn until(&mut self, marker: &str) -> anyhow::Result<Option<(Vec<u8>, String)>> {
+    async fn until(&mut self, marker: &str, limit: &Limit) -> anyhow::Result<Option<(Vec<u8>, String)>> {
         let mut from = 0;
         loop {
             match memchr::memmem::find(&self.seen[from..], marker.as_bytes()) {
                 None => from = self.seen.len().saturating_sub(marker.len()),
                 Some(offset) => {
                     from += offset;
+                    ensure!(from <= limit.bytes, limit.excess);
                     if let Some(length) = memchr::memchr(b'\n', &self.seen[from..]) {
                         let rest = self.seen.split_off(from + length + 1);
                         let mut part = std::mem::replace(&mut self.seen, rest);
@@ -280,7 +292,8 @@ impl<R: AsyncRead + Unpin> Marked<R> {
                     }
                 }
             }
-            ensure!(self.seen.len() < MOST_OUTPUT, "the output is over {} MiB; send it to a file", MOST_OUTPUT >> 20);
+            // The marker and the rest of its line fit in a chunk.
+            ensure!(self.seen.len() <= limit.bytes + CHUNK, limit.excess);
             self.seen.reserve(4096);
             if self.source.read_buf(&mut self.seen).await? == 0 {
                 return Ok(None);

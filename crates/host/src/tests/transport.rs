@@ -22,8 +22,14 @@ async fn a_command_reports_its_output_and_how_it_ended() {
         assert_eq!((loud.stdout.len(), loud.stderr.len()), (8_000_000, 8_000_000));
     }
     assert_fails(shell.exec(Command::new("sleep 60").timeout(Duration::from_millis(200))).await, "did not end within");
-    assert_fails(shell.exec(Command::new("cat /dev/zero")).await, "MiB");
+    assert_fails(shell.exec(Command::new("head -c 268435457 /dev/zero")).await, "over 256 MiB");
     assert_eq!(text(&shell, "echo still here").await, "still here\n");
+
+    let newcomer = || shell.run(Command::new("true").new_connection());
+    rig.run("echo 'head -c 256K /dev/zero' >/root/.ssh/rc");
+    newcomer().await.unwrap();
+    rig.run("echo 'printf x' >>/root/.ssh/rc");
+    assert_fails(newcomer().await, "the login prints over 256 KiB");
 }
 
 #[tokio::test]
@@ -117,6 +123,9 @@ async fn a_tunnel_carries_both_ways_beside_one_that_is_not_read_and_works_after_
     }
 }
 
+/// Among the numbers of `Leases`: stops the whole test for longer than a term, as if it were suspended.
+const FREEZE: u64 = 0;
+
 /// A store that holds the lease with each of these numbers in turn, one for each time it is asked, and then the last.
 struct Leases(Arc<Memory>, Mutex<Vec<u64>>);
 
@@ -128,6 +137,10 @@ impl Store for Leases {
 
     fn lease_number(&self) -> Option<u64> {
         let mut numbers = self.1.lock();
+        if numbers.first() == Some(&FREEZE) {
+            numbers.remove(0);
+            std::thread::sleep(Duration::from_secs(5));
+        }
         if numbers.len() > 1 { Some(numbers.remove(0)) } else { numbers.first().copied() }
     }
 
@@ -200,6 +213,9 @@ async fn a_silent_holder_loses_the_lock_unless_its_command_has_arrived() {
     let upload =
         |script: String, size| Command::new(script).input(Input::Bytes(Content::plain(vec![7; size]))).exclusive();
     let holder = rig.shell_under("0a", &[1]);
+
+    let late = rig.shell_under("0a", &[1, FREEZE, 1]).exec(upload("touch /done".to_owned(), 1)).await;
+    assert_fails(late, "gave up waiting for the command");
 
     // A future that is no longer polled is a bastion that has frozen with its connection open.
     let mut cut_off = holder.exec(upload(format!("{wait}; cat >/dev/null; touch /done"), 20_000_000));
