@@ -121,7 +121,7 @@ class Fake(Cloud):
         status, text = self.moto(request, fields)
         if "DependencyViolation" in text or "ResourceInUse" in text:
             self.violations.append(text)
-        is_paged = status == 200 and action.startswith("Describe")
+        is_paged = status == 200 and action.startswith("Describe") and not action.endswith("Attributes")
         is_whole = action in ("DescribeAddresses", "DescribeTags", "DescribeTargetHealth", "DescribeImages")
         return status, self.paged(text, token) if is_paged and not is_whole else text
 
