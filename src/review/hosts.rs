@@ -79,7 +79,7 @@ impl Review<'_> {
         }
         actions.extend(changed(&old.sysctl, &new.sysctl).map(|(key, old, new)| match new {
             Some(new) => Action::safe(format!("set {key}")).with_diff(old.map_or("", String::as_str), new),
-            None => Action::safe(format!("stop setting {key}, which keeps its value until a reboot")),
+            None => Action::safe(format!("put back the earlier value of {key}")),
         }));
         actions.extend(
             pairs(&old.services, &new.services).flat_map(|(unit, old, new)| service(unit, old, new, &rewritten)),

@@ -14,6 +14,7 @@ fn with(machines: &Machines, host: &str, switch: &str) -> String {
 #[test]
 fn a_detached_host_keeps_all_but_the_mark_even_through_a_destroy() {
     let machines = Machines::boot(2);
+    machines.write("m1", "/etc/motd", "theirs");
     let guarded = |tree: String| tree.replace("      pools:", "      firewall: {}\n      pools:");
     let project = Project::new(&guarded(tree(&machines, HOST)));
     project.takeoff().exits(0);
@@ -27,7 +28,8 @@ fn a_detached_host_keeps_all_but_the_mark_even_through_a_destroy() {
     assert_eq!(steps, ["m1: detach the machine", "m2: write /etc/motd"]);
     assert!(project.takeoff().exits(0).says("is detached").steps().is_empty());
     project.run(&["destroy", "--yes"]).exits(0);
-    assert!(machines.succeeds("m1", "! test -e /var/lib/orbiter") && state() == before);
+    assert!(state() == before);
+    assert_eq!(machines.run("m1", "cd /var/lib/orbiter; ls; cat originals/etc/motd"), "originals\ntheirs");
 
     project.commit_tree("kind: Orb\nname: test\n");
     assert!(!project.takeoff().exits(0).output().contains("orphan"));

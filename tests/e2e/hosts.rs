@@ -109,6 +109,21 @@ fn a_mode_is_octal_however_it_is_spelt() {
 }
 
 #[test]
+fn a_file_keeps_the_mode_and_owner_that_it_had_wherever_the_tree_names_none() {
+    let machines = Machines::boot(1);
+    machines.run("m1", "echo old >/db.conf; chown daemon:adm /db.conf; chmod 640 /db.conf");
+    let with = |keys: &str| tree(&machines, &format!("{{files: {{/db.conf: {{content: new, {keys}}}}}}}"));
+    let project = Project::new(&with(""));
+    for (keys, expected) in
+        [("", "640 daemon adm"), ("mode: 644, owner: root", "644 root adm"), ("group: adm", "640 daemon adm")]
+    {
+        project.commit_tree(&format!("{}# {keys}\n", with(keys)));
+        project.takeoff().exits(0);
+        assert_eq!(machines.run("m1", "stat -c '%a %U %G' /db.conf").trim(), expected);
+    }
+}
+
+#[test]
 fn hostile_names_and_content_stay_text() {
     let machines = Machines::boot(1);
     let (path, content) = ("/w/$(touch pwned); 'a' `b` *", "$(touch /pwned)\n\u{1b}[2J'\"\\\n");

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use orbiter_engine::model::{FileWish, UserWish};
+use orbiter_engine::model::{FileWish, Inherits, UserWish};
 use serde::{Deserialize, Serialize};
 
 use crate::observe::sha256;
@@ -41,6 +41,7 @@ pub struct FileValue {
     pub mode: u32,
     pub owner: String,
     pub group: String,
+    pub inherits: Inherits,
 }
 
 impl Resource {
@@ -61,7 +62,7 @@ impl Resource {
 impl From<&FileWish> for FileValue {
     fn from(wish: &FileWish) -> Self {
         let (owner, group) = (wish.owner.clone(), wish.group.clone());
-        Self { sha256: sha256(wish.content.expose()), mode: wish.mode, owner, group }
+        Self { sha256: sha256(wish.content.expose()), mode: wish.mode, owner, group, inherits: wish.inherits }
     }
 }
 

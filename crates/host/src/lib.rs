@@ -138,8 +138,9 @@ impl HostView for Seen {
             Handover::Adopt => format!("adopt the machine from the orb {}", mark.owner.name),
             Handover::Detach => "detach the machine".to_owned(),
         };
-        let job = self.job(input);
-        plan.step(input.node, input.host.name(), [Action::safe(text)], move |_| job.hand_over(handover, mark));
+        let files = self.inventory.files.keys().filter(|path| resource::is_file(path) && self.notes.has_original(path));
+        let (job, files) = (self.job(input), files.cloned().collect());
+        plan.step(input.node, input.host.name(), [Action::safe(text)], move |_| job.hand_over(handover, mark, files));
         plan
     }
 }

@@ -12,9 +12,11 @@ use crate::applied::{Resource, Value};
 
 pub const MARK: &str = "/var/lib/orbiter/mark";
 /// Holds the inventory, the record of upkeep, and the `stage` of a running batch, and one file per note: `original.KEY`,
-/// `copy.KEY`, `secret.KEY`, `folder.KEY`, `restart.UNIT`, `reload.UNIT`, `failed.UNIT`, `daemon-reload` and
-/// `apt-update`, which dnf heeds too.
+/// `copy.KEY`, `secret.KEY`, `sysctl.KEY`, `folder.KEY`, `restart.UNIT`, `reload.UNIT`, `failed.UNIT`,
+/// `daemon-reload`, `apt-removes` and `apt-update`, which dnf heeds too.
 pub const NOTES: &str = "/var/lib/orbiter/host";
+/// The notes that a managed file can have, each named `NOTE.KEY`.
+pub const FILE_NOTES: [&str; 4] = ["original", "secret", "copy", "sysctl"];
 pub const INVENTORY: &str = "/var/lib/orbiter/host/inventory";
 pub const UPKEEP: &str = "/var/lib/orbiter/host/upkeep";
 
@@ -90,6 +92,16 @@ pub struct FileEntry {
     /// The services that read it, which must also learn when it leaves.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub readers: BTreeSet<String>,
+    /// Of the file that was there before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original: Option<Attributes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: u32,
+    pub owner: String,
+    pub group: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use orbiter_engine::mistake::Place;
-use orbiter_engine::model::{FileWish, ServiceWish, Wishes};
+use orbiter_engine::model::{FileWish, Inherits, ServiceWish, Wishes};
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::{Content, SecretRef};
 use orbiter_engine::shell::STATE_FOLDER;
@@ -60,11 +60,11 @@ struct FileSpec {
     file: Option<At<String>>,
     /// A Jinja template in the repository, rendered with the Orb's `vars`.
     template: Option<At<String>>,
-    /// In octal. Default: 0644, or 0600 for a file with a secret.
+    /// In octal. Default: 0600 for a file with a secret, else that of the file that was there, else 0644.
     mode: Option<Mode>,
-    /// Default: root.
+    /// Default: that of the file that was there, else root.
     owner: Option<Account>,
-    /// Default: root.
+    /// Default: that of the file that was there, else root.
     group: Option<Account>,
     /// A command that must accept the new content before it is written. `%s` stands for a file that holds it.
     check: Option<At<String>>,
@@ -199,6 +199,8 @@ impl HostReader {
         wish.mode = spec.mode.map_or(wish.mode, |mode| mode.0);
         wish.owner = spec.owner.clone().map_or(wish.owner, |owner| owner.0);
         wish.group = spec.group.clone().map_or(wish.group, |group| group.0);
+        let mode = spec.mode.is_none() && !wish.content.is_secret();
+        wish.inherits = Inherits { mode, owner: spec.owner.is_none(), group: spec.group.is_none() };
         if let Some(check) = &spec.check {
             wish.check = check_script(check);
             if wish.check.is_none() {

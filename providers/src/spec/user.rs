@@ -2,7 +2,7 @@
 
 use orbiter_engine::model::UserWish;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::words::{FilePath, Login, UserKey};
 
@@ -10,6 +10,7 @@ use super::words::{FilePath, Login, UserKey};
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct UserSpec {
     /// The public keys that may log in; any other is removed. Default: authorized_keys is left alone.
+    #[serde(deserialize_with = "null_as_no_keys")]
     keys: Option<Vec<UserKey>>,
     /// Groups to be a member of. They must exist.
     groups: Vec<Login>,
@@ -17,6 +18,11 @@ pub struct UserSpec {
     shell: Option<FilePath>,
     /// Whether it may run anything as root, without a password.
     sudo: bool,
+}
+
+/// Deleting the last key of the list leaves a null, which must revoke that key.
+fn null_as_no_keys<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<UserKey>>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }
 
 impl From<UserSpec> for UserWish {

@@ -42,13 +42,30 @@ pub struct FileWish {
     pub check: Option<String>,
     /// A new content goes through a trial although no managed service reads the file, as with a registry's mirrors.
     pub needs_trial: bool,
+    pub inherits: Inherits,
+}
+
+/// The attributes that a file takes from the one that it replaced. The wish's own are for where there was none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Inherits {
+    pub mode: bool,
+    pub owner: bool,
+    pub group: bool,
 }
 
 impl FileWish {
     /// Owned by root, and readable by all unless it holds a secret.
     pub fn new(content: Content) -> Self {
         let mode = if content.is_secret() { 0o600 } else { 0o644 };
-        Self { content, mode, owner: "root".to_owned(), group: "root".to_owned(), check: None, needs_trial: false }
+        Self {
+            content,
+            mode,
+            owner: "root".to_owned(),
+            group: "root".to_owned(),
+            check: None,
+            needs_trial: false,
+            inherits: Inherits::default(),
+        }
     }
 }
 

@@ -47,6 +47,15 @@ remove_mark() {
   rmdir "${mark%/*}" 2>/dev/null || :
 }
 
+# keep_original KEY PATH: the host is about to lose its records, and with them the only copy of what we replaced.
+keep_original() {
+  exists "$notes/original.$1" || return 0
+  [ "$(describe_file "$notes/original.$1")" != "$(describe_file "$2")" ] || return 0
+  kept=${mark%/*}/originals$2
+  (umask 077 && mkdir -p -- "${kept%/*}")
+  mv --backup=numbered -T -- "$notes/original.$1" "$kept"
+}
+
 # The other orb's records go first. Its notes of which files hold secrets stay, so that no diff shows one.
 take_mark() {
   for record in "$notes"/*; do
@@ -166,6 +175,8 @@ undo() {
   if [ -d "$2" ]; then
     return 0
   elif [ -e "$notes/original.$1" ] || [ -L "$notes/original.$1" ]; then
+    # The write may have failed, and then so would this one.
+    [ "$(describe_file "$notes/original.$1")" != "$(describe_file "$2")" ] || return 0
     cp -a -T "$notes/original.$1" "$stage/.orbiter-$1"
     [ -d "${2%/*}/" ] || mkdir -p -- "${2%/*}"
     mv -f -t "${2%/*}/" "$stage/.orbiter-$1"
@@ -174,6 +185,18 @@ undo() {
   else
     rm -f -- "$2" "${2%/*}/.orbiter-$1"
   fi
+}
+
+# save_original_sysctl KEY PATH: for a setting that is about to enter the inventory.
+save_original_sysctl() {
+  if [ -f "$2" ]; then cat -- "$2" >"$notes/sysctl.$1" || :; fi
+}
+
+# undo_sysctl KEY PATH FILE: a value that someone else has set since then stays.
+undo_sysctl() {
+  [ -s "$notes/sysctl.$1" ] && [ -f "$2" ] && [ -f "$3" ] || return 0
+  found=$(tr -s '\t\n ' '   ' <"$2")
+  case $(cat -- "$3") in *" = ${found% }") cat "$notes/sysctl.$1" >"$2" || : ;; esac
 }
 
 # set_sysctl KEY PATH VALUE
@@ -222,8 +245,26 @@ apt_get() {
     -o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold -o Dpkg::Use-Pty=0 "$@"
 }
 
+removable=
+allow_removal() {
+  removable="$removable $* "
+}
+
+# apt removes nothing, unless a dry run shows that it would remove only what is allowed.
 apt_install() {
-  apt_get install --allow-downgrades -o APT::Cmd::Pattern-Only=true -- "$@"
+  set -- --allow-downgrades -o APT::Cmd::Pattern-Only=true -- "$@"
+  refusal=--no-remove
+  if [ -n "$removable" ] && apt_get -s install "$@"; then
+    refusal=
+    for name in $(printf '%s\n' "$said" | sed -n 's/^Remv \([^ ]*\).*/\1/p'); do
+      case $removable in *" $name "*) ;; *) refusal=--no-remove ;; esac
+    done
+  fi
+  apt_get install ${refusal:+"$refusal"} "$@"
+}
+
+mark_manual() {
+  apt-mark -q manual -- "$1" >/dev/null
 }
 
 prepare_dpkg() {
@@ -238,6 +279,10 @@ explain_apt() {
   cause="apt cannot install $*; check the names, versions and the host's sources"
   case "$is_updated $* | $said" in
   *'No space left'*) ;;
+  *'remove is disabled'*)
+    note apt-removes
+    fail "apt would remove other packages to install $*; run \`orbiter plan\` to see which"
+    ;;
   true*=*"' was not found"* | *=*'|'*'dpkg returned an error code'*) reject "$cause" "$said" ;;
   esac
   fail "$said" "| $cause"
@@ -260,6 +305,7 @@ install_packages() {
     drop_notes apt-update
     apt_install "$@" || explain_apt "$@"
   fi
+  if [ -n "$removable" ]; then drop_notes apt-removes; fi
   for package; do
     # shellcheck disable=SC2016
     case $(dpkg-query -W -f ' ${db:Status-Status}' -- "${package%%=*}" 2>/dev/null) in

@@ -3,15 +3,14 @@
 use jiff::Timestamp;
 use orbiter_engine::kind::Handover;
 use orbiter_engine::model::Mark;
-use orbiter_engine::shell::Command;
 
 use super::{Job, script};
 use crate::observe::call;
-use crate::records::MarkRecord;
+use crate::records::{MarkRecord, key};
 
 impl Job {
     /// `seen` is the mark that the plan was made for. An adopted machine keeps its id, so its former orb knows it.
-    pub async fn hand_over(self, handover: Handover, seen: Mark) -> anyhow::Result<()> {
+    pub async fn hand_over(self, handover: Handover, seen: Mark, files: Vec<String>) -> anyhow::Result<()> {
         let guards = call("expect_mark", [seen.owner.id.as_str()]) + &call("expect_mark", [seen.machine.as_str()]);
         let change = match handover {
             Handover::Detach => "remove_mark\n".to_owned(),
@@ -20,6 +19,7 @@ impl Job {
                 call("take_mark", [serde_json::to_string(&mark)?])
             }
         };
-        self.run(Command::new(script::library() + &guards + &change).exclusive()).await
+        let kept: String = files.iter().map(|path| call("keep_original", [&key(path), path])).collect();
+        self.run(script::command(script::library() + &guards + &kept + &change)).await
     }
 }

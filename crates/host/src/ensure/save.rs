@@ -4,7 +4,7 @@ use orbiter_engine::rollback::{self, Order};
 
 use crate::observe::call;
 use crate::plan::Verb;
-use crate::records::{NOTES, key};
+use crate::records::{FILE_NOTES, NOTES, key};
 use crate::resource;
 
 const NOTHING: &str = ":";
@@ -32,7 +32,7 @@ pub fn user(name: &str, groups: &[&str]) -> String {
 
 /// The file together with the notes on it.
 pub fn file(path: &str) -> String {
-    let notes = ["original", "secret", "copy"].map(|note| format!("{NOTES}/{note}.{}", key(path)));
+    let notes = FILE_NOTES.map(|note| format!("{NOTES}/{note}.{}", key(path)));
     let mark = rollback::save(Order::Files, "secret", NOTHING, NOTHING);
     format!("if [ -e {} ]; then {mark}fi\n", notes[1])
         + &rollback::save_files(&[&[path.to_owned()][..], &notes].concat())

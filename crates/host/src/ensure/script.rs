@@ -127,6 +127,11 @@ impl Script<'_> {
 
     fn packages(&mut self) {
         for operation in &self.batch.operations {
+            match operation {
+                Operation::MarkManual(package) => self.call("mark_manual", [package]),
+                Operation::Install { removes, .. } => self.call_if_any("allow_removal", removes.iter().cloned()),
+                _ => {}
+            }
             if let Operation::Install { package, version: Some(_), .. } = operation {
                 self.save(|| save::package(package));
             }
@@ -209,6 +214,9 @@ impl Script<'_> {
         for (path, edit, _) in &kept {
             if !self.inventory.files.contains_key(*path) {
                 self.call("save_original", [&key(path), *path]);
+                if let Some(setting) = resource::sysctl_set_by(path) {
+                    self.call("save_original_sysctl", [key(path), resource::sysctl_path(&setting)]);
+                }
             }
             if matches!(edit, Edit::Track { secret: true }) {
                 self.call("note", [format!("secret.{}", key(path))]);
@@ -277,6 +285,10 @@ impl Script<'_> {
             }
         }
         for path in paths() {
+            if let Some(setting) = resource::sysctl_set_by(path) {
+                self.save(|| save::sysctl(&setting));
+                self.call("undo_sysctl", [&key(path), &resource::sysctl_path(&setting), path]);
+            }
             self.call("undo", [&key(path), path]);
         }
         for folder in folders(paths()).into_iter().rev() {
@@ -284,7 +296,7 @@ impl Script<'_> {
         }
         // An original is dropped only when nothing can take its absence for "there was none".
         self.record(files.iter().map(|(_, _, operation)| *operation))?;
-        let notes = paths().map(key).flat_map(|key| [format!("original.{key}"), format!("secret.{key}")]);
+        let notes = paths().map(key).flat_map(|key| records::FILE_NOTES.map(|note| format!("{note}.{key}")));
         self.call_if_any("drop_notes", notes);
         Ok(())
     }

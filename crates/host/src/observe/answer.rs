@@ -105,6 +105,19 @@ impl Answer {
         Ok(packages)
     }
 
+    /// From the paragraphs of apt's `extended_states`.
+    pub fn automatic(&self) -> BTreeSet<String> {
+        let text = self.text("automatic").unwrap_or_default();
+        let paragraphs = text.split("Package: ").filter(|paragraph| paragraph.contains("\nAuto-Installed: 1"));
+        paragraphs.filter_map(|paragraph| paragraph.lines().next()).map(str::to_owned).collect()
+    }
+
+    pub fn removals(&self) -> Vec<(String, String)> {
+        let text = self.text("removals").unwrap_or_default();
+        let pairs = text.lines().filter_map(|line| line.split_once(' '));
+        pairs.map(|(missing, removed)| (missing.to_owned(), removed.to_owned())).collect()
+    }
+
     pub fn units(&self, services: &BTreeSet<&String>) -> anyhow::Result<BTreeMap<String, Unit>> {
         let text = self.text("services")?;
         let units: Vec<_> = text.split("\n\n").map(unit).collect::<Option<_>>().with_context(|| odd("services"))?;

@@ -45,6 +45,10 @@ pub struct Seen {
     pub is_clustered: bool,
     /// Who holds a lock of dpkg or apt. Only looked for if a package is missing.
     pub package_lock: Option<String>,
+    /// The installed packages that `apt autoremove` may take.
+    pub automatic: BTreeSet<String>,
+    /// Each missing package with one that installing it would remove.
+    pub removals: Vec<(String, String)>,
     pub check: Option<Check>,
 }
 
@@ -144,7 +148,7 @@ impl<'a> Question<'a> {
         let mut calls = vec!["read_basics\n".to_owned(), call("read_texts", self.texts())];
         calls.extend(self.addresses.then(|| "read_addresses\n".to_owned()));
         calls.push(call("read_files", &self.files));
-        calls.push(read_contents(&self.shown));
+        calls.push(read_contents("read_contents", &self.shown));
         if !self.packages.is_empty() {
             calls.push(call("read_packages", self.packages.iter().map(|(name, pin)| format!("{name}={pin}"))));
         }
@@ -164,8 +168,8 @@ pub fn call(function: &str, arguments: impl IntoIterator<Item = impl AsRef<str>>
     arguments.into_iter().fold(function.to_owned(), |line, argument| line + " " + &quote(argument.as_ref())) + "\n"
 }
 
-fn read_contents(paths: &[&String]) -> String {
-    call("read_contents", paths.iter().map(|path| format!("{}:{path}", records::key(path))))
+fn read_contents(function: &str, paths: &[&String]) -> String {
+    call(function, paths.iter().map(|path| format!("{}:{path}", records::key(path))))
 }
 
 /// A file changed between two looks at it.
@@ -188,7 +192,7 @@ pub async fn probe(remote: &Remote, machine: &Machine, survey: &Survey, check: O
     }
     let differing: Vec<_> = wishes.files.keys().filter(|path| lacks_diff(&seen, wishes, path)).collect();
     if !differing.is_empty() {
-        let answer = ask(remote, &read_contents(&differing)).await;
+        let answer = ask(remote, &read_contents("read_public_contents", &differing)).await;
         match answer.and_then(|it| it.add_contents(&differing, Arc::make_mut(&mut seen.files))) {
             Err(error) if !error.is::<Unsteady>() => return Err(error),
             // A file that changed meanwhile merely gets no diff.
@@ -213,9 +217,9 @@ fn lacks_diff(seen: &Seen, wishes: &Wishes, path: &str) -> bool {
 }
 
 impl Seen {
-    /// A file that was there before us and that others cannot read may well hold someone's secret.
+    /// A file that others cannot read may well hold someone's secret, even one that we manage.
     pub fn may_show(&self, path: &str, file: &File) -> bool {
-        !self.notes.holds_secret(path) && (file.facts.mode & 0o004 != 0 || self.inventory.files.contains_key(path))
+        !self.notes.holds_secret(path) && file.facts.mode & 0o004 != 0
     }
 }
 
@@ -298,6 +302,8 @@ fn understand(answer: &Answer, question: &Question<'_>) -> anyhow::Result<Seen> 
         has_packager: flags.contains("apt") || flags.contains("dnf"),
         is_clustered: flags.contains("clustered"),
         package_lock: answer.text("package-locks").ok().and_then(|text| text.lines().next().map(str::to_owned)),
+        automatic: answer.automatic(),
+        removals: answer.removals(),
         check: question.check.map(check).transpose()?,
     })
 }

@@ -81,6 +81,19 @@ read_contents() {
   [ $# = 0 ] || cat -- "$@"
 }
 
+# Like read_contents, for the files that any user can read. A closed folder keeps a file as private as its mode would.
+read_public_contents() {
+  # shellcheck disable=SC2016
+  letters=$(chroot --userspec=+65534:+65534 --groups=+65534 / sh -c \
+    'for entry; do if [ -r "${entry#*:}" ]; then printf y; else printf n; fi; done' sh "$@" 2>/dev/null) || letters=
+  for entry; do
+    shift
+    case $letters in y*) set -- "$@" "$entry" ;; *) set -- "$@" : ;; esac
+    letters=${letters#?}
+  done
+  read_contents "$@"
+}
+
 # read_packages NAME=[VERSION]...
 read_packages() {
   section packages
@@ -96,11 +109,25 @@ read_packages() {
   listing=$(dpkg-query -W -f '${Architecture} ${db:Status-Status} ${Package}=${Version} \n' -- $names 2>/dev/null) ||
     [ $? = 1 ]
   printf '%s\n' "$listing"
+  missing='' headings=
   for package; do
     case $package in *=) line=" installed $package" ;; *) line=" installed $package " ;; esac
-    case $listing in *"$line"*) continue ;; esac
-    read_package_locks
-    break
+    case $listing in
+    *"$line"*) headings="$headings -e ^Package:.${package%%[:=]*}\$" ;;
+    *) missing="$missing ${package%=}" ;;
+    esac
+  done
+  section automatic
+  # shellcheck disable=SC2086
+  [ -z "$headings" ] || grep -s -A2 $headings /var/lib/apt/extended_states || :
+  [ -n "$missing" ] || return 0
+  read_package_locks
+  # apt takes a while to say what it would remove, so it is asked only once an install has been refused for that.
+  [ -e "$notes/apt-removes" ] || return 0
+  section removals
+  for package in $missing; do
+    apt-get -s --no-install-recommends --allow-downgrades -o APT::Cmd::Pattern-Only=true install -- "$package" 2>/dev/null |
+      sed -n "s/^Remv \([^ ]*\).*/${package%%=*} \1/p"
   done
 }
 

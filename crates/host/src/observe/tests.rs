@@ -103,7 +103,7 @@ fn files_of_any_name_and_content_are_read_as_they_are() {
         files.iter().for_each(|(name, text)| fs::write(place(name), text).unwrap());
         let paths: BTreeSet<_> = files.keys().flat_map(|name| [place(name), place(&format!("{name}+"))]).collect();
         let shown: Vec<_> = paths.iter().collect();
-        let script = script("MARKER", &(call("read_files", &paths) + &read_contents(&shown)));
+        let script = script("MARKER", &(call("read_files", &paths) + &read_contents("read_contents", &shown)));
         for shell in SHELLS {
             let answer = Answer::split(run_script(shell, &script, b"").stdout.as_bytes(), "MARKER");
             let mut found = answer.files(&paths).unwrap();

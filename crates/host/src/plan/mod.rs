@@ -26,8 +26,8 @@ use self::users::{Lockout, Upshot, User};
 use self::values::NewValues;
 use self::wanted::{Obstacle, Wanted};
 use crate::applied::{Resource, Value};
-use crate::observe::{Occupant, Seen, Unit};
-use crate::records::{FileEntry, ServiceEntry};
+use crate::observe::{File, Occupant, Seen, Unit};
+use crate::records::{Attributes, FileEntry, ServiceEntry};
 use crate::resource;
 
 pub struct Request<'a> {
@@ -197,28 +197,35 @@ impl Planner<'_> {
         }))
     }
 
-    /// Of the nodes that once wished for something, those that may still.
+    /// Of the nodes that once wished for something, those that may still. A machine's provider succeeds its former one.
     fn unheard(&self, nodes: &BTreeSet<NodePath>) -> BTreeSet<NodePath> {
+        let successor = |node: &NodePath| match node.as_str().strip_prefix("providers/") {
+            Some(rest) => rest.split('/').skip(1).fold(self.request.node.clone(), |path, key| path.child(key)),
+            None => node.clone(),
+        };
         let is_unheard =
-            |node: &&NodePath| self.request.goal == Goal::Present && !self.request.wishes.contains_key(node);
-        nodes.iter().filter(is_unheard).cloned().collect()
+            |node: &NodePath| self.request.goal == Goal::Present && !self.request.wishes.contains_key(node);
+        nodes.iter().map(successor).filter(is_unheard).collect()
     }
 
-    /// The nodes to record for something that `wishing` want now. A machine's former provider hands it over.
+    /// The nodes to record for something that `wishing` want now.
     fn owners(&self, wishing: &BTreeSet<NodePath>, recorded: Option<&BTreeSet<NodePath>>) -> BTreeSet<NodePath> {
-        let is_former = |node: &NodePath| node.as_str().starts_with("providers/") && !self.request.node.contains(node);
-        let unheard = recorded.into_iter().flat_map(|nodes| self.unheard(nodes)).filter(|node| !is_former(node));
-        wishing.iter().cloned().chain(unheard).collect()
+        wishing.iter().cloned().chain(recorded.into_iter().flat_map(|nodes| self.unheard(nodes))).collect()
     }
 
     fn packages(&self) -> impl Iterator<Item = Operation> {
         self.wanted.packages.iter().filter_map(|(package, pin)| {
             let from = self.seen.facts.packages.get(package)?;
-            let differs = from.is_none() || (pin.wish.is_some() && pin.wish != *from);
-            differs.then(|| Operation::Install {
+            if from.is_some() && (pin.wish.is_none() || pin.wish == *from) {
+                return self.seen.automatic.contains(package).then(|| Operation::MarkManual(package.clone()));
+            }
+            let removes = self.seen.removals.iter().filter(|(missing, _)| missing == package);
+            let removes = removes.map(|(_, removed)| removed.clone()).collect();
+            Some(Operation::Install {
                 package: package.clone(),
                 version: pin.wish.clone(),
                 from: from.clone(),
+                removes,
             })
         })
     }
@@ -240,13 +247,29 @@ impl Planner<'_> {
         let undone = left.map(|(path, _)| Operation::File { path: path.clone(), edit: Edit::Undo, entry: None });
         let edited = self.wanted.files.iter().filter_map(|(path, file)| {
             let nodes = self.owners(&file.nodes, recorded.get(path).map(|entry| &entry.nodes));
-            let entry = FileEntry { nodes, readers: self.wanted.readers(path).cloned().collect() };
+            let entry = FileEntry {
+                nodes,
+                readers: self.wanted.readers(path).cloned().collect(),
+                original: self.original(path),
+            };
             let secret = file.wish.content.is_secret();
             let is_recorded = recorded.get(path) == Some(&entry) && (!secret || self.seen.notes.holds_secret(path));
-            let edit = self.edit(path, &file.wish).or((!is_recorded).then_some(Edit::Track { secret }))?;
+            let edit = self
+                .edit(path, &inherit(&file.wish, entry.original.as_ref()))
+                .or((!is_recorded).then_some(Edit::Track { secret }))?;
             Some(Operation::File { path: path.clone(), edit, entry: Some(entry) })
         });
         undone.chain(edited).collect()
+    }
+
+    fn original(&self, path: &str) -> Option<Attributes> {
+        match (self.seen.inventory.files.get(path), self.seen.files.get(path)?) {
+            (Some(entry), _) => entry.original.clone(),
+            (None, Occupant::File(File { facts, .. }) | Occupant::Link(Some(File { facts, .. }))) => {
+                Some(Attributes { mode: facts.mode, owner: facts.owner.clone(), group: facts.group.clone() })
+            }
+            (None, _) => None,
+        }
     }
 
     fn edit(&self, path: &str, wish: &FileWish) -> Option<Edit> {
@@ -365,4 +388,20 @@ impl Planner<'_> {
             (entry.as_ref() != old).then(|| Operation::Watch { unit: unit.clone(), entry })
         })
     }
+}
+
+/// The wish with the attributes that it leaves to the file that was there before.
+fn inherit(wish: &FileWish, original: Option<&Attributes>) -> FileWish {
+    let mut wish = wish.clone();
+    let Some(original) = original else { return wish };
+    if wish.inherits.mode {
+        wish.mode = original.mode;
+    }
+    if wish.inherits.owner {
+        wish.owner.clone_from(&original.owner);
+    }
+    if wish.inherits.group {
+        wish.group.clone_from(&original.group);
+    }
+    wish
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use orbiter_engine::disruption::Disruption;
 use orbiter_engine::model::FileWish;
-use orbiter_engine::plan::{Action, Impact};
+use orbiter_engine::plan::{Action, Impact, Loss};
 use orbiter_engine::secret::Content;
 
 use super::UserEdit;
@@ -21,7 +21,11 @@ pub enum Operation {
         package: String,
         version: Option<String>,
         from: Option<String>,
+        /// The packages that are known to go with it. The engine holds the step until the tree discards them.
+        removes: Vec<String>,
     },
+    /// Keeps `apt autoremove` from taking a listed package that came as a dependency.
+    MarkManual(String),
     /// Stops and disables a service whose unit file leaves.
     Retire {
         unit: String,
@@ -112,6 +116,7 @@ impl Operation {
     pub fn disrupts(&self) -> Disruption {
         match self {
             Self::Install { from: Some(_), .. } | Self::Retire { graceful: false, .. } => Disruption::Restart,
+            Self::Install { removes, .. } if !removes.is_empty() => Disruption::Restart,
             Self::Retire { graceful: true, .. } => Disruption::Reload,
             Self::Service { disrupts, .. } => disrupts.clone(),
             _ => Disruption::None,
@@ -148,7 +153,7 @@ impl Operation {
             }
             Self::Retire { unit, .. } | Self::Enable { unit, .. } | Self::Watch { unit, .. } => vec![service(unit)],
             Self::Record { resource, .. } => vec![resource.clone()],
-            Self::Mark | Self::DaemonReload | Self::Unmark => Vec::new(),
+            Self::Mark | Self::MarkManual(_) | Self::DaemonReload | Self::Unmark => Vec::new(),
         }
     }
 
@@ -159,7 +164,10 @@ impl Operation {
             Self::File { edit: Edit::Track { .. }, .. }
             | Self::User { edit: UserEdit::Track | UserEdit::Spare, .. }
             | Self::Watch { .. } => false,
-            Self::File { path, .. } => login::rests_on_file(path),
+            Self::File { path, edit, .. } => match resource::sysctl_set_by(path) {
+                Some(key) => matches!(edit, Edit::Undo) && login::rests_on_sysctl(&key),
+                None => login::rests_on_file(path),
+            },
             Self::User { name, .. } => name == user,
             Self::Sysctl { key, .. } => login::rests_on_sysctl(key),
             Self::Service { unit, files, .. } => {
@@ -211,10 +219,11 @@ impl Operation {
         let text = match self {
             Self::Mark => "mark the machine".to_owned(),
             Self::Install { package, version: None, .. } => format!("install {package}"),
-            Self::Install { package, version: Some(version), from: None } => format!("install {package} {version}"),
-            Self::Install { package, version: Some(version), from: Some(from) } => {
+            Self::Install { package, version: Some(version), from: None, .. } => format!("install {package} {version}"),
+            Self::Install { package, version: Some(version), from: Some(from), .. } => {
                 format!("change {package} from {from} to {version}")
             }
+            Self::MarkManual(package) => format!("mark {package} as manually installed"),
             Self::Retire { unit, .. } => format!("stop and disable {unit}"),
             Self::File { path, edit, .. } => return edit.action(path, seen),
             Self::User { name, edit, .. } => return edit.action(name),
@@ -233,7 +242,10 @@ impl Operation {
             Self::Unmark => "remove the machine's mark".to_owned(),
         };
         let impact = if self.disrupts() == Disruption::Restart { Impact::Disruptive } else { Impact::Safe };
-        Action::new(impact, text).disrupting(self.disrupts())
+        let removes = if let Self::Install { removes, .. } = self { &removes[..] } else { &[] };
+        let text = if removes.is_empty() { text } else { format!("{text}, which removes {}", removes.join(", ")) };
+        let losses = removes.iter().map(|name| Loss { name: format!("package {name}"), id: name.clone() });
+        Action::new(impact, text).disrupting(self.disrupts()).losing(losses)
     }
 }
 

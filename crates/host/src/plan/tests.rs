@@ -7,7 +7,7 @@ use orbiter_engine::plan::{Action, Impact};
 
 use super::*;
 use crate::applied::FileValue;
-use crate::observe::{File, sha256};
+use crate::observe::sha256;
 use crate::tests::with_files;
 
 const RUNNING: Unit =
@@ -103,6 +103,12 @@ fn the_files_of_a_node_that_is_not_heard_from_stay() {
     assert!(steps(&seen, &[(&provider(), &nothing)]).is_empty());
     let heard = steps(&seen, &[(&provider(), &nothing), (&cluster(), &nothing)]);
     assert_eq!(heard, ["remove /a, remove /b, remove /c, stop tracking db"]);
+}
+
+#[test]
+fn what_only_a_former_provider_wished_for_goes() {
+    let seen = host(&NodePath::provider(&"former".parse().unwrap()), &[]);
+    assert_eq!(steps(&seen, &[(&provider(), &with_files(&[("/a", "old")]))]), ["remove /b, remove /c, track /a"]);
 }
 
 #[test]

@@ -104,6 +104,13 @@ impl User<'_> {
                 upshot.lockouts.push(Lockout::Unread(self.name.to_owned()));
             }
             Some(keys) => self.keys(keys, &account.keys, &mut upshot),
+            // The keys that we put there go with their list. They stay on record until they are seen to be gone.
+            None if self.recorded.is_some_and(|entry| entry.keys) && !account.is_unread => {
+                let mut revoked = Upshot::default();
+                self.keys(&BTreeMap::new(), &account.keys, &mut revoked);
+                upshot.entry.keys = !revoked.edits.is_empty();
+                upshot.edits.extend(revoked.edits);
+            }
             None => {}
         }
         if upshot.edits.is_empty() && self.recorded != Some(&upshot.entry) {
@@ -210,6 +217,19 @@ mod tests {
         assert_eq!(rotate(&["t B", "t A"], "ops", Some("t A")), (None, vec![Lockout::KeyInUse("ops".into())]));
         assert_eq!(rotate(&["t B", "t A"], "ops", Some("t B")), (lines(&["t B"]), vec![]));
         assert_eq!(rotate(&["t A"], "root", Some("t A")), (lines(&["t B"]), vec![]));
+    }
+
+    #[test]
+    fn keys_go_with_their_list_but_for_the_one_in_use() {
+        let account = Account { keys: vec!["t A".to_owned(), "t B".to_owned()], ..Account::default() };
+        let entry = UserEntry { keys: true, ..UserEntry::default() };
+        for (user, left) in [("root", vec![]), ("ops", vec!["t A".to_owned()])] {
+            let login = Login { user: user.to_owned(), key: Some("t A".to_owned()) };
+            let user = User { name: "ops", account: Some(&account), recorded: Some(&entry), login: &login };
+            let upshot = user.keep(&UserWish::default(), [].into());
+            assert_eq!(upshot.edits, [UserEdit::Keys { old: account.keys.clone(), new: left }]);
+            assert!(upshot.entry.keys && upshot.lockouts.is_empty());
+        }
     }
 
     #[test]

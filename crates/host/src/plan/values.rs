@@ -155,7 +155,8 @@ impl Wanted {
                 let is_secret = seen.notes.holds_secret(path);
                 let content = if is_secret { Content::Secret(Secret::derived("")) } else { Content::plain("") };
                 let (mode, owner, group) = (value.mode, value.owner.clone(), value.group.clone());
-                let wish = FileWish { content, mode, owner, group, check: None, needs_trial: true };
+                let wish =
+                    FileWish { content, mode, owner, group, check: None, needs_trial: true, inherits: value.inherits };
                 self.from_copy.insert(path.clone(), value);
                 self.files.get_mut(path).map(|file| file.wish = wish).is_some()
             }

@@ -36,6 +36,14 @@ async fn what_was_there_before_us_comes_back_and_the_rest_goes() {
 }
 
 #[tokio::test]
+async fn a_file_that_cannot_be_replaced_can_still_leave_the_tree() {
+    let rig = Rig::boot(1);
+    rig.run("echo old >/mounted; mount --bind /mounted /mounted");
+    assert_fails(rig.apply(&with_files(&[("/mounted", "new")])).await, "cannot replace /mounted");
+    assert_eq!(rig.converge(&Wishes::default()).await, ["restore /mounted"]);
+}
+
+#[tokio::test]
 async fn hostile_names_and_contents_stay_text() {
     let rig = Rig::boot(1);
     let names = ["$(touch pwned)", "`touch pwned`", "'; touch pwned; '", "a b\n\nc", "-rf", "*", "\\n", "é:%s", "\n/x"];
@@ -74,6 +82,11 @@ async fn a_file_that_is_or_was_secret_shows_no_diff() {
     rig.converge(&plain).await;
     rig.run("echo drift >/token");
     assert_eq!(diffs(&rig, &plain).await, [Some("- drift\n+ open".to_owned())]);
+
+    rig.run("chmod 600 /token; mkdir -m 700 /closed; echo theirs >/closed/file");
+    let mut closed = plain.clone();
+    closed.files.extend(with_files(&[("/closed/file", "open\n")]).files);
+    assert_eq!(diffs(&rig, &closed).await, [None, None]);
 }
 
 #[tokio::test]
@@ -124,10 +137,13 @@ async fn a_sysctl_is_set_now_and_at_boot() {
     let sysctl = |key: &str, value: &str| Wishes { sysctl: [(key.into(), value.into())].into(), ..Wishes::default() };
     let wishes = sysctl("net.ipv4.ip_local_port_range", "20000  30000");
     let live = "cat /proc/sys/net/ipv4/ip_local_port_range";
+    let before = rig.run(live);
     rig.converge(&wishes).await;
     assert_eq!(rig.run(live), "20000\t30000\n");
     rig.run("echo 21000 22000 >/proc/sys/net/ipv4/ip_local_port_range; /lib/systemd/systemd-sysctl --prefix /net/ipv4");
     assert_eq!(rig.run(live), "20000\t30000\n");
+    rig.converge(&Wishes::default()).await;
+    assert_eq!(rig.run(live), before);
     assert_fails(rig.apply(&sysctl("net.ipv4.no_such", "1")).await, "the kernel has no setting net.ipv4.no_such");
     assert_fails(rig.apply(&sysctl("net.ipv4.ip_default_ttl", "0x40")).await, "back as 64");
 }

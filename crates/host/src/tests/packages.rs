@@ -45,6 +45,22 @@ async fn a_package_is_installed_from_a_managed_source_pinned_and_left_behind() {
 }
 
 #[tokio::test]
+async fn an_install_names_what_it_would_remove_and_a_listed_package_is_safe_from_autoremove() {
+    let rig = boot();
+    rig.run("cd /deb; sed -i '/^Provides/d; s/^Package: demo/Package: rival\\nConflicts: demo/' DEBIAN/control");
+    rig.run("dpkg-deb -b /deb /rival.deb; dpkg -i /rival.deb; apt-mark auto rival");
+    assert!(rig.converge(&package("rival", None)).await.contains(&"mark rival as manually installed".into()));
+    assert_eq!(rig.run("apt-mark showauto rival"), "");
+
+    let wishes = package("demo", None);
+    assert_fails(rig.apply(&wishes).await, "apt would remove other packages");
+    let step = rig.plan(&wishes).await.plan.steps.remove(0);
+    assert_eq!(step.losses().map(|loss| loss.name.as_str()).collect::<Vec<_>>(), ["package rival"]);
+    assert!(rig.machines.succeeds("m1", "dpkg -s rival"));
+    assert_eq!(rig.converge(&wishes).await, ["install demo, which removes rival"]);
+}
+
+#[tokio::test]
 async fn the_holder_of_a_package_lock_is_named_and_waited_for() {
     let rig = boot();
     let wishes = package("demo", None);
