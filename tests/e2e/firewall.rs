@@ -87,7 +87,14 @@ fn rules_are_swapped_kept_and_removed_without_touching_ssh_or_other_tables() {
     assert_eq!(open_ports(&machines), [22, 7002]);
     assert_eq!(project.takeoff().exits(0).steps(), [""; 0]);
 
-    project.commit_tree(&tree(&machines, "null"));
+    let no_source = narrow.replace(", from: [203.0.113.0/24, '2001:db8::/32']", "");
+    for (firewall, why) in
+        [(&*no_source, "`from` of 7001/tcp is gone"), ("{}", "`sshFrom` is gone"), ("null", "discard")]
+    {
+        project.commit_tree(&tree(&machines, firewall));
+        assert_eq!(project.takeoff().exits(3).says(why).steps(), [""; 0]);
+    }
+    project.commit_tree(&tree(&machines, "null").replace("    spec:", "    discard: [firewall dc]\n    spec:"));
     assert_eq!(project.takeoff().exits(0).steps(), ["m1: remove the firewall"]);
     assert_eq!(open_ports(&machines), [22, 7001, 7002]);
     assert_eq!(machines.run("m1", "find /etc /run -path '*orbiter?firewall*'"), "");

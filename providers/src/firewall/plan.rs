@@ -7,7 +7,7 @@ use std::time::Duration;
 use orbiter_engine::disruption::{Change, Disruption};
 use orbiter_engine::model::{Demand, Facts, Host};
 use orbiter_engine::names::NodePath;
-use orbiter_engine::plan::{Action, Goal, Outlook, Plan, Reason};
+use orbiter_engine::plan::{Action, Goal, Loss, Outlook, Plan, Reason, Target};
 
 use super::observe::{self, Seen};
 use super::policy::{Policy, SUBJECT};
@@ -21,12 +21,14 @@ use crate::site::Site;
 enum Waiting {
     NoPackage,
     NoSystemd,
+    WidensAccess(String),
 }
 
 impl fmt::Display for Waiting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoPackage => write!(f, "the firewall is set up once {PACKAGE} is installed"),
+            Self::WidensAccess(how) => write!(f, "the firewall keeps its rules, as {how}"),
             Self::NoSystemd => f.write_str("the firewall needs systemd; list this machine under another provider"),
         }
     }
@@ -40,8 +42,10 @@ impl Reason for Waiting {
 
 pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balancer>, site: &Site<'_>, plan: &mut Plan) {
     let trials = &site.input.env.memory.trials;
-    let wanted = wanted.map(|firewall| (Policy::new(firewall, balancer), firewall.revert_after));
     let last_good: Option<Policy> = trials.last_good(node, SUBJECT);
+    let wanted = wanted.map(|firewall| {
+        (policy_in_force(node, firewall, balancer, last_good.as_ref(), site, plan), firewall.revert_after)
+    });
     let mut by_pool = BTreeMap::new();
     let (mut is_had, mut is_lacked) = (false, false);
     for (host, facts) in site.hosts.iter().filter_map(|host| Some((*host, host.facts()?))) {
@@ -53,7 +57,10 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
         }
         let Some((policy, revert_after)) = wanted.as_ref().filter(|_| !is_leaving) else {
             if seen.is_installed {
-                let (shell, action) = (host.shell.clone(), Action::safe("remove the firewall"));
+                // Deleting the key must not open every port of a machine that stays.
+                let loss = (!is_leaving)
+                    .then(|| Loss { name: format!("firewall {}", host.machine.pool.provider), id: SUBJECT.to_owned() });
+                let (shell, action) = (host.shell.clone(), Action::safe("remove the firewall").losing(loss));
                 plan.step(node, host.name(), [action], async move |_| ensure::remove(&*shell).await);
             }
             continue;
@@ -83,6 +90,26 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
         None if last_good.is_some() => plan.last_good(node, SUBJECT, serde_json::Value::Null),
         _ => {}
     }
+}
+
+/// The tree's policy, unless it admits more than the last good one only because a line was deleted.
+fn policy_in_force(
+    node: &NodePath,
+    firewall: &Firewall,
+    balancer: Option<&Balancer>,
+    last_good: Option<&Policy>,
+    site: &Site<'_>,
+    plan: &mut Plan,
+) -> Policy {
+    let policy = Policy::new(firewall, balancer);
+    let openings = site.input.demands.values().filter_map(|demand| match demand {
+        Demand::Cluster(need) => Some(&need.openings),
+        Demand::Free | Demand::Frozen => None,
+    });
+    let Some(old) = last_good.filter(|_| site.input.goal == Goal::Present) else { return policy };
+    let Some(how) = policy.widened_by_deletion(old, &openings.flatten().collect::<Vec<_>>()) else { return policy };
+    plan.wait(node, Target::part("firewall"), &Waiting::WidensAccess(how));
+    Policy { rules: old.rules.clone(), ssh_from: old.ssh_from.clone(), ..policy }
 }
 
 fn obstacle(facts: &Facts) -> Option<Waiting> {

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
 use orbiter_engine::disruption::Change;
+use orbiter_engine::model::Opening;
 use orbiter_engine::names::Name;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -46,7 +47,7 @@ impl Policy {
             hosted_on: frontend.hosted_on.clone(),
             backend_pools: frontend.backend_pools.clone(),
             backend_port: frontend.backend_port,
-            allow: None,
+            allow: frontend.allow.clone(),
         });
         Self {
             rules: firewall.rules.clone(),
@@ -54,6 +55,36 @@ impl Policy {
             trusted: firewall.trusted.clone(),
             endpoints: endpoints.collect(),
         }
+    }
+
+    /// Says how this policy admits more than `old` only because a key is missing. `openings` are those of clusters.
+    pub fn widened_by_deletion(&self, old: &Self, openings: &[&Opening]) -> Option<String> {
+        let limits = |sources: &Option<Vec<IpNet>>| {
+            sources.as_ref().is_some_and(|sources| sources.iter().all(|network| network.prefix_len() > 0))
+        };
+        if self.ssh_from.is_none() && limits(&old.ssh_from) {
+            return Some(
+                "`sshFrom` is gone, which would open SSH to everyone; put it back, or write 0.0.0.0/0".to_owned(),
+            );
+        }
+        old.rules.iter().find_map(|rule| {
+            let ports = rule.ports;
+            let [before, now] =
+                [old, self].map(|it| it.rules.iter().filter(|it| it.ports == ports).collect::<Vec<_>>());
+            let is_open_by_default = openings.iter().any(|opening| {
+                matches!(opening, Opening::Ports { first, last } if *first <= ports.last && ports.first <= *last)
+            });
+            let is_open = now.iter().any(|it| it.from.is_none()) || (now.is_empty() && is_open_by_default);
+            if is_open && before.iter().all(|it| limits(&it.from)) {
+                Some(format!(
+                    "`from` of {ports} is gone, which would open it to everyone; put it back, or write 0.0.0.0/0"
+                ))
+            } else if now.iter().any(|it| it.pools.is_none()) && before.iter().all(|it| it.pools.is_some()) {
+                Some(format!("`pools` of {ports} is gone, which would open it on every pool; list the pools"))
+            } else {
+                None
+            }
+        })
     }
 
     pub fn to_json(&self) -> serde_json::Value {

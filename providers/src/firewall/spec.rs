@@ -1,6 +1,7 @@
 //! A provider's `firewall`.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -13,7 +14,7 @@ use orbiter_engine::yaml::{At, OneOrMany, ScalarOr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{Network, Port, known_pools, sources};
+use crate::spec::{Network, Port, known_pools, null_as_empty, sources};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -21,6 +22,7 @@ pub struct FirewallSpec {
     /// What to let in beside SSH and what clusters and the load balancer need.
     ports: Vec<ScalarOr<Ports, RuleSpec>>,
     /// The networks that may reach SSH. Default: all.
+    #[serde(default, deserialize_with = "null_as_empty")]
     ssh_from: Option<At<OneOrMany<Network>>>,
     /// How long a host waits for a new SSH connection before it reverts a change. Default: 30s.
     pub revert_after: Option<At<Span>>,
@@ -32,13 +34,15 @@ struct RuleSpec {
     /// As in the short form: `443`, `53/udp`, `8000-8100`.
     port: Ports,
     /// The networks that may connect. Default: all.
+    #[serde(default, deserialize_with = "null_as_empty")]
     from: Option<At<OneOrMany<Network>>>,
     /// The pools on which it is open. Default: all.
+    #[serde(default, deserialize_with = "null_as_empty")]
     pools: Option<OneOrMany<At<Name>>>,
 }
 
 /// `443`, `53/udp` or `8000-8100/tcp`.
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "ScalarOr<u16, String>")]
 pub struct Ports {
@@ -47,7 +51,7 @@ pub struct Ports {
     pub last: u16,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -62,9 +66,20 @@ impl Protocol {
     }
 }
 
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { protocol, first, last } = self;
+        if first == last {
+            write!(f, "{first}/{}", protocol.name())
+        } else {
+            write!(f, "{first}-{last}/{}", protocol.name())
+        }
+    }
+}
+
 impl Serialize for Ports {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{}-{}/{}", self.first, self.last, self.protocol.name()))
+        serializer.collect_str(self)
     }
 }
 
