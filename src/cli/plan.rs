@@ -9,6 +9,7 @@ use orbiter_engine::tree::LoadError;
 
 use super::Exit;
 use super::exit::Usage;
+use super::validate::load_audited;
 use crate::bastion::Bastion;
 use crate::review;
 use crate::view::page::{Heading, compared, planned};
@@ -66,7 +67,7 @@ async fn compare(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, Stri
     let base = bastion.repository.revision(args.base.as_deref().unwrap_or("HEAD"));
     let base = base.map_err(|error| Usage(error.to_string()))?;
     let files = bastion.draft().await?;
-    let loaded = bastion.load_sealed(&files).await?;
+    let loaded = load_audited(bastion, &files).await?;
     let report = review::compare(bastion, &base, &*files, &loaded).await?;
     let name = &loaded.orb.name;
     let text = if args.markdown {

@@ -3,10 +3,11 @@
 use std::io::{IsTerminal, Read};
 
 use anyhow::ensure;
-use orbiter_engine::files::LARGEST_FILE;
+use orbiter_engine::files::LARGEST_SECRET;
 use orbiter_engine::names::SecretName;
 use orbiter_engine::secret::Secret;
 use orbiter_repo::{Identity, SecretFolder, Written};
+use rustix::fs::{FileType, fstat};
 use serde_json::json;
 use tracing::info;
 
@@ -15,13 +16,15 @@ use super::{Exit, Global, rekey};
 use crate::bastion::Bastion;
 use crate::view::{print, print_bytes, print_json};
 
-/// Armored, it must still fit in a file of the repository.
-const LARGEST_SECRET: u64 = LARGEST_FILE / 2;
-
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Encrypt standard input, byte for byte, into secrets/NAME.age in the work tree
-    Set { name: SecretName },
+    /// Encrypt standard input into secrets/NAME.age in the work tree
+    Set {
+        name: SecretName,
+        /// Keep the newline that ends a single line which is typed or piped in
+        #[arg(long)]
+        raw: bool,
+    },
     /// Print a secret
     Get { name: SecretName },
     /// List the names
@@ -45,10 +48,10 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
             let lines = names.iter().map(SecretName::as_str).collect::<Vec<_>>().join("\n");
             (names, lines)
         }
-        Command::Set { name } => {
+        Command::Set { name, raw } => {
             let folder = repository.secrets()?;
             let path = folder.path(&name)?;
-            let text = match folder.set(&name, &read_value()?, bastion.identity()?.as_ref())? {
+            let text = match folder.set(&name, &read_value(raw)?, bastion.identity()?.as_ref())? {
                 Written::Unchanged => format!("{path} has this value already"),
                 Written::Created | Written::Replaced => format!("wrote {path}; commit it"),
             };
@@ -70,18 +73,31 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
     Ok(Exit::Done)
 }
 
-fn read_value() -> anyhow::Result<Secret> {
+fn read_value(raw: bool) -> anyhow::Result<Secret> {
     let stdin = std::io::stdin();
     if stdin.is_terminal() {
         info!("Type or paste the value, then press Ctrl-D. It shows as you type.");
     }
+    let is_file = fstat(&stdin).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::RegularFile);
     let mut value = Vec::new();
     stdin.take(LARGEST_SECRET + 1).read_to_end(&mut value)?;
-    // Most likely the command before the pipe failed, and the old value would be lost.
-    ensure!(!value.is_empty(), Usage("standard input is empty; pipe the value in".to_owned()));
     ensure!(
         value.len() as u64 <= LARGEST_SECRET,
         Usage(format!("the value is over {} MiB; keep it elsewhere", LARGEST_SECRET >> 20))
     );
+    match single_line(&value).map(str::len).filter(|_| !raw) {
+        Some(_) if is_file => info!("The file is stored whole, with the newline that ends its only line."),
+        Some(length) => value.truncate(length),
+        None => {}
+    }
+    // Most likely the command before the pipe failed, and the old value would be lost.
+    ensure!(!value.is_empty(), Usage("standard input is empty; pipe the value in".to_owned()));
     Ok(Secret::new(value))
+}
+
+/// The text before the newline, if the value is one line of text that ends in one. A binary key is not.
+fn single_line(value: &[u8]) -> Option<&str> {
+    let line = str::from_utf8(value).ok()?.strip_suffix('\n')?;
+    let line = line.strip_suffix('\r').unwrap_or(line);
+    (!line.contains(|c: char| c.is_control() && c != '\t')).then_some(line)
 }

@@ -1,15 +1,21 @@
 //! `orbiter validate`
 
+use std::sync::Arc;
+
+use anyhow::ensure;
+use orbiter_engine::files::Files;
+use orbiter_engine::tree::LoadError;
+use orbiter_engine::words::count;
+use orbiter_repo::SecretFolder;
+use orbiter_workloads::UNCHECKED;
 use serde_json::json;
 
-use orbiter_engine::words::count;
-
 use super::Exit;
-use crate::bastion::Bastion;
+use crate::bastion::{Bastion, Loaded};
 use crate::view::{print, print_json, printable};
 
 pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
-    let loaded = bastion.load_sealed(&bastion.draft().await?).await?;
+    let loaded = load_audited(bastion, &bastion.draft().await?).await?;
     let orb = &loaded.orb;
     if json {
         let nodes: Vec<_> = orb.outline.iter().map(|entry| json!({"node": entry.path, "kind": entry.kind})).collect();
@@ -17,12 +23,27 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
         return Ok(Exit::Done);
     }
     loaded.notices.iter().try_for_each(|notice| print(printable(notice)))?;
+    let verdict = match loaded.notices.iter().filter(|notice| notice.contains(UNCHECKED)).count() {
+        0 => "is valid".to_owned(),
+        unchecked => format!("is only partly checked, as {} did not render", count(unchecked, "workload")),
+    };
     print(format!(
-        "{} is valid: {}, {}, {}",
+        "{} {verdict}: {}, {}, {}",
         orb.name,
         count(orb.providers.len(), "provider"),
         count(orb.clusters.len(), "cluster"),
         count(orb.workloads.values().map(Vec::len).sum(), "workload"),
     ))?;
     Ok(Exit::Done)
+}
+
+/// Loads the tree without decrypting, and also refuses a repository that gives its secrets away.
+pub async fn load_audited(bastion: &Bastion, files: &Arc<dyn Files>) -> anyhow::Result<Loaded> {
+    let (loaded, leaks) = (bastion.load_sealed(files).await, SecretFolder::audit(&bastion.repository, &**files));
+    if let Some(LoadError::Invalid(mistakes)) = loaded.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+        return Err(LoadError::Invalid([mistakes.clone(), leaks.unwrap_or_default()].concat()).into());
+    }
+    let (loaded, leaks) = (loaded?, leaks?);
+    ensure!(leaks.is_empty(), LoadError::Invalid(leaks));
+    Ok(loaded)
 }

@@ -19,6 +19,7 @@ mod host_trials;
 mod hosts;
 mod import;
 mod input;
+mod leaks;
 mod limits;
 mod local;
 mod people;

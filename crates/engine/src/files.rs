@@ -5,6 +5,8 @@ use std::fmt;
 
 /// The largest file that a repository may hand to Orbiter.
 pub const LARGEST_FILE: u64 = 64 << 20;
+/// The largest value of a secret. Armored, it still fits in a file.
+pub const LARGEST_SECRET: u64 = LARGEST_FILE / 2;
 
 /// A path from the repository's root, without `.` or `..`. The root itself is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,6 +68,10 @@ pub enum FileError {
     Outside(String),
     #[error("{0} is larger than {size} MiB; keep large files out of the repository", size = LARGEST_FILE >> 20)]
     TooLarge(RepoPath),
+    #[error(
+        "{0} is kept in Git LFS, so a commit holds only a pointer to it; commit the file itself, without the LFS filter"
+    )]
+    InLfs(RepoPath),
     #[error("cannot read {path}: {cause}")]
     Unreadable { path: RepoPath, cause: String },
 }

@@ -116,6 +116,17 @@ impl Checkout {
         )))
     }
 
+    /// The files that `git add --all` would put in the next commit. `None` outside git.
+    pub fn files_to_commit(&self) -> Option<Vec<RepoPath>> {
+        let mut options = StatusOptions::new();
+        options.include_unmodified(true).include_untracked(true).recurse_untracked_dirs(true);
+        let repository = self.open().ok()?;
+        let statuses = repository.statuses(Some(&mut options)).ok()?;
+        let path =
+            |entry: git2::StatusEntry<'_>| RepoPath::default().join(str::from_utf8(entry.path_bytes()).ok()?).ok();
+        Some(statuses.iter().filter_map(path).collect())
+    }
+
     pub fn uncommitted(&self) -> Result<Vec<String>, RepoError> {
         let repository = self.open()?;
         let statuses = repository.statuses(Some(StatusOptions::new().include_untracked(true)));

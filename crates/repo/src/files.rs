@@ -4,6 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use git2::AttrCheckFlags;
 use orbiter_engine::files::{FileError, Files, LARGEST_FILE, RepoPath};
 
 use crate::disk::{folder_of, stage};
@@ -11,6 +12,8 @@ use crate::disk::{folder_of, stage};
 const MOST_LINKS: usize = 40;
 /// Links to folders can multiply a small tree without ever forming a loop.
 const MOST_LISTED: usize = 200_000;
+
+const LARGEST_LFS_POINTER: usize = 1024;
 
 pub enum Entry {
     File { size: u64 },
@@ -23,6 +26,16 @@ pub trait Tree {
     fn entry(&self, path: &RepoPath) -> Result<Option<Entry>, String>;
     fn children(&self, folder: &RepoPath) -> Result<Vec<Vec<u8>>, String>;
     fn content(&self, file: &RepoPath) -> Result<Vec<u8>, String>;
+
+    /// Whether git would commit a Git LFS pointer in place of this file's content.
+    fn becomes_lfs_pointer(&self, _file: &RepoPath) -> bool {
+        false
+    }
+}
+
+fn is_lfs_pointer(content: &[u8]) -> bool {
+    let versions = ["version https://git-lfs.github.com/spec/", "version https://hawser.github.com/spec/"];
+    content.len() <= LARGEST_LFS_POINTER && versions.iter().any(|start| content.starts_with(start.as_bytes()))
 }
 
 fn unreadable(path: &RepoPath, cause: impl Into<String>) -> FileError {
@@ -58,7 +71,13 @@ fn resolve(tree: &impl Tree, path: &RepoPath) -> Result<(RepoPath, Option<Entry>
 pub fn read(tree: &impl Tree, path: &RepoPath) -> Result<Vec<u8>, FileError> {
     match resolve(tree, path)? {
         (_, Some(Entry::File { size })) if size > LARGEST_FILE => Err(FileError::TooLarge(path.clone())),
-        (real, Some(Entry::File { .. })) => tree.content(&real).map_err(|cause| unreadable(path, cause)),
+        (real, Some(Entry::File { .. })) => {
+            let content = tree.content(&real).map_err(|cause| unreadable(path, cause))?;
+            if is_lfs_pointer(&content) || tree.becomes_lfs_pointer(&real) {
+                return Err(FileError::InLfs(path.clone()));
+            }
+            Ok(content)
+        }
         (_, Some(_)) => Err(FileError::Folder(path.clone())),
         (_, None) => Err(FileError::Missing(path.clone())),
     }
@@ -131,12 +150,16 @@ impl WorkTree {
 
 impl Tree for WorkTree {
     fn entry(&self, path: &RepoPath) -> Result<Option<Entry>, String> {
-        let path = self.on_disk(path);
+        let (is_root, path) = (path.as_str().is_empty(), self.on_disk(path));
         let found = match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             found => found.map_err(check_permissions)?,
         };
         Ok(Some(match found.file_type() {
+            // Git commits a repository inside another as a submodule, without its files.
+            kind if kind.is_dir() && !is_root && path.join(".git").exists() => {
+                return Err("submodules are not fetched; copy their files into this repository".into());
+            }
             kind if kind.is_dir() => Entry::Folder,
             kind if kind.is_file() => Entry::File { size: found.len() },
             kind if kind.is_symlink() => {
@@ -153,6 +176,24 @@ impl Tree for WorkTree {
 
     fn content(&self, file: &RepoPath) -> Result<Vec<u8>, String> {
         fs::read(self.on_disk(file)).map_err(check_permissions)
+    }
+
+    fn becomes_lfs_pointer(&self, file: &RepoPath) -> bool {
+        let path = Path::new(file.as_str());
+        // Opening the repository for each file would slow down the many trees that use no LFS.
+        let names_lfs = |folder: &Path| {
+            fs::read_to_string(self.root.join(folder).join(".gitattributes")).is_ok_and(|it| it.contains("filter=lfs"))
+        };
+        if !path.ancestors().skip(1).any(names_lfs) {
+            return false;
+        }
+        let Ok(git) = git2::Repository::open(&self.root) else { return false };
+        if git.get_attr(path, "filter", AttrCheckFlags::FILE_THEN_INDEX).ok().flatten() != Some("lfs") {
+            return false;
+        }
+        // A file that was committed before the attribute was set stays a plain one.
+        let staged = git.index().ok().and_then(|index| git.find_blob(index.get_path(path, 0)?.id).ok());
+        staged.is_none_or(|blob| is_lfs_pointer(blob.content()))
     }
 }
 

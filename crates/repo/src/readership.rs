@@ -139,6 +139,31 @@ impl Readership {
     }
 }
 
+/// For each of the `sealed` files that is unchanged since a key was taken off the recipients, one such key.
+pub(crate) fn former_readers(
+    repository: &Repository,
+    readers: &BTreeSet<String>,
+    sealed: &BTreeMap<RepoPath, Vec<u8>>,
+) -> anyhow::Result<BTreeMap<RepoPath, String>> {
+    let mut found = BTreeMap::new();
+    let git = repository.checkout().ok().and_then(|checkout| checkout.open().ok()).filter(|_| !sealed.is_empty());
+    let Some((head, git)) = git.and_then(|git| Some((git.refname_to_id("HEAD").ok()?, git))) else { return Ok(found) };
+    let (folder, mut seen) = (repository.dir().join("secrets")?, HashSet::new());
+    let is_news = |tree: &git2::Tree<'_>, git: &git2::Repository| {
+        plain_folder(git, tree, &folder).is_none_or(|id| seen.insert(id))
+    };
+    for commit in history(git, head, is_news)? {
+        let Ok(Some(then)) = Recipients::read(&*commit.files, repository.dir()) else { continue };
+        let Some(removed) = then.keys().into_iter().find(|key| !readers.contains(key)) else { continue };
+        for (path, bytes) in sealed {
+            if commit.files.read(path).is_ok_and(|old| old == *bytes) {
+                found.entry(path.clone()).or_insert_with(|| removed.clone());
+            }
+        }
+    }
+    Ok(found)
+}
+
 fn generated(sealed: &[u8], identity: &Identity) -> Option<Values> {
     let by_node = format::decrypt(sealed, identity).ok()?.into_iter();
     let named =

@@ -8,6 +8,7 @@ use age::armor::ArmoredReader;
 use age::secrecy::ExposeSecret;
 use age::{DecryptError, Decryptor, pq, ssh, x25519};
 use anyhow::{Context, anyhow, bail, ensure};
+use orbiter_engine::files::LARGEST_SECRET;
 use orbiter_engine::secret::{Secret, Vault};
 use orbiter_engine::text;
 use sha2::{Digest, Sha256};
@@ -119,8 +120,24 @@ impl Identity {
 
 impl Vault for Identity {
     fn open(&self, sealed: &[u8]) -> anyhow::Result<Secret> {
-        Ok(Secret::new(self.decrypt(sealed)?.expose()))
+        let plain = self.decrypt(sealed)?;
+        let mebibytes = LARGEST_SECRET >> 20;
+        ensure!(plain.expose().len() as u64 <= LARGEST_SECRET, "its value is over {mebibytes} MiB; keep it elsewhere");
+        Ok(Secret::new(plain.expose()))
     }
+}
+
+/// The public keys of the private age and SSH keys that stand anywhere in `text`.
+pub(super) fn public_keys_in(text: &str) -> Vec<String> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
+    let age = words.filter(|word| word.starts_with("AGE-SECRET-KEY-")).filter_map(age_key);
+    let blocks = text.match_indices("-----BEGIN ").map(|(start, _)| {
+        let mut lines = text[start..].lines().map(str::trim);
+        let body: Vec<_> = lines.by_ref().take_while(|line| !line.starts_with("-----END ")).collect();
+        format!("{}\n{}\n", body.join("\n"), body[0].replacen("BEGIN", "END", 1))
+    });
+    let ssh = blocks.filter(|block| block.contains("PRIVATE KEY")).filter_map(|block| ssh_key(block).ok());
+    age.chain(ssh).map(|key| key.public).collect()
 }
 
 fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Key>> {

@@ -6,6 +6,7 @@
 mod cipher;
 mod folder;
 mod identity;
+mod leaks;
 mod recipients;
 
 pub use cipher::AgeCipher;

@@ -26,7 +26,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use offline::Rendered;
+pub use offline::{Rendered, UNCHECKED};
 use orbiter_engine::kind::{Env, Validation, WorkloadSet, Workloads, WorkloadsView};
 use orbiter_engine::model::ApiAccess;
 use orbiter_engine::plan::Plan;

@@ -21,6 +21,9 @@ use crate::helm::program::Subject;
 use crate::object::{Json, Object};
 use crate::quota;
 
+/// Follows the workload's path in the notice that it could not be rendered offline.
+pub const UNCHECKED: &str = " is unchecked: ";
+
 #[derive(Serialize)]
 pub struct Rendered {
     pub objects: Vec<Value>,
@@ -55,10 +58,12 @@ impl Stage {
             found.notices.extend(entry.node.blueprint().warnings.iter().cloned());
             match &rendered[name] {
                 Ok(own) => objects.extend(own.iter().map(|object| (name, object))),
-                Err(cause) if renders_anywhere(entry) && !cause.contains("is not on PATH") => {
+                Err(cause)
+                    if (renders_anywhere(entry) && !cause.contains("is not on PATH")) || is_syntax_error(cause) =>
+                {
                     found.mistakes.push(Mistake::from_error(&entry.place, cause));
                 }
-                Err(cause) => found.notices.push(format!("{} is unchecked: {cause}", entry.path)),
+                Err(cause) => found.notices.push(format!("{}{UNCHECKED}{cause}", entry.path)),
             }
         }
         found.mistakes.extend(order::mistakes(set, &objects).into_iter().map(|(_, mistake)| mistake));
@@ -112,6 +117,11 @@ fn renders_anywhere(entry: &WorkloadEntry) -> bool {
         !release.values.is_secret()
             && matches!(&release.chart, Chart::Folder(files) if !files.iter().any(needs_cluster))
     })
+}
+
+/// Helm parses all templates before it runs any, so neither the cluster nor a value can cause this error.
+fn is_syntax_error(cause: &str) -> bool {
+    cause.contains("Error: parse error at (")
 }
 
 fn without_secrets(object: &Object) -> Value {

@@ -1,0 +1,127 @@
+//! Finds what gives a repository's secrets away. It needs no identity, and no mistake quotes a file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+
+use age::Decryptor;
+use age::armor::ArmoredReader;
+use orbiter_engine::files::{Files, LARGEST_SECRET, RepoPath};
+use orbiter_engine::mistake::{Mistake, Place};
+use orbiter_engine::text;
+
+use super::identity::public_keys_in;
+use super::{Recipients, SecretFolder};
+use crate::Repository;
+use crate::readership::former_readers;
+
+/// Larger files are not searched for private keys.
+const LARGEST_SEARCHED: usize = 1 << 20;
+/// age encrypts in chunks of 64 KiB and adds a tag of 16 bytes to each. A nonce of 16 bytes comes first.
+const LARGEST_PAYLOAD: u64 = 16 + LARGEST_SECRET + LARGEST_SECRET / (64 << 10) * 16;
+const REKEY: &str = "run `orbiter secret rekey`, which also tells which secrets to change";
+
+impl SecretFolder {
+    /// What is wrong with the secrets of the repository's orb, as `files` has them.
+    pub fn audit(repository: &Repository, files: &dyn Files) -> anyhow::Result<Vec<Mistake>> {
+        let dir = repository.dir();
+        let readers = Recipients::read(files, dir).ok().flatten().map(|list| list.keys());
+        let mut sealed = BTreeMap::new();
+        for name in Self::list_in(files, dir)? {
+            let path = Self::path_in(dir, &name)?;
+            sealed.insert(path.clone(), files.read(&path)?);
+        }
+        let former = readers.as_ref().map(|now| former_readers(repository, now, &sealed)).transpose()?;
+        let mut mistakes = Vec::new();
+        for (path, bytes) in &sealed {
+            let former = former.as_ref().and_then(|former| former.get(path));
+            mistakes.extend(check_secret(path, bytes, readers.as_ref(), former));
+        }
+        // The work tree also holds files that git ignores, and those are never pushed.
+        let pushed = match repository.checkout().ok().and_then(|checkout| checkout.files_to_commit()) {
+            Some(paths) => paths,
+            None => files.list(dir).unwrap_or_default(),
+        };
+        for path in pushed.iter().filter(|path| !sealed.contains_key(path)) {
+            let Ok(bytes) = files.read(path) else { continue };
+            mistakes.extend(check_other_file(path, &bytes, readers.as_ref(), &sealed));
+        }
+        Ok(mistakes)
+    }
+}
+
+fn check_secret(
+    path: &RepoPath,
+    bytes: &[u8],
+    readers: Option<&BTreeSet<String>>,
+    former_reader: Option<&String>,
+) -> Option<Mistake> {
+    let mistake = |message: &str, next: &str| Some(Mistake::new(&Place::start_of(path.as_str()), message, next));
+    let Some(file) = AgeFile::parse(bytes) else {
+        return mistake(
+            "this is no age file, so it is damaged or a secret in clear",
+            "write it with `orbiter secret set`, and change the value if it was ever pushed",
+        );
+    };
+    if file.payload_size > LARGEST_PAYLOAD {
+        return mistake(&format!("its value is over {} MiB", LARGEST_SECRET >> 20), "keep it elsewhere");
+    }
+    if let Some(key) = former_reader {
+        return mistake(&format!("{key} is no longer a recipient, and can still open it"), REKEY);
+    }
+    if readers.is_some_and(|readers| file.recipients > readers.len()) {
+        return mistake(&format!("more keys open it than {} lists", Recipients::FILE), REKEY);
+    }
+    None
+}
+
+fn check_other_file(
+    path: &RepoPath,
+    bytes: &[u8],
+    readers: Option<&BTreeSet<String>>,
+    sealed: &BTreeMap<RepoPath, Vec<u8>>,
+) -> Option<Mistake> {
+    let place = Place::start_of(path.as_str());
+    let text = (bytes.len() <= LARGEST_SEARCHED).then(|| text::decode(bytes).ok()).flatten().unwrap_or_default();
+    if public_keys_in(&text).iter().any(|key| readers.is_some_and(|readers| readers.contains(key))) {
+        return Some(Mistake::new(
+            &place,
+            "this file holds an identity that opens the orb's secrets",
+            "move it out of the repository, and if it was ever pushed, replace the key and every secret",
+        ));
+    }
+    let stems = [path.as_str(), path.as_str().trim_end_matches(".txt")];
+    let is_source = |secret: &&RepoPath| stems.iter().any(|stem| secret.as_str().strip_suffix(".age") == Some(stem));
+    let secret = sealed.keys().find(is_source).filter(|_| !path.as_str().ends_with(Recipients::FILE))?;
+    Some(Mistake::new(
+        &place,
+        format!("this seems to be {secret} in clear"),
+        "move it out of the repository, and change the value if it was ever pushed",
+    ))
+}
+
+/// What an age file shows without a key.
+struct AgeFile {
+    recipients: usize,
+    payload_size: u64,
+}
+
+impl AgeFile {
+    fn parse(sealed: &[u8]) -> Option<Self> {
+        let armor = text::needs_decoding(sealed).then(|| text::decode(sealed).ok()).flatten();
+        let mut binary = Vec::new();
+        ArmoredReader::new(armor.as_deref().map_or(sealed, str::as_bytes)).read_to_end(&mut binary).ok()?;
+        Decryptor::new_buffered(&binary[..]).ok()?;
+        // The age crate does not show the header, which has a stanza for each recipient and ends with a `---` line.
+        let (mut recipients, mut header_size) = (0, 0);
+        for line in binary.split_inclusive(|byte| *byte == b'\n') {
+            header_size += line.len();
+            if line.starts_with(b"--- ") {
+                break;
+            }
+            let tag = line.strip_prefix(b"-> ").and_then(|rest| rest.split(u8::is_ascii_whitespace).next());
+            // A "grease" stanza is random padding that no key opens.
+            recipients += usize::from(tag.is_some_and(|tag| !tag.ends_with(b"-grease")));
+        }
+        Some(Self { recipients, payload_size: (binary.len() - header_size) as u64 })
+    }
+}
