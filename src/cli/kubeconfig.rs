@@ -1,8 +1,9 @@
 //! `orbiter kubeconfig`
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use orbiter_engine::kind::Cluster;
 use orbiter_engine::names::Name;
 use orbiter_engine::span::Span;
@@ -13,22 +14,28 @@ use super::exit::Usage;
 use crate::bastion::Bastion;
 use crate::view::print_bytes;
 
+const DEFAULT_LIFETIME: Duration = Duration::from_hours(12);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The cluster's name or path [default: the only one]
     cluster: Option<String>,
 
-    /// How long the credentials are valid, where Orbiter issues them
-    #[arg(long = "for", value_name = "D", default_value = "12h")]
-    lifetime: Span,
+    /// How long the credentials are valid; not for an external cluster [default: 12h]
+    #[arg(long = "for", value_name = "D")]
+    lifetime: Option<Span>,
 }
 
 pub async fn run(args: &Args, bastion: &Bastion) -> anyhow::Result<Exit> {
     let (mut engine, job) = bastion.in_force().await?;
     let cluster = find_cluster(&job.orb, args.cluster.as_deref())?;
+    let refusal = "Orbiter issues no credentials for an external cluster, and the stored ones may last longer; \
+        leave `--for` out, or use `kubectl create token`";
+    ensure!(args.lifetime.is_none() || !cluster.node.pools().is_empty(), Usage(refusal.to_owned()));
+    let lifetime = args.lifetime.map_or(DEFAULT_LIFETIME, |span| span.0);
     let (_, fleet) = engine.preview(&job).await;
     let kubeconfig =
-        cluster.node.kubeconfig(&engine.env(&job), &fleet, args.lifetime.0).with_context(|| cluster.path.clone())?;
+        cluster.node.kubeconfig(&engine.env(&job), &fleet, lifetime).with_context(|| cluster.path.clone())?;
     print_bytes(kubeconfig.expose())?;
     Ok(Exit::Done)
 }

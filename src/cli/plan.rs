@@ -1,19 +1,22 @@
 //! `orbiter plan`
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::ensure;
-use orbiter_engine::report::{Report, State};
+use orbiter_engine::memory::Store;
+use orbiter_engine::names::{NodePath, PoolRef};
+use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::run::Mode;
-use orbiter_engine::tree::LoadError;
+use orbiter_engine::tree::{self, LoadError, Orb};
 
 use super::Exit;
 use super::exit::Usage;
 use super::validate::load_audited;
 use crate::bastion::Bastion;
-use crate::review;
 use crate::view::page::{Heading, compared, planned};
 use crate::view::{markdown, print, print_json};
+use crate::{kinds, review};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,8 +55,20 @@ async fn preview(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, Stri
     let loaded = bastion.load(&bastion.draft().await?).await?;
     let tip = repository.fetch().await?;
     let state = bastion.state(&loaded).await?;
-    let (turn, _) = bastion.engine(&state, Arc::new(drop)).preview(&loaded.job(&tip, Mode::Takeoff)).await;
-    let (name, report) = (&loaded.orb.name, turn.report);
+    // A check runs as root on the hosts, and the work tree may be anyone's branch.
+    let wanted = checks(&loaded.orb);
+    let applied = state.memory().applied.clone().filter(|_| !wanted.is_empty());
+    let in_force = checks_of_commit(bastion, applied.as_deref()).await;
+    let (trusted, new): (BTreeMap<_, _>, _) =
+        wanted.into_iter().partition(|(pool, check)| in_force.get(pool) == Some(check));
+    let mut engine = bastion.engine(&state, Arc::new(drop));
+    engine.restrict_checks(trusted);
+    let (turn, _) = engine.preview(&loaded.job(&tip, Mode::Takeoff)).await;
+    let (name, mut report) = (&loaded.orb.name, turn.report);
+    report.notices.extend(new.keys().map(|PoolRef { provider, pool }| {
+        let message = format!("the check of the pool {pool} was not run, since no takeoff has put it in force");
+        MessageLine::new(NodePath::provider(provider), "", message)
+    }));
     let text = if args.markdown {
         markdown::report(&format!("Plan for {name} at {:.7}", tip.id), &report)
     } else {
@@ -61,6 +76,24 @@ async fn preview(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, Stri
         planned(&Heading { name, commit: &tip, is_edited }, &report)
     };
     Ok((report, text))
+}
+
+/// Each pool's `rollout.check`.
+fn checks(orb: &Orb) -> BTreeMap<PoolRef, String> {
+    let mut checks = BTreeMap::new();
+    for (provider, entry) in &orb.providers {
+        for (pool, offer) in entry.node.offer().pools {
+            checks.extend(offer.rollout.check.map(|check| (PoolRef { provider: provider.clone(), pool }, check)));
+        }
+    }
+    checks
+}
+
+/// A commit that is gone or no longer loads has none.
+async fn checks_of_commit(bastion: &Bastion, id: Option<&str>) -> BTreeMap<PoolRef, String> {
+    let Some(id) = id else { return BTreeMap::new() };
+    let Ok(commit) = bastion.repository.commit(id).await else { return BTreeMap::new() };
+    tree::load(&kinds::registry(), &bastion.source(&commit.files, None)).map(|orb| checks(&orb)).unwrap_or_default()
 }
 
 async fn compare(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, String)> {

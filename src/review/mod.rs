@@ -6,6 +6,8 @@ mod fields;
 mod hosts;
 mod secrets;
 mod specs;
+#[cfg(test)]
+mod tests;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,10 +15,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use orbiter_engine::files::{FileError, Files};
 use orbiter_engine::model::Flags;
 use orbiter_engine::names::NodePath;
-use orbiter_engine::plan::{Action, Impact};
+use orbiter_engine::plan::{Action, Impact, Loss, MissingConsent};
 use orbiter_engine::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
 use orbiter_engine::tree::{self, Entry, Orb};
 use orbiter_repo::Commit;
+use orbiter_workloads::Stage;
 
 use crate::bastion::{Bastion, Loaded};
 use crate::kinds;
@@ -57,13 +60,17 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
     review.spec(&orb, review.old.is_some());
     review.nodes();
     review.hosts();
-    review.workloads(&bastion.cache_dir).await;
+    review.workloads(&Stage::default(), &bastion.cache_dir).await;
     loaded.notices.iter().for_each(|notice| review.notice(&root, "", notice));
     Ok(review.finish())
 }
 
 impl<'a> Review<'a> {
-    fn step(&mut self, node: &NodePath, target: &str, Action { text, impact, diff, .. }: Action) {
+    fn step(&mut self, node: &NodePath, target: &str, Action { text, impact, diff, losses, .. }: Action) {
+        if let Some(reason) = self.missing_consent(node, losses) {
+            let line = WaitingLine::new(node.clone(), target, reason.as_ref(), format!("{text}: {reason}"), true);
+            return self.report.waiting.push(line);
+        }
         self.report.steps.push(StepLine {
             node: node.clone(),
             target: target.into(),
@@ -72,6 +79,19 @@ impl<'a> Review<'a> {
             diff,
             note: None,
         });
+    }
+
+    fn missing_consent(&self, node: &NodePath, losses: Vec<Loss>) -> Option<MissingConsent> {
+        let above = || self.new.outline.iter().filter(|entry| entry.path.contains(node));
+        if self.new.flags.destroy || above().any(|entry| entry.flags.destroy) {
+            return None;
+        }
+        let discards = || self.new.discards.iter().filter(|(path, _)| path.contains(node));
+        let names = losses.into_iter().map(|loss| loss.name);
+        let entries: Vec<_> = names.filter(|name| !discards().any(|(_, entries)| entries.contains(name))).collect();
+        // For a node that has left the tree, the entry goes on the nearest one above it.
+        let node = above().next_back().map_or_else(NodePath::root, |entry| entry.path.clone());
+        (!entries.is_empty()).then_some(MissingConsent::NoConsent { entries, node })
     }
 
     fn block(&mut self, node: &NodePath, reason: String) {

@@ -12,6 +12,8 @@ use super::fields::{self, Difference, Fields};
 enum Effect {
     /// A cluster that exists refuses it.
     Fixed,
+    /// A cluster that exists cannot go back to an earlier minor version.
+    Downgrade,
     Change(Impact, &'static str),
 }
 
@@ -21,9 +23,20 @@ const REPLACES: Effect = Effect::Change(Impact::Destructive, "replace machines")
 const UNSURE: Effect = Effect::Change(Impact::Disruptive, "change settings, which may disrupt");
 const FIXED_AT_BIRTH: &str = "is fixed once the cluster exists; keep the old value, or make a new cluster";
 
+/// What a `KubernetesCluster` takes for the keys that are fixed once it exists, if they are left out.
+const FIXED_DEFAULTS: [(&str, &str); 4] = [
+    ("podCidr", "10.244.0.0/16"),
+    ("serviceCidr", "10.96.0.0/12"),
+    ("dnsDomain", "cluster.local"),
+    ("network", "bridge"),
+];
+
 impl Review<'_> {
     pub(super) fn spec(&mut self, entry: &Entry<()>, existed: bool) {
-        let fields = |orb: &Orb| orb.specs.get(&entry.path).map(fields::of_yaml).unwrap_or_default();
+        let fields = |orb: &Orb| {
+            let written = orb.specs.get(&entry.path).map(fields::of_yaml).unwrap_or_default();
+            if existed && entry.kind == "KubernetesCluster" { with_defaults(written) } else { written }
+        };
         let (old, new) = (self.old.filter(|_| existed).map(fields).unwrap_or_default(), fields(self.new));
         let mut by_effect: BTreeMap<_, Vec<_>> = BTreeMap::new();
         // The rest of the Orb's spec shows in what is rendered from it.
@@ -45,6 +58,14 @@ impl Review<'_> {
                         Action { diff: fields::diff(&differences), ..Action::new(impact, text) },
                     );
                 }
+                Effect::Downgrade => {
+                    for Difference { old, new, .. } in differences {
+                        let (running, wanted) = (old.unwrap_or_default(), new.unwrap_or_default());
+                        let cause =
+                            format!("the cluster runs {running}, and Kubernetes cannot go back a minor to {wanted}");
+                        self.block(&entry.path, format!("{cause}; set `version` back"));
+                    }
+                }
                 Effect::Fixed => {
                     for difference in differences {
                         self.block(&entry.path, format!("`{}` {FIXED_AT_BIRTH}", difference.path.join(".")));
@@ -53,6 +74,23 @@ impl Review<'_> {
             }
         }
     }
+}
+
+/// A default that is spelt out is no change, and neither is a list of one range in place of that range.
+fn with_defaults(mut fields: Fields) -> Fields {
+    for (key, default) in FIXED_DEFAULTS {
+        let value = fields.entry(vec![key.to_owned()]).or_insert_with(|| default.to_owned());
+        if value == "null" {
+            default.clone_into(value);
+        } else if let Ok([only]) = serde_json::from_str::<[String; 1]>(value) {
+            *value = only;
+        }
+    }
+    fields
+}
+
+fn minor(version: Option<&str>) -> Option<u16> {
+    version?.split('.').nth(1)?.parse().ok()
 }
 
 fn keys(path: &[String]) -> Vec<&str> {
@@ -82,6 +120,7 @@ fn effect(kind: &str, difference: &Difference<'_>, old: &Fields, new: &Fields) -
             ["podCidr" | "serviceCidr" | "dnsDomain" | "network", ..] | ["controlPlane", "endpoint", ..] => {
                 Effect::Fixed
             }
+            ["version"] if minor(difference.new) < minor(difference.old) => Effect::Downgrade,
             ["version"] => Effect::Change(Impact::Disruptive, "drain and upgrade each node"),
             ["kubelet" | "containerd", ..] => Effect::Change(Impact::Disruptive, "drain and restart each node"),
             ["kubeadm", ..] => Effect::Change(Impact::Disruptive, "restart each control plane"),

@@ -8,7 +8,7 @@ use orbiter_engine::model::{Chart, Generator};
 use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::plan::{Action, Impact};
 use orbiter_engine::tree::Orb;
-use orbiter_workloads::{Key, NEEDS_DESTROY, Stage, Usage, kind_of, pod_spec, usage};
+use orbiter_workloads::{Key, Stage, Usage, kind_of, pod_spec, usage};
 use serde_json::{Value, json};
 
 use super::fields::{self, Difference, Fields};
@@ -66,29 +66,49 @@ fn key_of(body: &Value) -> Key {
 }
 
 impl Review<'_> {
-    pub(super) async fn workloads(&mut self, cache_dir: &Path) {
-        let stage = Stage::default();
+    pub(super) async fn workloads(&mut self, stage: &Stage, cache_dir: &Path) {
         // A cluster that leaves the tree is orphaned with all that runs in it.
         for cluster in self.new.clusters.keys() {
-            let old = Side::render(&stage, self.old, cluster, cache_dir).await;
-            let new = Side::render(&stage, Some(self.new), cluster, cache_dir).await;
+            let old = Side::render(stage, self.old, cluster, cache_dir).await;
+            let new = Side::render(stage, Some(self.new), cluster, cache_dir).await;
             let unknown = &old.unrendered | &new.unrendered;
+            let held = self.renames(&old, &new);
             let steps = self.report.steps.len();
             for (key, before, after) in pairs(&old.objects, &new.objects) {
                 match (before, after) {
+                    _ if after.or(before).is_some_and(|object| held.contains(&object.entry.path)) => {}
                     (_, Some(after)) if !unknown.contains(&after.entry.path) => self.apply(key, before, after),
-                    (Some(before), None) if !unknown.contains(&before.entry.path) => self.remove(key, before, &new),
+                    (Some(before), None) if !unknown.contains(&before.entry.path) => {
+                        let (node, object) = (&before.entry.path, (key, &before.body));
+                        let removal =
+                            stage.removal(object, before.entry, new.entries.get(node).copied(), cache_dir).await;
+                        removal.into_iter().for_each(|action| self.step(node, "", action));
+                    }
                     _ => {}
                 }
             }
             for (path, before, after) in pairs(&old.entries, &new.entries) {
                 let is_shown = self.report.steps[steps..].iter().any(|step| step.node == **path);
-                if unknown.contains(path) || !is_shown {
+                if !held.contains(path) && (unknown.contains(path) || !is_shown) {
                     self.unseen(path, before.copied(), after.copied(), unknown.contains(path));
                 }
             }
             self.quota(&NodePath::cluster(cluster), &old.usage(), &new.usage());
         }
+    }
+
+    /// Blocks each workload that a takeoff would refuse as a renamed one. Returns the old and the new paths.
+    fn renames(&mut self, old: &Side<'_>, new: &Side<'_>) -> BTreeSet<NodePath> {
+        let mut held = BTreeSet::new();
+        for left in old.entries.values().filter(|entry| !new.entries.contains_key(&entry.path)) {
+            for joined in new.entries.values().filter(|entry| !old.entries.contains_key(&entry.path)) {
+                if let Some(reason) = Stage::refusal_of_rename(left, joined) {
+                    self.block(&joined.path, reason);
+                    held.extend([left.path.clone(), joined.path.clone()]);
+                }
+            }
+        }
+        held
     }
 
     fn apply(&mut self, key: &Key, old: Option<&Object<'_>>, new: &Object<'_>) {
@@ -110,20 +130,12 @@ impl Review<'_> {
             }
             Some(_) => return,
         };
-        self.step(&new.entry.path, "", Action { diff: fields::diff(&differences), ..Action::safe(text) });
-    }
-
-    fn remove(&mut self, key: &Key, old: &Object<'_>, new: &Side<'_>) {
-        let node = &old.entry.path;
-        let flags = new.entries.get(node).map(|entry| entry.flags).unwrap_or_default();
-        let is_spared = !flags.destroy && (key.holds_data() || old.entry.node.blueprint().network);
-        let action = match old.body["metadata"]["annotations"][NEEDS_DESTROY].as_str().filter(|_| !flags.destroy) {
-            _ if flags.detach => return,
-            Some(why) => Action::safe(format!("{key} leaves the tree, but stays while {why}")),
-            None if is_spared => Action::safe(format!("{key} leaves the tree, but only `destroy: true` deletes it")),
-            None => Action::new(Impact::Destructive, format!("delete {key}")),
-        };
-        self.step(node, "", action);
+        let losses = old.map(|old| Stage::losses_of_update(key, &old.body, &new.body)).unwrap_or_default();
+        self.step(
+            &new.entry.path,
+            "",
+            Action { diff: fields::diff(&differences), ..Action::safe(text).losing(losses) },
+        );
     }
 
     /// What no object shows: the spec stands in.

@@ -1,8 +1,9 @@
-//! What `validate` refuses in the repository itself, and what `secret set` stores.
+//! What `validate` refuses in the repository itself, what `secret set` stores, and what `plan` does not run.
 
 use std::fs::{self, File};
 use std::process::Command;
 
+use orbiter_testkit::Machines;
 use orbiter_testkit::project::{Project, finish};
 
 const TREE: &str = "kind: Orb
@@ -125,4 +126,22 @@ fn a_piped_line_loses_its_newline_and_all_else_stays_whole() {
     let file = File::open(project.scratch("key")).unwrap();
     assert!(project.command(&["secret", "set", "token"]).stdin(file).output().unwrap().status.success());
     assert_eq!(stored(), "file\n");
+}
+
+#[test]
+fn plan_runs_a_pools_check_only_once_it_is_in_force() {
+    let machines = Machines::boot(1);
+    let tree = |file: &str| {
+        crate::hosts::tree(&machines, "{}").replace("rollout: {", &format!("rollout: {{check: touch /run/{file}, "))
+    };
+    let project = Project::new(&tree("reviewed"));
+    project.takeoff().exits(0);
+    machines.run("m1", "rm /run/reviewed");
+    project.run(&["plan"]).exits(0);
+    assert!(machines.read("m1", "/run/reviewed").is_some());
+
+    project.git(&["switch", "--quiet", "--create", "colleague"]);
+    project.commit_tree(&tree("unreviewed"));
+    project.run(&["plan", "--branch", "main"]).exits(0).says("was not run");
+    assert!(machines.read("m1", "/run/unreviewed").is_none());
 }

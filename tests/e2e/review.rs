@@ -168,3 +168,13 @@ fn a_base_that_is_unknown_broken_or_without_the_orb_is_told_apart() {
     project.write("other/orb.yml", "kind: Orb\nname: other\n");
     offline(&project, &["--dir", "other"]).exits(0).says("the orb is new");
 }
+
+#[test]
+fn going_back_a_minor_is_blocked_and_a_default_that_is_spelt_out_is_no_change() {
+    let project = example("workloads");
+    let defaults = "podCidr: [10.244.0.0/16]\n      serviceCidr: 10.96.0.0/12\n      dnsDomain: cluster.local";
+    edit(&project, "orb.yml", "version: 1.34.3\n", &format!("version: 1.34.3\n      {defaults}\n"));
+    offline(&project, &["--check"]).exits(0);
+    edit(&project, "orb.yml", "1.34.3", "1.33.4");
+    assert_eq!(offline(&project, &["--json"]).says("cannot go back a minor").json()["state"], "blocked");
+}

@@ -36,6 +36,7 @@ pub struct Catalog {
     kinds: BTreeMap<String, Vec<Resource>>,
     /// Groups whose own server does not answer, so that their kinds are unknown.
     stale: BTreeSet<String>,
+    namespaced: BTreeSet<String>,
 }
 
 impl Catalog {
@@ -45,6 +46,11 @@ impl Catalog {
 
     pub fn resource(&self, kind: &str, api_version: &str) -> Option<&Resource> {
         self.versions(kind).iter().find(|resource| resource.api_version == api_version)
+    }
+
+    /// The kinds whose objects are deleted with their namespace.
+    pub fn namespaced_kinds(&self) -> &BTreeSet<String> {
+        &self.namespaced
     }
 
     pub fn is_stale(&self, kind: &str) -> bool {
@@ -70,6 +76,10 @@ impl Catalog {
             let api_version = format!("{name}/{}", version["version"].text()).trim_start_matches('/').to_owned();
             for resource in version["resources"].items() {
                 let kind = qualified_kind(&api_version, resource["responseKind"]["kind"].text());
+                let allows = |verb: &str| resource["verbs"].items().iter().any(|it| it == verb);
+                if resource["scope"] == "Namespaced" && allows("list") && allows("delete") {
+                    self.namespaced.insert(kind.clone());
+                }
                 self.kinds.entry(kind).or_default().push(Resource {
                     api_version: api_version.clone(),
                     plural: resource["resource"].text().to_owned(),

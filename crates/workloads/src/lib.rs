@@ -19,7 +19,6 @@ pub mod temporal;
 mod time;
 pub mod workspace;
 
-pub use object::marks::NEEDS_DESTROY;
 pub use object::{Key, kind_of, pod_spec};
 pub use quota::{Usage, usage};
 pub use stage::{Rendered, Stage, UNCHECKED};

@@ -95,12 +95,20 @@ impl Teardown {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     pub text: String,
+    /// That of the pilot's own reason.
+    pub code: String,
     pub outlook: Outlook,
 }
 
 impl Wait {
     pub fn of(reason: &impl Reason) -> Self {
-        Self { text: reason.to_string(), outlook: reason.outlook() }
+        Self { text: reason.to_string(), code: reason.as_ref().to_owned(), outlook: reason.outlook() }
+    }
+}
+
+impl AsRef<str> for Wait {
+    fn as_ref(&self) -> &str {
+        &self.code
     }
 }
 

@@ -43,3 +43,20 @@ fn a_kubeconfig_saved_on_windows_works_and_is_printed_back() {
     site.plan().exits(0).says("external, 1.");
     site.run(&["kubeconfig"]).exits(0).says("{\n  \"apiVersion\"");
 }
+
+#[test]
+fn a_cluster_other_than_the_pinned_one_is_left_alone() {
+    let site = Site::new();
+    let uid = site.uid("namespace/kube-system");
+    site.workloads(&[]);
+    site.converge();
+    let state = site.git(&["grep", "--count", &uid, "orbiter/state/demo"]);
+    assert!(!state.is_empty());
+
+    site.file("base/all.yml", &config_map("a", ""));
+    site.workloads(&[&folder("base")]);
+    site.commit_tree(&site.read("orb.yml").replace("{kubeconfig:", "{uid: another, kubeconfig:"));
+    site.takeoff().exits(3).says("leads to another cluster").says(&format!("set `uid: {uid}`"));
+    assert!(site.get("configmap/a").is_null());
+    site.run(&["kubeconfig", "--for", "5m"]).exits(2).says("issues no credentials");
+}

@@ -53,7 +53,7 @@ fn a_release_is_upgraded_only_when_its_chart_values_or_live_objects_differ() {
     site.by_hand("kubectl delete configmap/shop");
     site.takeoff().exits(3).says("is missing within 5m of the last repair");
 
-    site.workloads(&[]);
+    site.workloads_discarding("Secret NS/random", &[]);
     assert_eq!(site.converge()[0], "uninstall the release NS/shop");
     assert!(site.get("deployment/shop").is_null());
 }
@@ -130,15 +130,15 @@ fn no_upgrade_rollback_or_uninstall_drops_data() {
     release(&site, "");
     site.converge();
     release(&site, "values: {claim: true, replicas: -1}");
-    site.takeoff().exits(3).says(&site.fill("the rollback would delete PersistentVolumeClaim NS/data"));
+    site.takeoff().exits(3).says(&site.fill("discard: [PersistentVolumeClaim NS/data]"));
     release(&site, "values: {claim: true}");
     site.converge();
     release(&site, "");
-    site.takeoff().exits(3).says("the upgrade would delete PersistentVolumeClaim");
+    site.takeoff().exits(3).says(&site.fill("discard: [PersistentVolumeClaim NS/data]"));
     release(&site, "values: {claimUnlessPresent: true}");
     site.run(&["takeoff", "--timeout", "4s"]).says("the upgrade would delete PersistentVolumeClaim");
     site.workloads(&[]);
-    site.takeoff().exits(3).says("put the workload back with `destroy: true`");
+    site.takeoff().exits(3).says(&site.fill("discard: [PersistentVolumeClaim NS/data, Secret NS/random]"));
     site.uid("pvc/data");
 
     site.workloads(&["shop: {kind: HelmRelease, destroy: true, spec: {chart: chart, namespace: NS}}"]);
@@ -200,7 +200,18 @@ fn a_chart_that_needs_a_lookup_and_brings_its_own_kind_is_planned_without_a_writ
     let guard = r#"{{ if not (lookup "v1" "ConfigMap" "NS" "needed") }}{{ fail "it is missing" }}{{ end }}"#;
     site.file("chart/templates/guard.yaml", guard);
     release(&site, "");
-    site.run(&["validate"]).exits(0).says("is unchecked");
+    assert!(
+        !site
+            .run(&["validate"])
+            .exits(0)
+            .says("is unchecked")
+            .says("only partly checked")
+            .output()
+            .contains("is valid")
+    );
+    site.file("chart/templates/broken.yaml", "{{ if }}");
+    site.run(&["validate"]).exits(2).says("missing value for if");
+    site.file("chart/templates/broken.yaml", "");
     site.plan().exits(0).says(&site.fill("create Deployment NS/shop"));
     let requests = site.cluster.requests(&site.namespace);
     assert!(requests.iter().all(|request| is_read(request)), "{requests:#?}");
@@ -272,7 +283,7 @@ fn an_object_moves_out_of_a_release_only_once_helm_will_keep_it() {
     site.file("chart/templates/moving.yaml", &kept);
     release(&site, "");
     site.converge();
-    site.workloads(&[&folder("base")]);
+    site.workloads_discarding("Secret NS/random", &[&folder("base")]);
     site.converge();
     assert!(site.get("deployment/shop").is_null());
     assert_eq!(site.uid("configmap/moving"), uid);

@@ -6,9 +6,11 @@ mod external;
 mod fencing;
 mod handover;
 mod helm;
+mod losses;
 mod manifests;
 mod pruning;
 mod quota;
+mod reverts;
 mod rollouts;
 mod secrets;
 
@@ -61,7 +63,13 @@ impl Site {
 
     /// Commits a tree with these workloads, each a line of flow YAML.
     fn workloads(&self, workloads: &[&str]) {
-        let cluster = "kind: ExternalCluster, spec: {kubeconfig: {secret: kubeconfig}}";
+        self.workloads_discarding("", workloads);
+    }
+
+    /// Like `workloads`, with these entries in the cluster's `discard`.
+    fn workloads_discarding(&self, entries: &str, workloads: &[&str]) {
+        let discard = if entries.is_empty() { String::new() } else { format!("discard: [{}], ", self.fill(entries)) };
+        let cluster = format!("kind: ExternalCluster, {discard}spec: {{kubeconfig: {{secret: kubeconfig}}}}");
         let workloads = self.fill(&workloads.join(",\n      "));
         self.commit_tree(&format!(
             "kind: Orb\nname: demo\nclusters:\n  main: {{{cluster}, workloads: {{\n      {workloads}}}}}\n"

@@ -3,7 +3,7 @@
 //! An attempt is recorded before helm runs, and settled once its revision is ready. So a crash anywhere leaves a state
 //! from which this goes on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use orbiter_engine::model::Manifest;
 use serde::{Deserialize, Serialize};
 
+use crate::object::Key;
 use crate::object::health::Health;
 use crate::time::after;
 
@@ -92,6 +93,19 @@ pub struct Progress {
     pub repaired: Option<Timestamp>,
     /// Secrets have gone into the values, so no diff shows any.
     pub sensitive: bool,
+    /// The release's Secrets that the chart would make again with the same data. The others hold random values.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub reproducible: BTreeSet<Key>,
+    /// The release was there before Orbiter, and goes back to this when it leaves the tree.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found: Option<Found>,
+}
+
+/// The revision that ran when Orbiter took a release over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub revision: u64,
+    pub objects: BTreeSet<Key>,
 }
 
 /// A revision that became ready.

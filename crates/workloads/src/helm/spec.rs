@@ -28,7 +28,7 @@ workload_spec! {
     pub struct Spec {
         /// The path of a chart's folder or archive, or where to fetch one.
         pub chart: At<ScalarOr<String, ChartSpec>>,
-        /// Default: the workload's name. A release of this name that exists already is taken over.
+        /// Default: the workload's name. A release of this name that exists already is taken over, and rolled back when it leaves the tree.
         pub release_name: Option<DnsLabel>,
         /// Paths of values files, or secrets that each hold one. Later ones win.
         #[serde(default)]

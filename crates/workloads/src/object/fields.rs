@@ -221,6 +221,30 @@ pub fn as_applied(live: &Value, api_version: &str, kind: &str, manager: &str) ->
     body
 }
 
+/// What `manager` must apply to undo its changes to `live`: the `original` values of the fields that it has set or
+/// removed. What it added is left out, so the server removes that. What others have changed since is not touched.
+pub fn undoing(original: &Value, live: &Value, manager: &str) -> Value {
+    let mut body = changed_part(original, live, Owned::by(manager, live)).unwrap_or_default();
+    for path in [&["apiVersion"][..], &["kind"], &["metadata", "name"]] {
+        body.put(path, path.iter().fold(original, |value, key| &value[key]).clone());
+    }
+    body
+}
+
+fn changed_part(original: &Value, live: &Value, owned: Owned<'_>) -> Option<Value> {
+    match (original, owned) {
+        _ if live.is_null() => Some(original.clone()),
+        (Value::Object(entries), Owned::Parts(_) | Owned::Nothing) => {
+            let part = |(key, value): (&String, _)| {
+                Some((key.clone(), changed_part(value, &live[key], owned.step(Step::Key(key)))?))
+            };
+            let parts: Map<_, _> = entries.iter().filter_map(part).collect();
+            (!parts.is_empty()).then_some(Value::Object(parts))
+        }
+        _ => owned_part(original, owned),
+    }
+}
+
 fn owned_part(value: &Value, owned: Owned<'_>) -> Option<Value> {
     match (value, owned) {
         (_, Owned::Nothing) => None,

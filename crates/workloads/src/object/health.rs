@@ -64,12 +64,55 @@ pub fn health(kind: &str, live: &Value) -> Health {
             Health::Failed(format!("its phase is {}", status["phase"].text()))
         }
         "Pod" => needs(live, "Ready"),
+        "Service" if spec["type"] == "LoadBalancer" => {
+            let has_address = !status["loadBalancer"]["ingress"][0].is_null() || !spec["externalIPs"][0].is_null();
+            pending((!has_address).then(|| "no load balancer has given it an address".to_owned()))
+        }
         CRD => needs(live, "Established"),
         "APIService.apiregistration.k8s.io" => needs(live, "Available"),
         _ => match (condition(live, "Stalled", "True"), condition(live, "Ready", "False")) {
             (Some(stalled), _) => Health::Failed(explanation(stalled)),
             (None, unready) => pending(unready.or(condition(live, "Ready", "Unknown")).map(explanation)),
         },
+    }
+}
+
+/// What tells later whether an object that is ready now has stopped working: the pods that its manifest asks for, or
+/// else its generation. It is `None` for an object that cannot stop working.
+pub fn baseline(kind: &str, manifest: &Value, live: &Value) -> Option<u64> {
+    let has_health = matches!(kind, "Pod" | "APIService.apiregistration.k8s.io")
+        || live["spec"]["type"] == "LoadBalancer"
+        || condition(live, "Ready", "True").is_some();
+    match kind {
+        "Deployment.apps" | "StatefulSet.apps" | "DaemonSet.apps" | "ReplicaSet.apps" | "ReplicationController" => {
+            Some(manifest["spec"]["replicas"].as_u64().unwrap_or(1))
+        }
+        _ => has_health.then(|| live["metadata"]["generation"].as_u64().unwrap_or(0)),
+    }
+}
+
+/// Whether an object that was ready with this [`baseline`], and now is not, has stopped working. An update that is
+/// under way, or more replicas that have yet to start, are no outage.
+pub fn has_stopped(kind: &str, live: &Value, baseline: u64) -> bool {
+    let (status, generation) = (&live["status"], live["metadata"]["generation"].as_u64().unwrap_or(0));
+    if status["observedGeneration"].as_u64().is_some_and(|observed| observed < generation) {
+        return false;
+    }
+    let lacks_pods =
+        |key: &str| status[key].as_u64().unwrap_or(0) < baseline.min(live["spec"]["replicas"].as_u64().unwrap_or(1));
+    match kind {
+        "Deployment.apps" => {
+            let progress = condition(live, "Progressing", "True");
+            let is_updating = progress.is_some_and(|it| it["reason"] != "NewReplicaSetAvailable");
+            !is_updating && lacks_pods("availableReplicas") && condition(live, "Available", "False").is_some()
+        }
+        "StatefulSet.apps" => status["currentRevision"] == status["updateRevision"] && lacks_pods("readyReplicas"),
+        // A single node that joins or reboots lacks its pod as a matter of course.
+        "DaemonSet.apps" => {
+            status["updatedNumberScheduled"] == status["desiredNumberScheduled"] && lacks_pods("numberAvailable")
+        }
+        "ReplicaSet.apps" | "ReplicationController" => lacks_pods("readyReplicas"),
+        _ => generation == baseline,
     }
 }
 
@@ -125,6 +168,33 @@ mod tests {
         assert_eq!(deployment(2, 3, 2, ""), "progressing");
         assert_eq!(deployment(2, 2, 1, ""), "progressing");
         assert_eq!(deployment(2, 2, 1, "conditions: [{type: Progressing, status: 'False'}]"), "failed");
+    }
+
+    #[test]
+    fn an_outage_is_told_from_an_update_and_from_growth() {
+        let deployment = |available: u8, reason: &str, baseline| {
+            let conditions = format!(
+                "[{{type: Available, status: 'False'}}, {{type: Progressing, status: 'True', reason: {reason}}}]"
+            );
+            let live = format!(
+                "{{spec: {{replicas: 3}}, status: {{availableReplicas: {available}, conditions: {conditions}}}}}"
+            );
+            has_stopped("Deployment.apps", &yaml(&live), baseline)
+        };
+        assert!(deployment(1, "NewReplicaSetAvailable", 3));
+        assert!(!deployment(1, "NewReplicaSetAvailable", 1));
+        assert!(!deployment(0, "ReplicaSetUpdated", 3));
+        let set = |status: &str| has_stopped("StatefulSet.apps", &yaml(&format!("{{status: {{{status}}}}}")), 1);
+        assert!(set("currentRevision: a, updateRevision: a") && !set("currentRevision: a, updateRevision: b"));
+        let widget = yaml("{metadata: {generation: 2}}");
+        assert!(has_stopped("Widget.example.org", &widget, 2) && !has_stopped("Widget.example.org", &widget, 1));
+    }
+
+    #[test]
+    fn a_load_balancer_is_ready_once_it_has_an_address() {
+        let is_ready = |text: &str| health("Service", &yaml(text)) == Health::Ready;
+        assert!(is_ready("{spec: {type: NodePort}}") && !is_ready("{spec: {type: LoadBalancer}}"));
+        assert!(is_ready("{spec: {type: LoadBalancer}, status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}}"));
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub const ORB: &str = "orbiter/orb";
 pub const APPLIED: &str = "orbiter/applied";
 /// The object was there before Orbiter, which therefore never deletes it.
 pub const FOUND: &str = "orbiter/found";
+/// The value of [`FOUND`] on an object whose earlier state is saved, and comes back when it leaves the tree.
+pub const SAVED: &str = "saved";
 /// The live values came from a secret.
 pub const SENSITIVE: &str = "orbiter/sensitive";
 /// On a Secret: when its data last changed. Unlike a digest, this says nothing about the data.
@@ -56,17 +58,18 @@ pub fn marked(object: &Object, live: Option<&Value>, orb: &OrbId) -> Value {
     let mut body = object.placed();
     body.put(&["metadata", "labels", ORB], orb.as_str());
     body.put(&["metadata", "annotations", APPLIED], applied(object));
-    // Someone may take the label off an object that we made, and it is still ours.
-    let was_found = |live: &Value| match live.annotation(APPLIED) {
-        None => !is_ours(live, orb),
-        Some(_) => live.annotation(FOUND).is_some(),
-    };
-    for (mark, is_set) in [(FOUND, live.is_some_and(was_found)), (SENSITIVE, object.sensitive)] {
-        if is_set {
-            body.put(&["metadata", "annotations", mark], "true");
+    let found = live.and_then(|live| if is_new_to(live, orb) { Some("true") } else { live.annotation(FOUND) });
+    for (mark, value) in [(FOUND, found), (SENSITIVE, object.sensitive.then_some("true"))] {
+        if let Some(value) = value {
+            body.put(&["metadata", "annotations", mark], value);
         }
     }
     body
+}
+
+/// Whether the orb has never applied the object. Someone may take the label off one that it made.
+pub fn is_new_to(live: &Value, orb: &OrbId) -> bool {
+    live.annotation(APPLIED).is_none() && !is_ours(live, orb)
 }
 
 /// Takes off what the stage adds to a manifest, and the maps that held nothing else.

@@ -7,6 +7,7 @@ pub mod owners;
 mod quantity;
 pub mod read;
 mod scope;
+pub mod stateful_set;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -22,6 +23,8 @@ use serde_json::Value;
 
 pub const HOOK: &str = "helm.sh/hook";
 pub const DEPLOYMENT: &str = "Deployment.apps";
+pub const CLAIM: &str = "PersistentVolumeClaim";
+pub const SNAPSHOT: &str = "VolumeSnapshot.snapshot.storage.k8s.io";
 pub const CRD: &str = "CustomResourceDefinition.apiextensions.k8s.io";
 
 /// What tells objects apart. The version does not.
@@ -51,7 +54,12 @@ impl Key {
     }
 
     pub fn holds_data(&self) -> bool {
-        matches!(self.kind.as_str(), "Namespace" | "PersistentVolumeClaim" | "PersistentVolume" | CRD)
+        matches!(self.kind.as_str(), "Namespace" | CLAIM | "PersistentVolume" | SNAPSHOT | CRD)
+    }
+
+    /// Whether the server deletes other objects with it that do not name it as their owner.
+    pub fn has_contents(&self) -> bool {
+        matches!(self.kind.as_str(), "Namespace" | CRD)
     }
 }
 

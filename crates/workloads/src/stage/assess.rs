@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use orbiter_engine::kind::WorkloadEntry;
+use orbiter_engine::memory::Memory;
 use orbiter_engine::model::Release;
 use orbiter_engine::names::OrbId;
 use orbiter_engine::plan::Action;
@@ -15,17 +16,25 @@ use super::render::release_of;
 use super::restart;
 use crate::helm::plan::{self as helm, History, Next, Progress, ReleaseId, Situation};
 use crate::helm::program::inputs;
-use crate::object::health::{Health, health};
+use crate::object::health::{Health, baseline, has_stopped, health};
 use crate::object::{CRD, Json, Key, Object, Role, fields, marks, owners};
 use crate::pilot::Course;
 
-const HELM_MANAGER: &str = "helm";
+/// The subject under which the engine remembers a workload's [`Baselines`].
+pub const READY: &str = "ready";
+pub const HELM_MANAGER: &str = "helm";
+
+/// By UID, the [`baseline`] of each object that can stop working.
+pub type Baselines = BTreeMap<String, u64>;
 
 pub struct Assessed {
     pub entry: WorkloadEntry,
     pub items: Vec<Item>,
     /// Of the object that is worst off. `Ready` if the workload does not wait.
     pub health: Health,
+    pub baselines: Baselines,
+    /// The state of the first object that was ready once and has stopped working.
+    pub outage: Option<Health>,
     pub release: Option<ReleaseState>,
     /// Paused objects that differ from their manifests.
     pub held: Vec<Key>,
@@ -55,6 +64,11 @@ pub struct Change {
 impl Assessed {
     pub fn changes(&self) -> impl Iterator<Item = (&Object, &Change)> {
         self.items.iter().filter_map(|item| Some((&item.object, item.change.as_ref()?)))
+    }
+
+    /// The objects and hooks that Helm applies.
+    pub fn chart_objects(&self) -> Vec<&Object> {
+        self.items.iter().map(|item| &item.object).filter(|object| object.role != Role::Own).collect()
     }
 
     /// What a pilot waits for counts instead of the objects' health, for those that depend on the workload too.
@@ -100,7 +114,16 @@ pub struct Installed {
     pub objects: BTreeMap<u64, Vec<Object>>,
 }
 
+impl Installed {
+    /// The objects of the release as it stands, without its hooks.
+    pub fn parts(&self) -> impl Iterator<Item = &Object> {
+        let objects = self.history.in_effect().flat_map(|revision| &self.objects[&revision.number]);
+        objects.filter(|object| object.role == Role::Chart)
+    }
+}
+
 pub struct Assessor<'a> {
+    pub memory: &'a Memory,
     pub live: &'a Live,
     pub releases: &'a Releases,
     pub orb: &'a OrbId,
@@ -112,19 +135,36 @@ impl Assessor<'_> {
         let blueprint = entry.node.blueprint();
         restart::stamp(&mut objects, self.live, self.now);
         let (mut items, mut health) = (Vec::with_capacity(objects.len()), Health::Ready);
+        let was_ready: Baselines = self.memory.trials.last_good(&entry.path, READY).unwrap_or_default();
+        let (mut baselines, mut outage) = (Baselines::new(), None);
         for object in objects {
             let live = self.live.glance(&object.key);
             let live = live.as_deref();
             self.check_access(&object, live, entry.flags.adopt)?;
-            if blueprint.wait {
-                health = health.max(health_of(&object, live));
+            if let Some(live) = live.filter(|_| blueprint.wait && object.role != Role::Hook) {
+                let (own, kind, uid) = (health_of(&object, live), &object.key.kind, live["metadata"]["uid"].text());
+                if own == Health::Ready {
+                    baselines.extend(baseline(kind, &object.body, live).map(|baseline| (uid.to_owned(), baseline)));
+                } else if was_ready.get(uid).is_some_and(|baseline| has_stopped(kind, live, *baseline)) {
+                    outage.get_or_insert_with(|| own.clone());
+                }
+                health = health.max(own);
             }
             let is_foreign = live
                 .is_some_and(|live| marks::other_owner(live, self.orb).or(owners::tool(live, &object.body)).is_some());
             let change = (object.role == Role::Own).then(|| self.own_change(&object, live)).flatten();
             items.push(Item { object, change, is_foreign });
         }
-        let mut this = Assessed { entry: entry.clone(), items, health, release: None, held: Vec::new(), course: None };
+        let mut this = Assessed {
+            entry: entry.clone(),
+            items,
+            health,
+            baselines,
+            outage,
+            release: None,
+            held: Vec::new(),
+            course: None,
+        };
         if let Some((id, release)) = release_of(blueprint) {
             let installed = self.releases[&id].as_ref().map_err(String::clone)?;
             if let Some(owner) = installed
@@ -244,8 +284,8 @@ impl Assessor<'_> {
     }
 }
 
-fn health_of(object: &Object, live: Option<&Value>) -> Health {
-    match live.filter(|_| object.role != Role::Hook).map_or(Health::Ready, |live| health(&object.key.kind, live)) {
+fn health_of(object: &Object, live: &Value) -> Health {
+    match health(&object.key.kind, live) {
         Health::Ready => Health::Ready,
         Health::Progressing(cause) => Health::Progressing(format!("{} is not ready: {cause}", object.key)),
         Health::Failed(cause) => Health::Failed(format!("{} has failed: {cause}", object.key)),

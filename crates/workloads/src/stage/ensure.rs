@@ -1,6 +1,6 @@
 //! Carries out the work of one step. Each task is safe to repeat, and none waits for pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,11 +12,10 @@ use orbiter_engine::model::Release;
 use orbiter_engine::names::OrbId;
 use orbiter_engine::plan::StepContext;
 use orbiter_engine::secret::Secret;
-use orbiter_kube::{Address, Catalog, Connection};
+use orbiter_kube::{Address, Catalog, Connection, Resource};
 use serde_json::Value;
 
 use super::inventory::{Inventory, Record};
-use super::reason::Reason;
 use crate::helm::observe::{mark_interrupted, revisions};
 use crate::helm::plan::{ReleaseId, Revision};
 use crate::helm::program::{self, Helm, Subject};
@@ -37,17 +36,26 @@ pub struct Work {
 pub enum Task {
     /// Writes the work's record.
     Record,
+    /// Removes the record of a workload's former name.
+    DropRecord(String),
+    /// Saves the object at the address as the key's original.
+    SaveOriginal(Key, Address),
+    RestoreObject(Key, Address),
+    RestoreRelease(ReleaseId, u64),
+    DropOriginals(Vec<Key>),
     /// Each object with the body to send.
     Apply(Vec<(Object, Value)>, Catalog),
     Patch(Address, Value),
     Move(Move),
     /// Each object with its uid.
     Delete(Vec<(Address, String)>),
-    /// `precious` must still be in the release afterwards.
     Upgrade {
         id: ReleaseId,
         release: Arc<Release>,
+        /// These hold data, and must still be in the release afterwards.
         precious: Vec<Key>,
+        /// The chart's Secrets, as the plan rendered them.
+        secrets: Vec<Object>,
     },
     Rollback {
         id: ReleaseId,
@@ -72,6 +80,11 @@ impl Executor {
         for task in tasks {
             match task {
                 Task::Record => self.inventory.write(cluster, &workload, &record).await?,
+                Task::DropRecord(name) => self.inventory.write(cluster, &name, &Record::default()).await?,
+                Task::SaveOriginal(key, address) => self.save_original(&key, &address).await?,
+                Task::RestoreObject(key, address) => self.restore_object(&key, address).await?,
+                Task::RestoreRelease(id, revision) => self.restore_release(&id, revision).await?,
+                Task::DropOriginals(keys) => self.drop_originals(&keys).await?,
                 Task::Apply(objects, catalog) => self.apply(objects, catalog, context).await?,
                 Task::Patch(address, patch) => cluster.patch(&address, marks::MANAGER, &patch).await?,
                 Task::Move(it) => it.run(cluster).await?,
@@ -80,13 +93,21 @@ impl Executor {
                 }
                 Task::Recover(id, revision) => mark_interrupted(cluster, &id, revision).await?,
                 Task::Uninstall(id) => program::uninstall(&id, cluster).await?,
-                Task::Upgrade { id, release, precious } => {
+                Task::Upgrade { id, release, precious, secrets } => {
                     let subject = Subject { id: &id, release: &release, cache_dir: &self.cache_dir };
                     self.check_kept(&subject, &precious).await?;
                     context.progress("helm is applying the chart and running its hooks");
-                    let Err(error) = self.helm.upgrade(&subject, cluster, &self.orb).await else { continue };
-                    // Without a failed revision nothing was changed, and the cause may pass.
+                    let upgraded = self.helm.upgrade(&subject, cluster, &self.orb).await;
                     let progress = record.releases.entry(id.clone()).or_default();
+                    let Err(error) = upgraded else {
+                        let reproducible = self.unchanged(&secrets).await?;
+                        if reproducible != progress.reproducible {
+                            progress.reproducible = reproducible;
+                            self.inventory.write(cluster, &workload, &record).await?;
+                        }
+                        continue;
+                    };
+                    // Without a failed revision nothing was changed, and the cause may pass.
                     let failed = self.latest(&id).await?.filter(|latest| latest.status == "failed").map(|it| it.number);
                     let Some(number) =
                         failed.filter(|it| progress.attempt.as_ref().is_some_and(|at| at.revision == *it))
@@ -112,6 +133,27 @@ impl Executor {
         deleted.with_context(|| format!("cannot delete {}/{}", address.resource.plural, address.name))
     }
 
+    /// The Secrets that came out of Helm's own rendering as they did out of the plan's, and so hold nothing random.
+    async fn unchanged(&self, secrets: &[Object]) -> anyhow::Result<BTreeSet<Key>> {
+        let mut keys = BTreeSet::new();
+        for Object { key, body, .. } in secrets {
+            let address = Address {
+                resource: Resource::core("secrets"),
+                namespace: key.namespace.clone(),
+                name: key.name.clone(),
+            };
+            if self
+                .cluster
+                .get(&address)
+                .await?
+                .is_some_and(|live| body["data"].pairs().all(|(name, value)| live["data"][name] == *value))
+            {
+                keys.insert(key.clone());
+            }
+        }
+        Ok(keys)
+    }
+
     async fn latest(&self, id: &ReleaseId) -> anyhow::Result<Option<Revision>> {
         Ok(revisions(&self.cluster, &[id.clone()].into()).await?.get(id).and_then(|history| history.latest().cloned()))
     }
@@ -126,7 +168,9 @@ impl Executor {
         let objects = manifests.iter().map(|manifest| Object::of_chart(manifest, &subject.id.namespace, &scopes));
         let keys: Vec<_> = objects.filter(|object| object.role == Role::Chart).map(|object| object.key).collect();
         match precious.iter().find(|key| !keys.contains(key)) {
-            Some(key) => bail!("{}", Reason::WouldDropData { verb: "upgrade", key: key.clone() }),
+            Some(key) => bail!(
+                "the upgrade would delete {key}, which holds data; annotate it helm.sh/resource-policy=keep, or delete it by hand"
+            ),
             None => Ok(()),
         }
     }

@@ -72,7 +72,7 @@ impl Planner<'_> {
                 let work = Work {
                     workload: entry.path.name().to_owned(),
                     record: Record::default(),
-                    tasks: vec![Task::Record],
+                    tasks: vec![Task::DropOriginals(self.no_longer_kept(record, &Record::default())), Task::Record],
                 };
                 self.step(&entry.path, Target::whole(), vec![Action::safe("drop the inventory")], work);
             }
@@ -96,9 +96,7 @@ impl Planner<'_> {
                 moves.extend(self.patch(format!("detach {key}"), key, live, owners::detachment(live))?);
             }
         }
-        let is_wanted =
-            |id: &ReleaseId| self.kept.values().any(|it| it.release.as_ref().is_some_and(|it| it.id == *id));
-        for id in record.releases.keys().filter(|id| !is_wanted(id)) {
+        for id in record.releases.keys().filter(|id| self.keeper_of(id).is_none()) {
             let ours = self.history(id)?.0.values().filter(|revision| revision.owner.as_deref() == Some(orb.as_str()));
             let numbers: Vec<_> = ours.map(|revision| revision.number).collect();
             if !numbers.is_empty() {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::helm::plan::{Progress, ReleaseId};
 use crate::object::{Json, Key, marks};
 
-const NAMESPACE: &str = "kube-system";
+pub const NAMESPACE: &str = "kube-system";
 const ORB_LABEL: &str = "orbiter/inventory";
 const CLUSTER_LABEL: &str = "orbiter/cluster";
 const WORKLOAD_LABEL: &str = "orbiter/workload";

@@ -1,22 +1,27 @@
 //! The stage that keeps all workloads of a cluster together, so that they share one quota check and one inventory.
 //!
 //! `observe` reads the cluster and `assess` compares each workload with it. `plan`, `release` and `prune` turn that into
-//! steps and reasons, and `ensure` carries the steps out.
+//! steps and reasons, `loss` says what a step would lose, and `ensure` carries the steps out.
 
 mod assess;
+mod dependents;
 mod ensure;
 mod handover;
 mod inventory;
 mod live;
+mod loss;
 mod observe;
 mod offline;
 mod order;
+mod original;
 mod plan;
 mod prune;
 mod reason;
 mod release;
+mod rename;
 mod render;
 mod restart;
+mod review;
 mod steer;
 mod supplies;
 #[cfg(test)]
@@ -65,7 +70,7 @@ struct View {
 }
 
 impl WorkloadsView for View {
-    fn plan(&self, _: &Env, set: &WorkloadSet) -> Plan {
-        plan::plan(&self.seen, set, &self.executor)
+    fn plan(&self, env: &Env, set: &WorkloadSet) -> Plan {
+        plan::plan(env, &self.seen, set, &self.executor)
     }
 }

@@ -11,11 +11,12 @@ use orbiter_kube::{Catalog, Connection, Detail};
 use serde_json::Value;
 
 use super::assess::{Assessed, Assessor, Installed, Releases};
+use super::dependents::Dependents;
 use super::inventory::{Inventory, Record};
 use super::live::{Live, Sought};
 use super::render::{self, Destination, Draft, release_of};
 use super::steer::Steering;
-use super::{Stage, order};
+use super::{Stage, loss, order};
 use crate::helm::observe::revisions;
 use crate::helm::plan::{History, ReleaseId};
 use crate::helm::program::{Subject, inputs};
@@ -35,6 +36,8 @@ pub struct Seen {
     pub teardowns: BTreeMap<String, Result<Teardown, String>>,
     /// Read only while something is to be changed.
     pub census: Result<Census, String>,
+    /// Read only while something is to be deleted.
+    pub dependents: Result<Dependents, String>,
     /// Read only if an address on a node is to be reported.
     pub nodes: Vec<Value>,
 }
@@ -76,7 +79,7 @@ impl Stage {
             bail!("cannot list {kind}s: {cause}; check the cluster and the kubeconfig's rights");
         }
 
-        let assessor = Assessor { live: &live, releases: &releases, orb: &orb, now: env.now };
+        let assessor = Assessor { memory: &env.memory, live: &live, releases: &releases, orb: &orb, now: env.now };
         let assess = |(name, objects): (String, Result<Vec<Object>, String>)| {
             let entry = kept.iter().find(|entry| entry.path.name() == name)?;
             let course = courses.remove(&name);
@@ -89,7 +92,11 @@ impl Stage {
             true => list(cluster, &live.catalog, "Node", "").await.unwrap_or_default(),
             false => Vec::new(),
         };
-        Ok(Seen { orb, live, records, releases, workloads, teardowns, census, nodes })
+        let dependents = Ok(Dependents::default());
+        let mut seen = Seen { orb, live, records, releases, workloads, teardowns, census, dependents, nodes };
+        let at_risk = loss::at_risk(&seen, set);
+        seen.dependents = Dependents::read(cluster, &seen.live, at_risk).await.map_err(|error| format!("{error:#}"));
+        Ok(seen)
     }
 
     async fn releases(

@@ -4,22 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use orbiter_engine::kind::{WorkloadEntry, WorkloadSet};
+use orbiter_engine::kind::{Env, WorkloadEntry, WorkloadSet};
 use orbiter_engine::names::NodePath;
 use orbiter_engine::plan::{Action, Outlook, Plan, Target};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::assess::{Assessed, Item};
+use super::assess::{Assessed, Item, READY};
 use super::ensure::{Executor, Task, Work};
 use super::inventory::Record;
 use super::observe::Seen;
 use super::reason::Reason;
-use super::{order, restart};
+use super::{order, original, restart};
 use crate::object::health::{Health, condition};
 use crate::object::{CRD, Json, Key, Object, Role, defined_kind, marks, pod_spec};
 use crate::quota::{Census, Claim, Ledger};
 
 pub struct Planner<'a> {
+    pub env: &'a Env,
     pub seen: &'a Seen,
     pub set: &'a WorkloadSet,
     /// The workloads that rendered and stay.
@@ -30,7 +31,7 @@ pub struct Planner<'a> {
     executor: &'a Arc<Executor>,
 }
 
-pub fn plan(seen: &Seen, set: &WorkloadSet, executor: &Arc<Executor>) -> Plan {
+pub fn plan(env: &Env, seen: &Seen, set: &WorkloadSet, executor: &Arc<Executor>) -> Plan {
     let staying = set.entries.iter().filter(|entry| order::stays(entry));
     let assessed = |name| Some((name, seen.workloads.get(name)?.as_ref().ok()?));
     let kept: BTreeMap<_, _> = staying.clone().filter_map(|entry| assessed(entry.path.name())).collect();
@@ -38,7 +39,7 @@ pub fn plan(seen: &Seen, set: &WorkloadSet, executor: &Arc<Executor>) -> Plan {
         kept.iter().flat_map(|(name, it)| it.items.iter().map(|item| (*name, &item.object))).collect();
     let mistakes = order::mistakes(set, &objects);
     let wanted = objects.iter().map(|(name, object)| (&object.key, (*name, *object))).collect();
-    let mut planner = Planner { seen, set, kept, wanted, plan: Plan::default(), executor };
+    let mut planner = Planner { env, seen, set, kept, wanted, plan: Plan::default(), executor };
     let mut ledger = seen.census.as_ref().map(|census| Ledger::new(census, planner.claims(census)));
 
     let mut idle = BTreeSet::new();
@@ -67,6 +68,10 @@ impl<'a> Planner<'a> {
     pub fn step(&mut self, node: &NodePath, target: Target, actions: Vec<Action>, work: Work) {
         let executor = self.executor.clone();
         self.plan.step(node, target, actions, move |context| async move { executor.run(work, &context).await });
+    }
+
+    pub fn path_of(&self, workload: &str) -> NodePath {
+        self.set.cluster.child(&format!("workloads/{workload}"))
     }
 
     pub fn is_paused(&self, workload: &str) -> bool {
@@ -101,7 +106,8 @@ impl<'a> Planner<'a> {
         for notice in entry.node.blueprint().warnings.iter().chain(told).cloned().chain(held) {
             self.plan.notice(path, Target::whole(), notice);
         }
-        if self.adopt(entry, workload) {
+        self.report_outage(path, workload);
+        if self.follow_rename(entry, workload) || self.adopt(entry, workload) {
             return;
         }
         let mut work = Work { workload: name.to_owned(), record: self.record(name, workload), tasks: Vec::new() };
@@ -117,12 +123,9 @@ impl<'a> Planner<'a> {
             later.try_for_each(|objects| ledger.supposing(objects).check(name)).map_err(Reason::OverQuota)?;
             ledger.check(name).map_err(Reason::OverQuota)?;
             self.obstacle(name, workload).map_or(Ok(()), Err)?;
+            actions.extend(self.actions_of(workload)?);
             ledger.reserve(name);
-            let own = workload.changes().map(|(object, _)| object).filter(|object| object.role == Role::Own);
-            let marked = own
-                .map(|object| (object.clone(), marks::marked(object, self.seen.live.get(&object.key), &self.seen.orb)));
-            work.tasks.insert(0, Task::Apply(marked.collect(), self.seen.live.catalog.clone()));
-            actions.extend(workload.changes().map(|(_, change)| change.action.clone()));
+            work.tasks.splice(..0, self.applying(workload));
             Ok(())
         });
         if actions.is_empty() && matches!(outcome, Ok(()) | Err(Reason::RevisionFailed(_) | Reason::DriftedAgain(_))) {
@@ -154,10 +157,12 @@ impl<'a> Planner<'a> {
         if let Some(wait) = workload.course.as_ref().and_then(|course| course.wait.clone()) {
             return self.plan.wait(path, Target::whole(), &Reason::Pilot(wait));
         }
+        let unready = |cause: &String| Reason::Unready { cause: cause.clone(), cluster: self.set.cluster.clone() };
         match &workload.health {
-            Health::Progressing(cause) => self.plan.wait(path, Target::whole(), &Reason::Unready(cause.clone())),
+            _ if workload.outage.is_some() => {}
+            Health::Progressing(cause) => self.plan.wait(path, Target::whole(), &unready(cause)),
             Health::Failed(cause) if self.is_on_trial(workload) => {
-                self.plan.wait(path, Target::whole(), &Reason::Unready(cause.clone()))
+                self.plan.wait(path, Target::whole(), &unready(cause))
             }
             Health::Failed(cause) => self.plan.wait(path, Target::whole(), &Reason::Failed(cause.clone())),
             Health::Ready => {
@@ -168,6 +173,37 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+    }
+
+    /// An outage is reported whatever else the workload does or waits for.
+    fn report_outage(&mut self, path: &NodePath, workload: &'a Assessed) {
+        if workload.health == Health::Ready && workload.is_applied() && !workload.baselines.is_empty() {
+            self.plan.last_good(path, READY, json!(workload.baselines));
+        }
+        let (cause, outlook) = match &workload.outage {
+            Some(Health::Failed(cause)) if !self.is_on_trial(workload) => (cause, Outlook::Blocked),
+            Some(Health::Failed(cause) | Health::Progressing(cause)) => (cause, Outlook::Soon),
+            _ => return,
+        };
+        let reason = Reason::Down { cause: cause.clone(), cluster: self.set.cluster.clone(), outlook };
+        self.plan.wait(path, Target::whole(), &reason);
+    }
+
+    /// The tasks that apply the workload's own changes. An object that someone else made is saved first.
+    fn applying(&self, workload: &Assessed) -> Vec<Task> {
+        let (Seen { live, orb, .. }, mut tasks, mut bodies) = (self.seen, Vec::new(), Vec::new());
+        for (object, _) in workload.changes().filter(|(object, _)| object.role == Role::Own) {
+            let (key, current) = (&object.key, live.get(&object.key));
+            let mut body = marks::marked(object, current, orb);
+            let is_taken_over = current.is_some_and(|it| marks::is_new_to(it, orb)) && !workload.entry.flags.adopt;
+            if let Some(address) = live.address(key).filter(|_| is_taken_over && original::is_restorable(key)) {
+                body.put(&["metadata", "annotations", marks::FOUND], marks::SAVED);
+                tasks.push(Task::SaveOriginal(key.clone(), address));
+            }
+            bodies.push((object.clone(), body));
+        }
+        tasks.push(Task::Apply(bodies, live.catalog.clone()));
+        tasks
     }
 
     /// The workload's record, with all that it is about to apply.
@@ -200,13 +236,13 @@ impl<'a> Planner<'a> {
         let blueprint = workload.entry.node.blueprint();
         for other in blueprint.depends_on.iter().map(|other| other.as_str()) {
             if order::entry(self.set, other).is_some_and(|entry| entry.flags.destroy) {
-                return Some(Reason::DependencyDestroyed(other.to_owned()));
+                return Some(Reason::DependencyDestroyed(self.path_of(other)));
             }
             let is_detached = order::entry(self.set, other).is_some_and(|entry| entry.flags.detach);
             if !is_detached
                 && !self.kept.get(other).is_some_and(|other| other.is_applied() && other.health == Health::Ready)
             {
-                return Some(Reason::Dependency(other.to_owned()));
+                return Some(Reason::Dependency(self.path_of(other)));
             }
         }
         let changing: Vec<_> = workload.changes().map(|(object, _)| object).collect();
@@ -244,7 +280,7 @@ impl<'a> Planner<'a> {
                 });
             }
             (None, Some((workload, _))) if *workload != name => {
-                return Some(Reason::Provider { workload: (*workload).to_owned(), of: key });
+                return Some(Reason::Provider { workload: self.path_of(workload), of: key });
             }
             _ => {}
         }
@@ -255,7 +291,7 @@ impl<'a> Planner<'a> {
         let mut others = others.filter(|(other, _)| !order::dependencies(self.set, other).contains(name));
         others.find_map(|(other, it)| {
             let (policy, _) = it.changes().find(|(object, _)| is_policy(&object.key))?;
-            Some(Reason::Provider { workload: (*other).to_owned(), of: policy.key.clone() })
+            Some(Reason::Provider { workload: self.path_of(other), of: policy.key.clone() })
         })
     }
 
@@ -273,7 +309,7 @@ impl<'a> Planner<'a> {
         let outlook = match self.wanted.values().find(|(_, object)| defines(object)) {
             Some((workload, _)) if *workload == name => return None,
             Some((workload, it)) if self.kept[workload].has_changes() => {
-                return Some(Reason::Provider { workload: (*workload).to_owned(), of: it.key.clone() });
+                return Some(Reason::Provider { workload: self.path_of(workload), of: it.key.clone() });
             }
             Some(_) => Outlook::Soon,
             // An operator or a chart that is still coming up may bring the kind.
@@ -307,7 +343,7 @@ impl<'a> Planner<'a> {
         let mut first = networks.map(|entry| entry.path.name()).filter(is_new);
         first
             .find(|it| !order::dependencies(self.set, it).contains(name) && !provides(it))
-            .map(|it| Reason::Network(it.to_owned()))
+            .map(|it| Reason::Network(self.path_of(it)))
     }
 
     /// The first workload that did not render, or kind that could not be read.

@@ -7,12 +7,14 @@ use orbiter_engine::plan::{Action, Impact, Target};
 
 use super::ensure::{Task, Work};
 use super::inventory::Record;
+use super::loss::why_it_stays;
 use super::order;
+use super::original::key_of_release;
 use super::plan::Planner;
 use super::reason::Reason;
 use super::release::is_kept_by_helm;
-use crate::helm::plan::ReleaseId;
-use crate::object::{CRD, Json, Key, Role, defined_kind, kind_of, marks, pod_spec};
+use crate::helm::plan::{Found, ReleaseId};
+use crate::object::{CRD, Json, Key, Object, Role, defined_kind, kind_of, marks, pod_spec};
 
 /// What becomes of one entry of a record.
 enum Fate {
@@ -21,9 +23,9 @@ enum Fate {
     Spare(String),
     Wait(Reason),
     Forget,
-    /// Take our marks off it, and forget it.
-    LetGo,
-    Remove,
+    /// Take our marks off it, and put back what it was if that is saved.
+    LetGo(Action, Task),
+    Remove(Action, Task),
 }
 
 /// The record that is being pruned.
@@ -65,6 +67,13 @@ impl<'a> Planner<'a> {
             if entry.is_some() && !source.destroy && !idle.contains(workload.as_str()) {
                 continue;
             }
+            if let Some(reason) = self.pause_of_departed(workload).filter(|_| entry.is_none()) {
+                self.plan.wait(node, target, &reason);
+                continue;
+            }
+            if entry.is_none() && self.has_successor(workload, record) {
+                continue;
+            }
             let (mut work, mut actions) =
                 (Work { workload: workload.clone(), record: record.clone(), tasks: Vec::new() }, Vec::new());
             let (mut waits, mut spared) = (Vec::new(), Vec::new());
@@ -90,44 +99,48 @@ impl<'a> Planner<'a> {
                     (work.record.piloted, work.record.note) = Default::default();
                 }
             }
-            let mut sort = |fate: Fate| match fate {
-                Fate::Spare(text) => spared.push(text),
-                Fate::Wait(reason) => waits.push(reason),
-                _ => {}
-            };
+            let mut fates = Vec::new();
             for id in record.releases.keys() {
-                match self.fate_of_release(&source, id) {
+                match self.fate_of_release(&source, id).unwrap_or_else(Fate::Wait) {
                     Fate::Forget => drop(work.record.releases.remove(id)),
-                    Fate::Remove => {
-                        actions.push(Action::new(Impact::Destructive, format!("uninstall the release {id}")));
-                        work.tasks.push(Task::Uninstall(id.clone()));
-                    }
-                    other => sort(other),
+                    fate => fates.push((format!("release {id}"), fate)),
                 }
             }
-            let mut doomed = Vec::new();
             for key in record.objects.iter().filter(|_| !holds_objects) {
-                match (self.fate_of_object(&source, key), self.seen.live.address(key)) {
-                    (Fate::Forget, _) => drop(work.record.objects.remove(key)),
-                    (Fate::LetGo, Some(address)) => {
-                        actions.push(Action::safe(format!("let go of {key}, which was there before Orbiter")));
-                        work.tasks.push(Task::Patch(address, marks::unmarking()));
+                match self.fate_of_object(&source, key) {
+                    Fate::Forget => drop(work.record.objects.remove(key)),
+                    fate @ Fate::LetGo(..) => {
                         work.record.objects.remove(key);
+                        fates.push((key.to_string(), fate));
                     }
-                    (Fate::Remove, Some(address)) => {
-                        actions.push(Action::new(Impact::Destructive, format!("delete {key}")));
-                        doomed.extend(
-                            self.seen.live.get(key).map(|live| (address, live["metadata"]["uid"].text().to_owned())),
-                        );
-                    }
-                    (other, _) => sort(other),
+                    fate => fates.push((key.to_string(), fate)),
                 }
             }
-            work.tasks.push(Task::Delete(doomed));
-            let removes = !actions.is_empty();
+            let (mut doomed, mut lossy) = (Vec::new(), Vec::new());
+            for (name, fate) in fates {
+                match fate {
+                    Fate::Stay | Fate::Forget => {}
+                    Fate::Spare(text) => spared.push(text),
+                    Fate::Wait(reason) => waits.push(reason),
+                    // It may have to wait for consent, which must not hold up the other deletions.
+                    Fate::Remove(action, task) if !action.losses.is_empty() => lossy.push((name, action, task)),
+                    Fate::Remove(action, Task::Delete(objects)) => {
+                        actions.push(action);
+                        doomed.extend(objects);
+                    }
+                    Fate::Remove(action, task) | Fate::LetGo(action, task) => {
+                        actions.push(action);
+                        work.tasks.push(task);
+                    }
+                }
+            }
+            work.tasks.extend([Task::Delete(doomed), Task::DropOriginals(self.no_longer_kept(record, &work.record))]);
+            let removes = !actions.is_empty() || !lossy.is_empty();
             if work.record != *record {
                 work.tasks.push(Task::Record);
-                actions.extend((!removes).then(|| Action::safe("update the inventory")));
+                if actions.is_empty() {
+                    actions.push(Action::safe("update the inventory"));
+                }
             }
             let obstacle = match self.uncertainty() {
                 Some(what) => Some(Reason::Uncertain(what)),
@@ -147,15 +160,30 @@ impl<'a> Planner<'a> {
                     );
                 });
             spared.into_iter().for_each(|text| self.plan.notice(node, target.clone(), text));
-            match obstacle {
-                _ if actions.is_empty() => waits.iter().for_each(|reason| self.plan.wait(node, target.clone(), reason)),
-                Some(reason) => self.plan.wait(node, target, &reason),
-                None => self.step(node, target, actions, work),
+            if let Some(reason) = obstacle.filter(|_| removes || !actions.is_empty()) {
+                self.plan.wait(node, target, &reason);
+                continue;
+            }
+            if actions.is_empty() {
+                waits.iter().for_each(|reason| self.plan.wait(node, target.clone(), reason));
+            } else {
+                self.step(node, target, actions, work);
+            }
+            for (name, action, task) in lossy {
+                let work = Work { workload: workload.clone(), record: record.clone(), tasks: vec![task] };
+                self.step(node, Target::part(name), vec![action], work);
             }
         }
     }
 
-    fn fate_of_object(&self, source: &Source<'_>, key: &Key) -> Fate {
+    /// The keys of the originals that nobody needs once the record has gone from `old` to `new`.
+    pub fn no_longer_kept(&self, old: &Record, new: &Record) -> Vec<Key> {
+        let objects = old.objects.difference(&new.objects).filter(|key| !self.wanted.contains_key(key));
+        let releases = old.releases.keys().filter(|id| !new.releases.contains_key(id) && self.keeper_of(id).is_none());
+        objects.cloned().chain(releases.map(key_of_release)).collect()
+    }
+
+    fn fate_of_object(&self, source: &Source<'_>, key: &'a Key) -> Fate {
         if let Some((keeper, object)) = self.wanted.get(key) {
             let has_moved = match object.role {
                 Role::Own => {
@@ -167,7 +195,7 @@ impl<'a> Planner<'a> {
             return if has_moved { Fate::Forget } else { Fate::Stay };
         }
         let ours = self.seen.live.get(key).filter(|live| marks::is_ours(live, &self.seen.orb));
-        let Some(live) = ours else { return Fate::Forget };
+        let Some((live, address)) = ours.zip(self.seen.live.address(key)) else { return Fate::Forget };
         if self.kept.get(source.workload).and_then(|it| it.course.as_ref()).is_some_and(|it| it.spared.contains(key)) {
             return Fate::Stay;
         }
@@ -178,28 +206,32 @@ impl<'a> Planner<'a> {
                 Fate::Spare(format!("{key} is paused, so it stays"))
             };
         }
-        if live.annotation(marks::FOUND).is_some() {
-            return Fate::LetGo;
+        if let Some(found) = live.annotation(marks::FOUND) {
+            let action = Action::safe(format!("let go of {key}, which was there before Orbiter"));
+            if found != marks::SAVED {
+                return Fate::LetGo(action, Task::Patch(address, marks::unmarking()));
+            }
+            let diff = Some("  what Orbiter has changed in it goes back to what it was".to_owned());
+            return Fate::LetGo(Action { diff, ..action }, Task::RestoreObject(key.clone(), address));
         }
         if self.is_terminating(key) {
             return Fate::Wait(Reason::Terminating(key.clone()));
         }
-        if !source.destroy && (key.holds_data() || source.record.network) {
-            let why = if key.holds_data() { "holds data" } else { "is part of the pod network" };
-            return Fate::Spare(format!(
-                "{key} left the tree but {why}, so it stays; delete it by hand, or destroy {}",
-                source.workload
-            ));
+        let (workload, entry) = (source.workload, order::entry(self.set, source.workload));
+        if let Some(why) = why_it_stays(key, live, source.record.network, entry) {
+            let next = match entry {
+                Some(_) => format!("delete it by hand, or destroy {workload}"),
+                None => format!("put {workload} back with `destroy: true`"),
+            };
+            return Fate::Spare(format!("{key} left the tree but {why}, so it stays; {next}"));
         }
-        if let Some(why) = live.annotation(marks::NEEDS_DESTROY)
-            && order::entry(self.set, source.workload).is_none()
-        {
-            let workload = source.workload;
-            return Fate::Spare(format!(
-                "{key} left the tree but {why}, so it stays; put {workload} back with `destroy: true`"
-            ));
+        if let Some(reason) = self.user_of(key, None).or_else(|| self.finalizing(source, key)) {
+            return Fate::Wait(reason);
         }
-        self.user_of(key, None).or_else(|| self.finalizing(source, key)).map_or(Fate::Remove, Fate::Wait)
+        let action = Action::new(Impact::Destructive, format!("delete {key}"));
+        let task = Task::Delete(vec![(address, live["metadata"]["uid"].text().to_owned())]);
+        self.losses_of_deleting(&[key])
+            .map_or_else(Fate::Wait, |it| Fate::Remove(it.attach(action, source.destroy), task))
     }
 
     /// An operator has to outlive the custom resources that wait for it to clean up after them.
@@ -212,7 +244,7 @@ impl<'a> Planner<'a> {
     fn user_of(&self, key: &Key, except: Option<&str>) -> Option<Reason> {
         let live = &self.seen.live;
         let needed = |by: String, is_leaving| Reason::StillNeeded { what: key.to_string(), by, is_leaving };
-        if key.kind != "Namespace" && key.kind != CRD {
+        if !key.has_contents() {
             return None;
         }
         let defined = live.get(key).map(defined_kind).unwrap_or_default();
@@ -243,48 +275,57 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn fate_of_release(&self, source: &Source<'_>, id: &ReleaseId) -> Fate {
-        if let Some((keeper, _)) = self.kept.iter().find(|(_, it)| it.release.as_ref().is_some_and(|it| it.id == *id)) {
-            let has_moved = *keeper != source.workload
-                && self.seen.records.get(*keeper).is_some_and(|it| it.releases.contains_key(id));
-            return if has_moved { Fate::Forget } else { Fate::Stay };
+    fn fate_of_release(&self, source: &Source<'_>, id: &ReleaseId) -> Result<Fate, Reason> {
+        if let Some(keeper) = self.keeper_of(id) {
+            let has_moved = keeper != source.workload
+                && self.seen.records.get(keeper).is_some_and(|it| it.releases.contains_key(id));
+            return Ok(if has_moved { Fate::Forget } else { Fate::Stay });
         }
         let Some(Ok(installed)) = self.seen.releases.get(id) else {
-            return Fate::Wait(Reason::Uncertain(format!("the history of the release {id}")));
+            return Err(Reason::Uncertain(format!("the history of the release {id}")));
         };
         let is_ours = installed
             .history
             .latest()
             .is_some_and(|it| it.status != "uninstalled" && it.owner.as_deref() == Some(self.seen.orb.as_str()));
         if !is_ours {
-            return Fate::Forget;
+            return Ok(Fate::Forget);
         }
         if source.record.network && !source.destroy {
-            return Fate::Spare(format!(
+            return Ok(Fate::Spare(format!(
                 "the release {id} left the tree but is the pod network, so it stays; destroy {}",
                 source.workload
-            ));
+            )));
         }
-        // On an uninstall Helm goes by the annotation in the chart, not on the live object.
-        for (object, live) in
-            self.live_objects(installed).into_iter().filter(|(object, _)| !is_kept_by_helm(&object.body))
-        {
-            let key = object.key.clone();
+        let found = installed.progress.found.as_ref().filter(|_| !source.destroy);
+        let mut deleted = Vec::new();
+        for (Object { key, body, .. }, live) in self.live_objects(installed) {
+            // On an uninstall Helm goes by the annotation in the chart, and on a rollback by that on the live object.
+            if is_kept_by_helm(if found.is_some() { live } else { body }) {
+                continue;
+            }
             if marks::is_paused(live) {
-                return Fate::Wait(Reason::PausedObject(key));
+                return Err(Reason::PausedObject(key.clone()));
             }
-            if key.holds_data() && !source.destroy {
-                return Fate::Wait(Reason::UninstallWouldDrop { id: id.clone(), key });
+            if self.is_applied_directly(key) && !source.destroy {
+                return Err(Reason::Moving(key.clone()));
             }
-            if self.is_applied_directly(&key) && !source.destroy {
-                return Fate::Wait(Reason::Moving(key));
-            }
-            if let Some(reason) = self.user_of(&key, Some(source.workload)) {
-                return Fate::Wait(reason);
+            if !found.is_some_and(|found| found.objects.contains(key)) {
+                self.user_of(key, Some(source.workload)).map_or(Ok(()), Err)?;
+                deleted.push(key);
             }
         }
         let hooks = installed.history.in_effect().flat_map(|revision| &installed.objects[&revision.number]);
-        self.guard_hooks("delete", hooks.filter(|_| !source.destroy)).map_or_else(Fate::Wait, |()| Fate::Remove)
+        self.guard_hooks("delete", hooks.filter(|_| !source.destroy && found.is_none()))?;
+        let (text, task) = match found {
+            Some(Found { revision, .. }) => (
+                format!("roll the release {id} back to revision {revision}, which was there before Orbiter"),
+                Task::RestoreRelease(id.clone(), *revision),
+            ),
+            None => (format!("uninstall the release {id}"), Task::Uninstall(id.clone())),
+        };
+        let losses = self.losses_of_deleting(&deleted)?.with_generated_secrets(installed, &deleted, &self.seen.live);
+        Ok(Fate::Remove(losses.attach(Action::new(Impact::Destructive, text), source.destroy), task))
     }
 
     /// A workload is destroyed after those that depend on it, and the network after those that run pods.

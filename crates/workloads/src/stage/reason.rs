@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use orbiter_engine::plan::{Outlook, Reason as Why};
+use orbiter_engine::names::NodePath;
+use orbiter_engine::plan::{Outlook, Reason as Why, Subject};
 use orbiter_engine::span::Span;
 
 use crate::helm::plan::{BETWEEN_REPAIRS, ReleaseId};
@@ -13,12 +14,12 @@ use crate::pilot::Wait;
 #[strum(serialize_all = "kebab-case")]
 pub enum Reason {
     NotObserved,
-    Dependency(String),
-    DependencyDestroyed(String),
-    Network(String),
+    Dependency(NodePath),
+    DependencyDestroyed(NodePath),
+    Network(NodePath),
     /// Another workload has yet to apply something that this one needs.
     Provider {
-        workload: String,
+        workload: NodePath,
         of: Key,
     },
     /// Flux or Argo CD keeps the object.
@@ -41,12 +42,31 @@ pub enum Reason {
     },
     /// Worded in full, with its table.
     OverQuota(String),
-    Unready(String),
+    Unready {
+        cause: String,
+        cluster: NodePath,
+    },
     Failed(String),
+    /// An object that was ready has stopped working.
+    Down {
+        cause: String,
+        cluster: NodePath,
+        outlook: Outlook,
+    },
+    #[strum(transparent)]
     Pilot(Wait),
     Terminating(Key),
     /// Nothing is removed while this workload, or kind, is unknown.
     Uncertain(String),
+    /// It is unknown what would be deleted along with the object.
+    DependentsUnknown {
+        key: Key,
+        cause: String,
+    },
+    /// `orbiter pause` holds the workload under a path that has left the tree.
+    PausedAsBefore(NodePath),
+    /// The workload is that of this release under another name, and would install a second one.
+    ReleaseRenamed(ReleaseId),
     AppliesFirst,
     /// `by` holds on to `what`, and is on its way out or not.
     StillNeeded {
@@ -65,35 +85,42 @@ pub enum Reason {
         id: ReleaseId,
         key: Key,
     },
-    WouldDropData {
-        verb: &'static str,
-        key: Key,
-    },
-    UninstallWouldDrop {
-        id: ReleaseId,
-        key: Key,
-    },
 }
 
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotObserved => f.write_str("it has not been compared with the cluster yet"),
-            Self::Dependency(name) => write!(f, "it depends on {name}, which is not ready"),
+            Self::Dependency(path) => write!(f, "it depends on {}, which is not ready", path.name()),
             Self::NamespaceInDoubt { namespace, unknown } => {
                 write!(f, "the namespace {namespace} is missing, and nothing is known yet of {unknown}")
             }
-            Self::DependencyDestroyed(name) => {
-                write!(f, "it depends on {name}, which is destroyed; remove it from `dependsOn`")
+            Self::DependencyDestroyed(path) => {
+                write!(f, "it depends on {}, which is destroyed; remove it from `dependsOn`", path.name())
             }
-            Self::Network(name) => write!(f, "the pod network, {name}, goes first"),
-            Self::Provider { workload, of } => write!(f, "it needs {of} from {workload}"),
+            Self::Network(path) => write!(f, "the pod network, {}, goes first", path.name()),
+            Self::Provider { workload, of } => write!(f, "it needs {of} from {}", workload.name()),
             Self::NoNamespace(name) => write!(f, "the namespace {name} does not exist; add a Workspace for it"),
             Self::NotServed { kind, api_version, .. } => {
                 write!(f, "the cluster serves no {kind} in {api_version}; check the spelling, or add its definition")
             }
-            Self::OverQuota(text) | Self::Unready(text) | Self::Pilot(Wait { text, .. }) => f.write_str(text),
+            Self::OverQuota(text) | Self::Unready { cause: text, .. } | Self::Pilot(Wait { text, .. }) => {
+                f.write_str(text)
+            }
             Self::Failed(cause) => write!(f, "{cause}; look at its pods and events, and commit a fix"),
+            Self::Down { cause, .. } => write!(f, "it was ready, and now {cause}; look at its pods and events"),
+            Self::DependentsUnknown { key, cause } => write!(
+                f,
+                "it is unknown what would go with {key}: {cause}; check the cluster and the kubeconfig's rights"
+            ),
+            Self::PausedAsBefore(path) => {
+                write!(f, "{path} is paused, and so is what it had; run `orbiter resume {path}`")
+            }
+            Self::ReleaseRenamed(id) => write!(
+                f,
+                "the new name would replace the release {id}, with new passwords and volumes; set `releaseName: {}` to keep it",
+                id.name
+            ),
             Self::Terminating(key) => write!(f, "{key} is still being deleted"),
             Self::Uncertain(what) => write!(f, "nothing is removed while {what} is unknown"),
             Self::AppliesFirst => f.write_str("it is removed once the other workloads are applied"),
@@ -124,14 +151,6 @@ impl fmt::Display for Reason {
                 f.write_str("its rollout is under way, and nobody would end it; take `detach` off until it has ended")
             }
             Self::AdoptedAway(what) => write!(f, "another orb has adopted {what}; remove it from this tree"),
-            Self::WouldDropData { verb, key } => write!(
-                f,
-                "the {verb} would delete {key}, which holds data; annotate it helm.sh/resource-policy=keep, or delete it by hand"
-            ),
-            Self::UninstallWouldDrop { id, key } => write!(
-                f,
-                "uninstalling {id} would delete {key}, which holds data; put the workload back with `destroy: true`"
-            ),
         }
     }
 }
@@ -139,7 +158,7 @@ impl fmt::Display for Reason {
 impl Why for Reason {
     fn outlook(&self) -> Outlook {
         match self {
-            Self::NotObserved | Self::Unready(_) | Self::Terminating(_) | Self::ReleaseBusy(_) => Outlook::Soon,
+            Self::NotObserved | Self::Unready { .. } | Self::Terminating(_) | Self::ReleaseBusy(_) => Outlook::Soon,
             Self::Dependency(_)
             | Self::NamespaceInDoubt { .. }
             | Self::Network(_)
@@ -148,8 +167,26 @@ impl Why for Reason {
             | Self::AppliesFirst
             | Self::StillInRelease { .. }
             | Self::StillNeeded { is_leaving: true, .. } => Outlook::AfterOthers,
-            Self::NotServed { outlook, .. } | Self::Pilot(Wait { outlook, .. }) => *outlook,
+            Self::NotServed { outlook, .. } | Self::Down { outlook, .. } | Self::Pilot(Wait { outlook, .. }) => {
+                *outlook
+            }
             _ => Outlook::Blocked,
         }
+    }
+
+    fn waits_on(&self) -> Vec<Subject> {
+        match self {
+            Self::Dependency(node)
+            | Self::DependencyDestroyed(node)
+            | Self::Network(node)
+            | Self::Provider { workload: node, .. }
+            | Self::Unready { cluster: node, .. }
+            | Self::Down { cluster: node, .. } => vec![Subject::Node(node.clone())],
+            _ => Vec::new(),
+        }
+    }
+
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Down { .. })
     }
 }

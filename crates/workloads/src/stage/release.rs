@@ -1,14 +1,17 @@
-//! Turns what a Helm release needs next into work, unless that would delete an object that holds data.
+//! Turns what a Helm release needs next into work, and lists what that would lose.
 
 use orbiter_engine::plan::{Action, Impact};
 use serde_json::Value;
 
 use super::assess::{Assessed, Installed, ReleaseState};
 use super::ensure::{Task, Work};
+use super::loss::Losses;
+use super::original::key_of_release;
 use super::plan::Planner;
 use super::reason::Reason;
-use crate::helm::plan::Next;
-use crate::object::{CRD, Json, Key, Object, Role};
+use crate::helm::observe::address;
+use crate::helm::plan::{Found, Next, Progress, ReleaseId};
+use crate::object::{CRD, Json, Key, Object, Role, marks};
 
 pub fn is_kept_by_helm(body: &Value) -> bool {
     body.annotation("helm.sh/resource-policy") == Some("keep")
@@ -27,9 +30,7 @@ impl<'a> Planner<'a> {
 
     /// The objects of the release as it stands, each with its live state.
     pub fn live_objects(&self, installed: &'a Installed) -> Vec<(&'a Object, &'a Value)> {
-        let objects = installed.history.in_effect().flat_map(|revision| &installed.objects[&revision.number]);
-        let parts = objects.filter(|object| object.role == Role::Chart);
-        parts.filter_map(|object| Some((object, self.seen.live.get(&object.key)?))).collect()
+        installed.parts().filter_map(|object| Some((object, self.seen.live.get(&object.key)?))).collect()
     }
 
     /// Helm deletes the object of a hook before it runs the hook again, whatever the object holds.
@@ -59,23 +60,36 @@ impl<'a> Planner<'a> {
                 work.tasks.push(Task::Recover(id.clone(), *revision));
             }
             Next::Rollback(to) => {
-                self.guard("rollback", installed, installed.objects[to].iter().collect())?;
-                actions.push(Action::safe(format!("roll the release {id} back to revision {to}")));
+                // A Secret that only the failed revision has generated is no loss.
+                let Effect { losses, .. } =
+                    self.effect("rollback", installed, &installed.objects[to].iter().collect::<Vec<_>>())?;
+                actions
+                    .push(losses.attach(Action::safe(format!("roll the release {id} back to revision {to}")), false));
                 work.tasks.push(Task::Rollback { id: id.clone(), to: *to, timeout: release.timeout });
             }
             Next::Upgrade(begun) => {
                 let verb = installed.history.verb();
-                let objects = workload.items.iter().map(|item| &item.object).filter(|object| object.role != Role::Own);
-                let (precious, dropped) = self.guard(verb, installed, objects.collect())?;
+                let objects = workload.chart_objects();
+                let Effect { precious, dropped, losses } = self.effect(verb, installed, &objects)?;
                 if let Some(key) = workload.held.iter().find(|key| self.wanted[key].1.role == Role::Chart) {
                     return Err(Reason::PausedObject(key.clone()));
                 }
                 progress = begun.clone();
                 progress.sensitive |= release.values.is_secret();
+                if let Some(found) = found_by_hand(installed).filter(|_| !workload.entry.flags.adopt) {
+                    work.tasks.push(Task::SaveOriginal(key_of_release(id), address(id, found.revision)));
+                    progress.found = Some(found);
+                }
 
-                actions.push(Action::safe(format!("{verb} the release {id}")));
+                let losses = losses.with_generated_secrets(installed, &dropped, &self.seen.live);
+                actions.push(losses.attach(Action::safe(format!("{verb} the release {id}")), false));
                 actions.extend(dropped.iter().map(|key| Action::new(Impact::Destructive, format!("delete {key}"))));
-                work.tasks.push(Task::Upgrade { id: id.clone(), release: release.clone(), precious });
+                let secrets = objects
+                    .into_iter()
+                    .filter(|it| it.role == Role::Chart && it.key.kind == "Secret")
+                    .cloned()
+                    .collect();
+                work.tasks.push(Task::Upgrade { id: id.clone(), release: release.clone(), precious, secrets });
             }
         }
         work.record.releases.insert(id.clone(), progress);
@@ -95,15 +109,16 @@ impl<'a> Planner<'a> {
         self.wanted.get(key).is_some_and(|(_, object)| object.role == Role::Own)
     }
 
-    /// Returns the objects that hold data and must stay in the release, and the others that helm will delete.
-    fn guard(
-        &self,
-        verb: &'static str,
-        installed: &'a Installed,
-        next: Vec<&Object>,
-    ) -> Result<(Vec<Key>, Vec<Key>), Reason> {
-        let standing = installed.history.in_effect().flat_map(|revision| &installed.objects[&revision.number]);
-        if let Some(unknown) = standing.map(|it| &it.key.kind).find(|kind| self.seen.live.unknown.contains_key(*kind)) {
+    /// The workload that stays and has this release.
+    pub fn keeper_of(&self, id: &ReleaseId) -> Option<&'a str> {
+        self.kept.iter().find(|(_, it)| it.release.as_ref().is_some_and(|it| it.id == *id)).map(|(name, _)| *name)
+    }
+
+    /// What helm does to the release's objects when it runs `verb` to arrive at `next`.
+    fn effect(&self, verb: &str, installed: &'a Installed, next: &[&Object]) -> Result<Effect<'a>, Reason> {
+        if let Some(unknown) =
+            installed.parts().map(|it| &it.key.kind).find(|kind| self.seen.live.unknown.contains_key(*kind))
+        {
             return Err(Reason::Uncertain(unknown.clone()));
         }
         self.guard_hooks(verb, next.iter().copied())?;
@@ -111,17 +126,40 @@ impl<'a> Planner<'a> {
         for (Object { key, .. }, live) in
             self.live_objects(installed).into_iter().filter(|(_, live)| !is_kept_by_helm(live))
         {
-            match (next.iter().any(|object| object.key == *key && object.role == Role::Chart), key.holds_data()) {
-                (false, true) => return Err(Reason::WouldDropData { verb, key: key.clone() }),
-                (false, false) if crate::object::marks::is_paused(live) => {
-                    return Err(Reason::PausedObject(key.clone()));
+            if next.iter().any(|object| object.key == *key && object.role == Role::Chart) {
+                if key.holds_data() {
+                    precious.push(key.clone());
                 }
-                (false, false) if self.is_applied_directly(key) => return Err(Reason::Moving(key.clone())),
-                (false, false) if !dropped.contains(key) => dropped.push(key.clone()),
-                (true, true) => precious.push(key.clone()),
-                _ => {}
+            } else if marks::is_paused(live) {
+                return Err(Reason::PausedObject(key.clone()));
+            } else if self.is_applied_directly(key) {
+                return Err(Reason::Moving(key.clone()));
+            } else if !dropped.contains(&key) {
+                dropped.push(key);
             }
         }
-        Ok((precious, dropped))
+        let mut losses = self.losses_of_deleting(&dropped)?;
+        for object in next.iter().filter(|object| object.role == Role::Chart) {
+            self.add_losses_of_applying(object, &mut losses)?;
+        }
+        Ok(Effect { precious, dropped, losses })
     }
+}
+
+struct Effect<'a> {
+    /// The objects that hold data and stay in the release.
+    precious: Vec<Key>,
+    /// The objects that helm deletes.
+    dropped: Vec<&'a Key>,
+    losses: Losses<'a>,
+}
+
+/// The revision to go back to, if the release is one that someone installed by hand and that Orbiter has yet to change.
+fn found_by_hand(installed: &Installed) -> Option<Found> {
+    let Installed { history, progress, .. } = installed;
+    let revision = history.deployed()?.number;
+    let is_new = *progress == Progress::default() || progress.found.as_ref().is_some_and(|it| it.revision == revision);
+    let parts = installed.objects[&revision].iter().filter(|object| object.role == Role::Chart);
+    (is_new && history.latest()?.owner.is_none())
+        .then(|| Found { revision, objects: parts.map(|it| it.key.clone()).collect() })
 }

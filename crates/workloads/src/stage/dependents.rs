@@ -1,0 +1,126 @@
+//! Reads what Kubernetes would delete along with some objects. A round that deletes nothing reads none of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use orbiter_kube::{Address, Catalog, Connection, Detail, qualified_kind};
+use serde_json::Value;
+
+use super::live::Live;
+use crate::object::{CLAIM, CRD, Json, Key, SNAPSHOT, defined_kind};
+
+/// The kinds that no controller makes again as they were.
+const IRREPLACEABLE: [&str; 3] = [CLAIM, SNAPSHOT, "Namespace"];
+/// The kinds that Kubernetes and controllers put into a namespace as they run.
+const TRANSIENT: [&str; 6] = [
+    "Event",
+    "Event.events.k8s.io",
+    "Endpoints",
+    "EndpointSlice.discovery.k8s.io",
+    "Lease.coordination.k8s.io",
+    "PodMetrics.metrics.k8s.io",
+];
+
+#[derive(Default)]
+pub struct Dependents {
+    /// The objects for which all of this was read.
+    pub read_for: BTreeSet<Key>,
+    /// Every object of an irreplaceable kind in the cluster.
+    pub irreplaceable: BTreeMap<Key, Owned>,
+    /// The metadata of what each Namespace holds, and of the objects of each CustomResourceDefinition.
+    pub contents: BTreeMap<Key, Vec<(Key, Value)>>,
+}
+
+pub struct Owned {
+    pub live: Value,
+    /// The UIDs of its owners, their owners, and so on.
+    pub owners: BTreeSet<String>,
+}
+
+impl Dependents {
+    pub async fn read(cluster: &Connection, live: &Live, read_for: BTreeSet<Key>) -> anyhow::Result<Self> {
+        let mut this = Self::default();
+        if read_for.is_empty() {
+            return Ok(this);
+        }
+        let catalog = &live.catalog;
+        let lists = try_join_all(IRREPLACEABLE.map(|kind| list(cluster, catalog, kind, "", Detail::Whole))).await?;
+        let mut owners = Owners { cluster, catalog, references: BTreeMap::new() };
+        for (key, live) in lists.into_iter().flatten().filter(|(_, live)| !is_ephemeral(live)) {
+            this.irreplaceable.insert(key.clone(), Owned { owners: owners.of(&key, &live).await?, live });
+        }
+        for key in read_for.iter().filter(|key| key.has_contents()) {
+            let (kinds, namespace): (Vec<String>, &str) = if key.kind == CRD {
+                (live.get(key).map(defined_kind).into_iter().collect(), "")
+            } else {
+                (
+                    catalog.namespaced_kinds().iter().filter(|it| !TRANSIENT.contains(&it.as_str())).cloned().collect(),
+                    &key.name,
+                )
+            };
+            let lists: Vec<_> =
+                kinds.iter().map(|kind| list(cluster, catalog, kind, namespace, Detail::Metadata)).collect();
+            this.contents.insert(key.clone(), try_join_all(lists).await?.into_iter().flatten().collect());
+        }
+        Ok(Self { read_for, ..this })
+    }
+}
+
+/// The claim of a generic ephemeral volume goes with its pod by design.
+fn is_ephemeral(live: &Value) -> bool {
+    references(live).iter().any(|owner| owner["kind"] == "Pod" && owner["controller"] == true)
+}
+
+pub fn references(live: &Value) -> &[Value] {
+    live["metadata"]["ownerReferences"].items()
+}
+
+async fn list(
+    cluster: &Connection,
+    catalog: &Catalog,
+    kind: &str,
+    namespace: &str,
+    detail: Detail,
+) -> anyhow::Result<Vec<(Key, Value)>> {
+    ensure!(!catalog.is_stale(kind), "cannot list {kind}: the server of its API group does not answer");
+    let Some(resource) = catalog.versions(kind).first() else { return Ok(Vec::new()) };
+    let listed = cluster.list(resource, namespace, "", detail).await.with_context(|| format!("cannot list {kind}"))?;
+    let staying = listed.into_iter().filter(|live| live["metadata"]["deletionTimestamp"].is_null());
+    Ok(staying.map(|live| (Key::listed(kind, &live), live)).collect())
+}
+
+/// Follows owner references upwards, and reads each owner once.
+struct Owners<'a> {
+    cluster: &'a Connection,
+    catalog: &'a Catalog,
+    /// By UID, the owner references of each owner that was read.
+    references: BTreeMap<String, Vec<Value>>,
+}
+
+impl Owners<'_> {
+    async fn of(&mut self, key: &Key, live: &Value) -> anyhow::Result<BTreeSet<String>> {
+        let (mut found, mut pending) = (BTreeSet::new(), references(live).to_vec());
+        while let Some(reference) = pending.pop() {
+            let uid = reference["uid"].text().to_owned();
+            if !found.insert(uid.clone()) {
+                continue;
+            }
+            if !self.references.contains_key(&uid) {
+                let owner = self.get(&reference, &key.namespace).await;
+                let owner = owner.with_context(|| format!("cannot read the owners of {key}"))?;
+                self.references.insert(uid.clone(), references(&owner.unwrap_or_default()).to_vec());
+            }
+            pending.extend_from_slice(&self.references[&uid]);
+        }
+        Ok(found)
+    }
+
+    async fn get(&self, reference: &Value, namespace: &str) -> anyhow::Result<Option<Value>> {
+        let kind = qualified_kind(reference["apiVersion"].text(), reference["kind"].text());
+        let resource = self.catalog.versions(&kind).first().filter(|it| !it.namespaced || !namespace.is_empty());
+        let Some(resource) = resource.cloned() else { return Ok(None) };
+        let namespace = if resource.namespaced { namespace.to_owned() } else { String::new() };
+        self.cluster.get(&Address { resource, namespace, name: reference["name"].text().to_owned() }).await
+    }
+}

@@ -1,0 +1,127 @@
+//! Saves what an object or a release was when Orbiter took it over, and puts that back when it leaves the tree.
+//!
+//! Each original is a Secret in `kube-system`, named after the object, so it follows the object between workloads.
+
+use std::io::{Read, Write};
+use std::time::Duration;
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use orbiter_kube::{Address, Detail, Resource};
+use serde_json::{Value, json};
+
+use super::ensure::Executor;
+use super::inventory::NAMESPACE;
+use crate::helm::plan::ReleaseId;
+use crate::helm::{observe, program};
+use crate::memo::digest;
+use crate::object::{Json, Key, fields, marks};
+
+const LABEL: &str = "orbiter/original";
+const LARGEST_ORIGINAL: u64 = 16 << 20;
+const ROLLBACK_TIMEOUT: Duration = Duration::from_mins(5);
+
+/// Whether an earlier state of the object can be put back. A volume cannot shrink, and an older schema drops fields.
+pub fn is_restorable(key: &Key) -> bool {
+    !key.holds_data() || key.kind == "Namespace"
+}
+
+/// The key under which a release's revision is saved.
+pub fn key_of_release(id: &ReleaseId) -> Key {
+    Key::new("Release.helm.sh", &id.namespace, &id.name)
+}
+
+impl Executor {
+    fn place_of_original(&self, key: &Key) -> Address {
+        let suffix = digest([self.orb.as_str(), &String::from(key.clone())]);
+        let name = format!("orbiter-original.{}", &suffix[..24]);
+        Address { resource: Resource::core("secrets"), namespace: NAMESPACE.to_owned(), name }
+    }
+
+    pub async fn save_original(&self, key: &Key, address: &Address) -> anyhow::Result<()> {
+        let Some(mut object) = self.cluster.get(address).await? else { return Ok(()) };
+        object.take_at(&["status"]);
+        let metadata = object.take_at(&["metadata"]).unwrap_or_default();
+        for (field, value) in
+            metadata.pairs().filter(|(it, _)| matches!(it.as_str(), "name" | "labels" | "annotations"))
+        {
+            object.put(&["metadata", field], value.clone());
+        }
+        let mut packer = GzEncoder::new(Vec::new(), Compression::default());
+        packer.write_all(object.to_string().as_bytes())?;
+        let place = self.place_of_original(key);
+        let body = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "type": LABEL,
+            "metadata": {"name": place.name, "labels": {LABEL: self.orb}, "annotations": {LABEL: key.to_string()}},
+            "data": {"object.json.gz": BASE64_STANDARD.encode(packer.finish()?)},
+        });
+        let saved = self.cluster.apply(&place, marks::MANAGER, &body).await.map(drop);
+        saved.map_err(|error| anyhow::anyhow!("cannot save {key} as it is: {error:#}; set `adopt: true` to do without"))
+    }
+
+    /// `None` if someone has deleted it.
+    async fn read_original(&self, key: &Key) -> anyhow::Result<Option<Value>> {
+        let place = self.place_of_original(key);
+        let Some(secret) = self.cluster.get(&place).await? else { return Ok(None) };
+        let decode = || {
+            let (packed, mut text) =
+                (BASE64_STANDARD.decode(secret["data"]["object.json.gz"].text()).ok()?, Vec::new());
+            GzDecoder::new(&packed[..]).take(LARGEST_ORIGINAL).read_to_end(&mut text).ok()?;
+            serde_json::from_slice(&text).ok()
+        };
+        decode().map(Some).with_context(|| format!("the saved state of {key} is damaged; {}", way_out(&place)))
+    }
+
+    /// The same write takes Orbiter's marks off the object.
+    pub async fn restore_object(&self, key: &Key, mut address: Address) -> anyhow::Result<()> {
+        let Some(original) = self.read_original(key).await? else {
+            return self.cluster.patch(&address, marks::MANAGER, &marks::unmarking()).await;
+        };
+        original["apiVersion"].text().clone_into(&mut address.resource.api_version);
+        let place = self.place_of_original(key);
+        if let Some(live) = self.cluster.get(&address).await? {
+            let restored =
+                self.cluster.apply(&address, marks::MANAGER, &fields::undoing(&original, &live, marks::MANAGER)).await;
+            restored.map_err(|error| anyhow::anyhow!("cannot restore {key}: {error:#}; {}", way_out(&place)))?;
+        }
+        self.cluster.patch(&address, marks::MANAGER, &marks::unmarking()).await
+    }
+
+    /// Helm keeps only the last ten revisions, so the one to go back to may have to be put back first.
+    pub async fn restore_release(&self, id: &ReleaseId, revision: u64) -> anyhow::Result<()> {
+        let address = observe::address(id, revision);
+        if self.cluster.get(&address).await?.is_none() {
+            let lost = || {
+                format!("revision {revision} of the release {id} is lost; put the workload back with `detach: true`")
+            };
+            let mut secret = self.read_original(&key_of_release(id)).await?.with_context(lost)?;
+            secret.put(&["metadata", "labels", "status"], "superseded");
+            self.cluster.apply(&address, marks::MANAGER, &secret).await?;
+        }
+        program::rollback(id, revision, &self.cluster, ROLLBACK_TIMEOUT).await
+    }
+
+    /// Most of the keys have no original, so one list saves a request for each.
+    pub async fn drop_originals(&self, keys: &[Key]) -> anyhow::Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let selector = format!("{LABEL}={}", self.orb);
+        let saved = self.cluster.list(&Resource::core("secrets"), NAMESPACE, &selector, Detail::Metadata).await?;
+        for place in keys.iter().map(|key| self.place_of_original(key)) {
+            if saved.iter().any(|secret| secret["metadata"]["name"] == place.name) {
+                self.cluster.delete(&place, None).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn way_out(place: &Address) -> String {
+    format!("to leave it as it is, delete the Secret {NAMESPACE}/{}", place.name)
+}

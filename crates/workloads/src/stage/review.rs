@@ -1,0 +1,103 @@
+//! What the stage would do about a difference between two trees, with no cluster to ask.
+//!
+//! It takes the cluster to hold what the old tree describes, so it cannot know what controllers or people have added.
+
+use std::path::Path;
+
+use orbiter_engine::kind::WorkloadEntry;
+use orbiter_engine::model::{Chart, Release};
+use orbiter_engine::plan::{Action, Impact, Loss};
+use serde_json::Value;
+
+use super::Stage;
+use super::loss::why_it_stays;
+use super::reason::Reason;
+use super::release::is_kept_by_helm;
+use super::rename::is_same_but_for_name;
+use super::render::release_of;
+use crate::helm::program::inputs;
+use crate::object::{CRD, HOOK, Json, Key, marks, stateful_set};
+
+impl Stage {
+    /// What happens to an object of `old` that no workload has any more. `new` is its workload, if that stays.
+    pub async fn removal(
+        &self,
+        (key, body): (&Key, &Value),
+        old: &WorkloadEntry,
+        new: Option<&WorkloadEntry>,
+        cache_dir: &Path,
+    ) -> Option<Action> {
+        let blueprint = old.node.blueprint();
+        let is_own = blueprint
+            .manifests
+            .iter()
+            .any(|it| it.body["kind"] == body["kind"] && it.body["metadata"]["name"] == key.name);
+        let release = release_of(blueprint).filter(|_| !is_own).map(|(_, release)| release);
+        let is_destroyed = new.is_some_and(|entry| entry.flags.destroy);
+        let stays = match release {
+            _ if new.is_some_and(|entry| entry.flags.detach) => return None,
+            None => match body.annotation(marks::NEEDS_DESTROY).filter(|_| !is_destroyed) {
+                Some(why) => Some(format!("stays while {why}")),
+                None => why_it_stays(key, body, blueprint.network, new)
+                    .map(|_| "only `destroy: true` deletes it".to_owned()),
+            },
+            Some(_) if body.annotation(HOOK).is_some() => return None,
+            Some(release) if is_kept_by_helm(body) || is_in_crds_folder(key, release) => {
+                Some("Helm keeps it".to_owned())
+            }
+            Some(_) => (blueprint.network && new.is_none()).then(|| "only `destroy: true` deletes it".to_owned()),
+        };
+        if let Some(why) = stays {
+            return Some(Action::safe(format!("{key} leaves the tree, but {why}")));
+        }
+        let mut lost = stateful_set::claims_deleted_with(key, body);
+        if key.holds_data() || (release.is_some() && self.is_generated(key, old, cache_dir).await) {
+            lost.push(key.clone());
+        }
+        Some(Action::new(Impact::Destructive, format!("delete {key}")).losing(losses(&lost)))
+    }
+
+    /// What is lost when `new` is applied over `old`.
+    pub fn losses_of_update(key: &Key, old: &Value, new: &Value) -> Vec<Loss> {
+        losses(&stateful_set::claims_scaled_away(key, old, new))
+    }
+
+    /// Why `new`, which has joined the tree, is blocked as the renamed `old`, which has left it.
+    pub fn refusal_of_rename(old: &WorkloadEntry, new: &WorkloadEntry) -> Option<String> {
+        let ((old_id, before), (new_id, after)) =
+            (release_of(old.node.blueprint())?, release_of(new.node.blueprint())?);
+        let is_copy = is_same_but_for_name((old.path.name(), &old_id), (new.path.name(), &new_id))
+            && inputs(before) == inputs(after);
+        is_copy.then(|| Reason::ReleaseRenamed(old_id).to_string())
+    }
+
+    /// Whether the chart gives this Secret other data each time that it is rendered.
+    async fn is_generated(&self, key: &Key, entry: &WorkloadEntry, cache_dir: &Path) -> bool {
+        if key.kind != "Secret" {
+            return false;
+        }
+        let mut data = Vec::new();
+        // A stage remembers what it has rendered, so the second rendering needs a new one.
+        for stage in [self, &Self::default()] {
+            let rendered = stage.render_offline(&[entry], cache_dir).await;
+            let mut objects = rendered.into_values().flatten().flatten();
+            data.push(objects.find(|object| object.key == *key).map(|object| object.body["data"].clone()));
+        }
+        data[0] != data[1]
+    }
+}
+
+/// Helm never deletes a definition that came from a chart's `crds` folder.
+fn is_in_crds_folder(key: &Key, release: &Release) -> bool {
+    let defines = |(name, bytes): (&String, &Vec<u8>)| {
+        name.split('/').any(|part| part == "crds")
+            && !name.contains("templates/")
+            && String::from_utf8_lossy(bytes).contains(&key.name)
+    };
+    key.kind == CRD && matches!(&release.chart, Chart::Folder(files) if files.iter().any(defines))
+}
+
+/// The UIDs are not known offline.
+fn losses(keys: &[Key]) -> Vec<Loss> {
+    keys.iter().map(|key| Loss { name: key.to_string(), id: String::new() }).collect()
+}

@@ -1,0 +1,111 @@
+//! Every slip of one line in every example: the line is deleted, its value is emptied, or its key is renamed.
+//!
+//! The trees are only loaded and compared, since their addresses may be someone's.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use orbiter_engine::files::{MemoryFiles, RepoPath};
+use orbiter_engine::tree::Source;
+
+use super::*;
+
+/// The keys that say who may connect.
+const ALLOW_LISTS: [&str; 2] = ["allow", "sshFrom"];
+
+/// The files below `folder`, by their paths from `root`.
+fn read_all(root: &Path, folder: &Path, files: &mut BTreeMap<String, String>) {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            read_all(root, &path, files);
+        } else {
+            files.insert(path.strip_prefix(root).unwrap().display().to_string(), fs::read_to_string(&path).unwrap());
+        }
+    }
+}
+
+/// Each slip of the text, with its description.
+fn slips(text: &str) -> Vec<(String, String)> {
+    let lines: Vec<_> = text.lines().collect();
+    let mut found = Vec::new();
+    for (index, line) in lines.iter().enumerate().filter(|(_, it)| !it.trim().is_empty() && !it.trim().starts_with('#'))
+    {
+        let mut variants = vec![("deleted", String::new())];
+        if let Some((key, value)) = line.split_once(':') {
+            variants.extend([("emptied", format!("{key}:")), ("renamed", format!("{key}x:{value}"))]);
+        }
+        for (how, changed) in variants.into_iter().filter(|(_, changed)| changed != line) {
+            let text = [&lines[..index], &[changed.as_str()], &lines[index + 1..]].concat().join("\n");
+            found.push((format!("{}: `{}` {how}", index + 1, line.trim()), text));
+        }
+    }
+    found
+}
+
+/// What the change from `old` to `new` would do that needs consent and is not blocked for the lack of it.
+async fn harms(old: &Orb, new: &Orb, stage: &Stage, cache_dir: &Path) -> Vec<String> {
+    let mut review = Review { old: Some(old), new, resealed: Vec::new(), report: Report::default() };
+    review.nodes();
+    review.workloads(stage, cache_dir).await;
+    let loses = |step: &&StepLine| {
+        let deletes_data =
+            ["Namespace", "PersistentVolume", "CustomResource"].iter().any(|it| step.action.contains(it));
+        // What a surplus machine holds is known only to a live plan, which checks that against `discard`.
+        let is_resize = step.action.starts_with("resize");
+        step.impact == Impact::Destructive && !is_resize && (deletes_data || !is_workload(&step.node))
+    };
+    let mut harms: Vec<_> = review.report.steps.iter().filter(loses).map(|step| step.action.clone()).collect();
+    for (node, spec) in &old.specs {
+        let Some(after) = new.specs.get(node).map(fields::of_yaml) else { continue };
+        for path in
+            fields::of_yaml(spec).into_keys().filter(|path| ALLOW_LISTS.contains(&path[path.len() - 1].as_str()))
+        {
+            let parent = &path[..path.len() - 1];
+            let still_serves = after.keys().any(|other| other.len() > parent.len() && other.starts_with(parent));
+            if still_serves && after.get(&path).is_none_or(|value| value == "null") {
+                harms.push(format!("{} is dropped", path.join(".")));
+            }
+        }
+    }
+    harms
+}
+
+#[tokio::test]
+async fn no_slip_of_one_line_in_an_example_loses_data_or_drops_an_allow_list() {
+    let (registry, stage, cache) = (kinds::registry(), Stage::default(), tempfile::tempdir().unwrap());
+    let (mut failures, mut accepted, mut refused) = (Vec::new(), 0, 0);
+    for example in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap() {
+        let (root, mut texts) = (example.unwrap().path(), BTreeMap::new());
+        read_all(&root, &root, &mut texts);
+        for dir in texts.keys().filter_map(|path| path.strip_suffix("orb.yml")) {
+            let named = texts
+                .values()
+                .flat_map(|text| text.split("{secret: ").skip(1))
+                .filter_map(|rest| rest.split('}').next());
+            let files =
+                named.fold(MemoryFiles::default(), |files, name| files.with(&format!("{dir}secrets/{name}.age"), ""));
+            let files = texts.iter().fold(files, |files, (path, text)| files.with(path, text.as_str()));
+            let load = |files: MemoryFiles| {
+                let dir = RepoPath::default().join(dir).unwrap();
+                tree::load(&registry, &Source { files: Arc::new(files), dir, vault: None })
+            };
+            let old = load(files.clone()).unwrap_or_else(|error| panic!("{}: {error}", root.display()));
+            // The tree is orb.yml and its includes. Manifests and charts are Kubernetes' own formats.
+            for (path, text) in texts.iter().filter(|(_, text)| text.contains("kind: ") && !text.contains("apiVersion"))
+            {
+                for (slip, changed) in slips(text) {
+                    let Ok(new) = load(files.clone().with(path, changed)) else {
+                        refused += 1;
+                        continue;
+                    };
+                    accepted += 1;
+                    let harms = harms(&old, &new, &stage, cache.path()).await;
+                    failures.extend(harms.iter().map(|harm| format!("{}:{slip}: {harm}", root.join(path).display())));
+                }
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    assert!(accepted > 100 && refused > 100, "{accepted} accepted, {refused} refused");
+}
