@@ -70,6 +70,24 @@ fn a_bad_config_stops_at_one_host_is_undone_there_and_is_tried_again_only_on_req
 }
 
 #[test]
+fn a_host_that_joins_while_a_change_has_failed_gets_the_last_good_file() {
+    let machines = Machines::boot(2);
+    let both = |script: &str| tree(&machines, &app("/etc/app.sh", script).to_string());
+    let first = |script: &str| both(script).replace("- {name: m2,", "# {name: m2,");
+    let project = Project::new(&first("exec sleep 1d"));
+    project.takeoff().exits(0);
+    project.commit_tree(&first("exit 1"));
+    project.takeoff().exits(1);
+
+    project.commit_tree(&both("exit 1"));
+    project.takeoff().exits(1).says("failed here");
+    assert_eq!(machines.run("m2", "systemctl is-active -q app; cat /etc/app.sh /starts"), "exec sleep 1d\n");
+    machines.run("m2", "echo drift >/etc/app.sh");
+    project.takeoff().exits(1);
+    assert_eq!(machines.on_all("cat /etc/app.sh"), ["exec sleep 1d"; 2]);
+}
+
+#[test]
 fn a_rotated_secret_that_a_service_reads_does_not_stay_on_the_host() {
     let machines = Machines::boot(1);
     let mut host = app("/etc/app.sh", "");

@@ -6,6 +6,7 @@ mod alike;
 mod applied;
 mod checks;
 mod ensure;
+mod last_good;
 mod login;
 mod observe;
 mod plan;
@@ -30,6 +31,7 @@ use orbiter_engine::shell::Shell;
 use parking_lot::Mutex;
 
 use crate::alike::Alike;
+use crate::last_good::PeerCopies;
 use crate::observe::{Files, Seen};
 use crate::records::Inventory;
 use crate::ssh::{Network, Remote};
@@ -96,7 +98,8 @@ impl HostView for Seen {
         let (node, machine) = (input.node, input.host.name());
         let mut plan = Plan::default();
         let memory = &input.env.memory;
-        let request = plan::Request { node, machine, memory, goal: input.goal, wishes: &input.wishes };
+        let peers = &last_good::peers(input);
+        let request = plan::Request { node, machine, memory, goal: input.goal, wishes: &input.wishes, peers };
         let mut decision = plan::decide(self, &request, input.host.machine.disposable);
         let work = plan::upkeep::decide(self, input, &mut decision, &mut plan);
         for change in decision.lacking {
@@ -117,8 +120,11 @@ impl HostView for Seen {
         }
         self.plan_cleanup(input, decision.problems.is_empty(), &mut plan);
         for mut batch in decision.batches {
-            let job = self.job(input);
-            plan.step(node, machine, std::mem::take(&mut batch.actions), |context| job.apply(batch, context));
+            let (job, copies) = (self.job(input), PeerCopies::new(&decision.from_peers, input));
+            plan.step(node, machine, std::mem::take(&mut batch.actions), |context| async move {
+                copies.fill_in(&mut batch).await?;
+                job.apply(batch, context).await
+            });
         }
         if let Some(work) = work {
             let (job, own) = (self.job(input), input.host.machine.clone());
@@ -171,7 +177,7 @@ impl Seen {
     fn plan_cleanup(&self, input: &HostInput<'_>, is_healthy: bool, plan: &mut Plan) {
         let (node, machine) = (input.node, input.host.name());
         let Some(journal) = self.saved.journal_with(&ensure::secret_item()).map(str::to_owned) else { return };
-        if !input.env.memory.trials.has_attempt(machine) {
+        if !input.env.memory.trials.attempt_ids().any(|id| rollback::journal(id) == journal) {
             let (job, action) = (self.job(input), Action::safe("delete the old secrets that were kept for an undo"));
             plan.step(node, machine, [action], |_| job.delete_journal(journal));
         } else if is_healthy {

@@ -1,5 +1,6 @@
 //! The hosts stage: one probe per machine, and the one writer of wishes.
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -30,7 +31,7 @@ pub trait Hosts: Send + Sync {
     ) -> anyhow::Result<Arc<dyn HostView>>;
 }
 
-pub trait HostView: Send + Sync {
+pub trait HostView: Any + Send + Sync {
     fn facts(&self) -> Arc<Facts>;
 
     fn plan(&self, input: &HostInput<'_>) -> HostPlan;
@@ -62,6 +63,8 @@ pub struct HostInput<'a> {
     /// By the node that wishes; the tree's own are the provider's. A node with no wishes has an empty entry.
     /// One that is missing is unknown, paused or orphaned, and what it once wished for stays.
     pub wishes: BTreeMap<&'a NodePath, &'a Wishes>,
+    /// The provider's hosts that have answered, this one among them.
+    pub probed: &'a [(&'a Host, &'a dyn HostView)],
 }
 
 pub struct HostPlan {

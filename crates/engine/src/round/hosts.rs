@@ -61,6 +61,8 @@ pub fn plan(
 
         let machines = fleet.inventories.get(name).into_iter().flat_map(|inventory| &inventory.machines);
         let hosts: Vec<_> = machines.filter_map(|machine| fleet.hosts.get(&machine.name)).collect();
+        let view_of = |host: &Host| host.facts().and(seen.hosts.get(host.name())?.outcome.as_deref().ok());
+        let views: Vec<_> = hosts.iter().filter_map(|host| Some((*host, view_of(host)?))).collect();
         for host in &hosts {
             let is_leaving = is_leaving(host, demands);
             if is_leaving && host.machine.disposable {
@@ -74,8 +76,16 @@ pub fn plan(
             }
             let answer = seen.hosts.get(host.name()).map(|answer| &answer.outcome);
             let demand = demands.get(&host.machine.pool).unwrap_or(&Demand::Free);
-            let bare =
-                HostInput { env: intent.env, node, host, fleet, goal: host.goal, demand, wishes: BTreeMap::new() };
+            let bare = HostInput {
+                env: intent.env,
+                node,
+                host,
+                fleet,
+                goal: host.goal,
+                demand,
+                wishes: BTreeMap::new(),
+                probed: &views,
+            };
             if let Some(Ok(probed)) = answer
                 && let Some(plan) = handover::plan(&**probed, &bare, refusals.get(host.name()))
             {

@@ -26,6 +26,7 @@ use self::users::{Lockout, Upshot, User};
 use self::values::NewValues;
 use self::wanted::{Obstacle, Wanted};
 use crate::applied::{Resource, Value};
+use crate::last_good::Peer;
 use crate::observe::{File, Occupant, Seen, Unit};
 use crate::records::{Attributes, FileEntry, ServiceEntry};
 use crate::resource;
@@ -37,6 +38,7 @@ pub struct Request<'a> {
     pub memory: &'a Memory,
     pub goal: Goal,
     pub wishes: &'a BTreeMap<&'a NodePath, &'a Wishes>,
+    pub peers: &'a [Peer<'a>],
 }
 
 #[derive(Default)]
@@ -44,6 +46,8 @@ pub struct Decision {
     pub batches: Vec<Batch>,
     /// The changes that the tree asks for and the host does not have, failed ones too.
     pub lacking: Vec<Change>,
+    /// By path, the peer that keeps the content of a file which the batches write from a copy.
+    pub from_peers: BTreeMap<String, Name>,
     pub obstacles: Vec<Obstacle>,
     pub waiting: Vec<Waiting>,
     pub lockouts: Vec<Lockout>,
@@ -61,7 +65,7 @@ pub enum Waiting {
     ServiceDies(String),
     #[error("keeps its old secrets until the change is proven")]
     KeepsOldSecrets,
-    #[error("is a node of a cluster of the orb {0}, so it cannot operation hands; detach that cluster there first")]
+    #[error("is a node of a cluster of the orb {0}, so it cannot change hands; detach that cluster there first")]
     Clustered(Name),
 }
 
@@ -91,7 +95,7 @@ pub fn decide(seen: &Seen, request: &Request<'_>, disposable: bool) -> Decision 
     let (mut operations, mut values, mut carried) = Planner { seen, request, wanted: &wanted }.gap();
     let lacking = carried.values().cloned().collect();
     let failed = carried.iter().filter(|(_, change)| request.memory.trials.has_failed(change));
-    if failed.map(|(resource, _)| wanted.fall_back(resource, seen)).count() > 0 {
+    if failed.map(|(resource, _)| wanted.fall_back(resource, seen, request.peers)).count() > 0 {
         (operations, values, carried) = Planner { seen, request, wanted: &wanted }.gap();
     }
     let planner = Planner { seen, request, wanted: &wanted };
@@ -123,7 +127,15 @@ pub fn decide(seen: &Seen, request: &Request<'_>, disposable: bool) -> Decision 
     }));
     let lockouts = planner.kept_users().flat_map(|(_, upshot)| upshot.lockouts).collect();
     let (batches, problems) = (planner.batches(operations, &carried), planner.problems());
-    Decision { batches, lacking, waiting, lockouts, problems, obstacles: wanted.obstacles }
+    Decision {
+        batches,
+        lacking,
+        waiting,
+        lockouts,
+        problems,
+        from_peers: wanted.from_peers,
+        obstacles: wanted.obstacles,
+    }
 }
 
 struct Planner<'a> {

@@ -60,7 +60,7 @@ fn decide_for(seen: &Seen, goal: Goal, wishes: &[(&NodePath, &Wishes)]) -> Decis
     let (machine, memory) = (&"m1".parse().unwrap(), &Memory::new(OrbId::random()));
     decide(
         seen,
-        &Request { node: &provider(), machine, memory, goal, wishes: &wishes.iter().copied().collect() },
+        &Request { node: &provider(), machine, memory, goal, wishes: &wishes.iter().copied().collect(), peers: &[] },
         false,
     )
 }

@@ -10,6 +10,7 @@ use orbiter_engine::secret::{Content, Secret};
 use super::wanted::Wanted;
 use super::{Edit, Operation, Planner, UserEdit};
 use crate::applied::{Resource, Value};
+use crate::last_good::{self, Peer};
 use crate::observe::Seen;
 use crate::{checks, login, resource};
 
@@ -130,10 +131,10 @@ impl Planner<'_> {
 }
 
 impl Wanted {
-    /// Asks for the value that the host last had in place of one that has failed, or else leaves the resource alone.
-    pub(super) fn fall_back(&mut self, resource: &Resource, seen: &Seen) {
-        let last_good = seen.inventory.applied.get(resource).cloned();
-        let is_replaced = match (resource, last_good) {
+    /// Asks for the last good value in place of one that has failed, or else leaves the resource alone.
+    pub(super) fn fall_back(&mut self, resource: &Resource, seen: &Seen, peers: &[Peer<'_>]) {
+        let found = last_good::find(resource, seen, peers);
+        let is_replaced = match (resource, found.as_ref().map(|found| found.value.clone())) {
             (Resource::Package(name), last_good) => {
                 let is_installed = seen.facts.packages.get(name).is_some_and(Option::is_some);
                 let pin = if let Some(Value::Package(version)) = last_good { Some(version) } else { None };
@@ -151,8 +152,9 @@ impl Wanted {
                 let service = self.services.get_mut(unit);
                 service.map(|it| (it.wish.enabled, it.wish.running) = (enabled, running)).is_some()
             }
-            (Resource::File(path), Some(Value::File(value))) if seen.notes.has_copy(path) => {
-                let is_secret = seen.notes.holds_secret(path);
+            (Resource::File(path), Some(Value::File(value))) => {
+                let is_secret = found.as_ref().is_some_and(|found| found.keeper.notes.holds_secret(path));
+                self.from_peers.extend(found.and_then(|found| Some((path.clone(), found.peer?.clone()))));
                 let content = if is_secret { Content::Secret(Secret::derived("")) } else { Content::plain("") };
                 let (mode, owner, group) = (value.mode, value.owner.clone(), value.group.clone());
                 let wish =

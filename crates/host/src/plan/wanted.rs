@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_engine::model::{FileWish, ServiceWish, UserWish, Wishes};
-use orbiter_engine::names::NodePath;
+use orbiter_engine::names::{Name, NodePath};
 use orbiter_engine::secret::Content;
 
 use crate::applied::{FileValue, Resource};
@@ -45,8 +45,10 @@ pub struct Wanted {
     pub sysctl: BTreeMap<String, Shared<String>>,
     pub users: BTreeMap<String, Shared<UserWish>>,
     pub obstacles: Vec<Obstacle>,
-    /// The files whose new value has failed, with the last good one. Their content comes from the host's own copy.
+    /// The files whose new value has failed, with the last good one. Their content comes from a host's copy.
     pub from_copy: BTreeMap<String, FileValue>,
+    /// Of those files, the ones whose copy is on another host, with its name.
+    pub from_peers: BTreeMap<String, Name>,
     /// The resources whose change has failed, and that have no last good value. They are left as they are.
     pub withheld: BTreeSet<Resource>,
 }

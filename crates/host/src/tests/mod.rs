@@ -85,6 +85,7 @@ impl Rig {
             goal,
             demand: &Demand::Free,
             wishes: BTreeMap::from([(&node, wishes)]),
+            probed: &[],
         })
     }
 

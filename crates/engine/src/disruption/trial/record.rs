@@ -127,14 +127,18 @@ impl Trials {
         open.is_some_and(|attempt| attempt.changes.iter().any(|own| own.id == change.id))
     }
 
-    /// Whether the machine has an attempt, open or being undone. Without one, no saved state of it is needed.
+    /// Whether the machine has an attempt, open or being undone.
     pub fn has_attempt(&self, machine: &Name) -> bool {
         self.attempts.contains_key(machine)
     }
 
-    /// Like [`Self::has_attempt`], by the attempt's id. That holds even in the round in which its machine is renamed.
-    pub fn has_attempt_id(&self, id: &str) -> bool {
-        self.attempts.values().any(|attempt| attempt.id == id)
+    /// Of the attempts that are open or being undone. No state that was saved under another id is needed.
+    pub fn attempt_ids(&self) -> impl Iterator<Item = &str> {
+        self.attempts.values().map(|attempt| attempt.id.as_str())
+    }
+
+    pub fn has_failures(&self) -> bool {
+        !self.failed.is_empty()
     }
 
     /// Whether the machine was blank, and is still being set up.

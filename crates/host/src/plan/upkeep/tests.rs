@@ -86,6 +86,7 @@ fn outcome(case: Case) -> (String, Health) {
         goal,
         demand,
         wishes: BTreeMap::new(),
+        probed: &[],
     });
     let steps = planned.plan.steps.iter().map(|step| step.summary());
     let waiting = planned.plan.waiting.iter().map(|it| format!("{:?}: {}", it.outlook, it.remark.text));

@@ -1,0 +1,109 @@
+//! Where the last good value of a resource comes from while its change has failed: the host itself, or else its pool.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use orbiter_engine::kind::HostInput;
+use orbiter_engine::names::Name;
+use orbiter_engine::secret::{Content, Secret};
+use orbiter_engine::shell::{Command, Shell};
+
+use crate::applied::{Resource, Value};
+use crate::observe::{Seen, sha256};
+use crate::plan::{Batch, Edit, Operation};
+use crate::records;
+
+/// Another host of the same pool.
+pub type Peer<'a> = (&'a Name, &'a Seen);
+
+pub struct LastGood<'a> {
+    pub value: Value,
+    /// The host that has the value, and for a file a copy of the content.
+    pub keeper: &'a Seen,
+    /// The keeper's name, if it is another host.
+    pub peer: Option<&'a Name>,
+}
+
+/// For a new host, those of its pool that answer and are in no attempt, so that their records hold proven values only.
+pub fn peers<'a>(input: &'a HostInput<'a>) -> Vec<Peer<'a>> {
+    let (own, trials) = (input.host, &input.env.memory.trials);
+    let is_new = trials.is_new(own.name()) || own.facts().is_some_and(|facts| facts.mark.is_none());
+    if !is_new || !trials.has_failures() {
+        return Vec::new();
+    }
+    let of_pool = input.probed.iter().filter(|(host, _)| {
+        host.machine.pool == own.machine.pool && host.name() != own.name() && !trials.has_attempt(host.name())
+    });
+    of_pool.filter_map(|(host, view)| Some((host.name(), (*view as &dyn Any).downcast_ref()?))).collect()
+}
+
+/// A host that has never had the resource takes the value that most of its peers have.
+pub fn find<'a>(resource: &Resource, own: &'a Seen, peers: &[Peer<'a>]) -> Option<LastGood<'a>> {
+    let value_on = |host: &'a Seen| {
+        let has_content = !matches!(resource, Resource::File(path) if !host.notes.has_copy(path));
+        host.inventory.applied.get(resource).filter(|_| has_content)
+    };
+    let is_managed = resource.path().is_some_and(|path| own.inventory.files.contains_key(&path));
+    if is_managed || own.inventory.applied.contains_key(resource) {
+        return value_on(own).map(|value| LastGood { value: value.clone(), keeper: own, peer: None });
+    }
+    let mut by_value: Vec<(&Value, Peer<'a>, usize)> = Vec::new();
+    for (value, peer) in peers.iter().filter_map(|peer| Some((value_on(peer.1)?, *peer))) {
+        match by_value.iter_mut().find(|(known, ..)| *known == value) {
+            Some((.., count)) => *count += 1,
+            None => by_value.push((value, peer, 1)),
+        }
+    }
+    let (value, (name, keeper), _) = by_value.into_iter().max_by_key(|(.., count)| *count)?;
+    Some(LastGood { value: value.clone(), keeper, peer: Some(name) })
+}
+
+/// By path, the peers whose copies of files a host needs.
+#[derive(Clone)]
+pub struct PeerCopies(BTreeMap<String, (Name, Arc<dyn Shell>)>);
+
+impl PeerCopies {
+    pub fn new(keepers: &BTreeMap<String, Name>, input: &HostInput<'_>) -> Self {
+        let with_shell = |name: &Name| Some((name.clone(), input.fleet.hosts.get(name)?.shell.clone()));
+        Self(keepers.iter().filter_map(|(path, name)| Some((path.clone(), with_shell(name)?))).collect())
+    }
+
+    /// Reads the contents that the batch writes or records. They pass through the bastion's memory only.
+    pub async fn fill_in(&self, batch: &mut Batch) -> anyhow::Result<()> {
+        for operation in &mut batch.operations {
+            match operation {
+                Operation::File { path, edit, .. } => {
+                    let Edit::WriteCopy(wish, digest) = edit else { continue };
+                    if self.replace(path, digest, &mut wish.content).await? {
+                        *edit = Edit::Write(wish.clone());
+                    }
+                }
+                Operation::Record {
+                    resource: Resource::File(path),
+                    value: Some(Value::File(file)),
+                    copy: Some(copy),
+                } => {
+                    self.replace(path, &file.sha256, copy).await?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the file is one of those that a peer keeps.
+    async fn replace(&self, path: &str, digest: &str, content: &mut Content) -> anyhow::Result<bool> {
+        let Some((peer, shell)) = self.0.get(path) else { return Ok(false) };
+        let copy = format!("{}/copy.{}", records::NOTES, records::key(path));
+        let read = shell.run(Command::new(r#"cat "$copy""#).var("copy", copy)).await;
+        let bytes = read.with_context(|| format!("cannot read the last good {path} from {peer}"))?;
+        ensure!(
+            sha256(&bytes) == digest,
+            "{peer}'s copy of the last good {path} is damaged; revert or correct the failed change"
+        );
+        *content = if content.is_secret() { Content::Secret(Secret::new(bytes)) } else { Content::plain(bytes) };
+        Ok(true)
+    }
+}
