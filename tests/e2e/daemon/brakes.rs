@@ -79,7 +79,7 @@ fn window(hours: i64) -> Value {
 }
 
 #[test]
-fn a_closed_window_holds_restarts_but_not_repairs_and_a_bad_change_stops_after_the_first_batch() {
+fn a_closed_window_holds_restarts_but_not_repairs_and_a_bad_change_stops_at_the_first_machine() {
     let machines = Machines::boot(3);
     let with_window = |script: &str, hours| {
         let mut pool = app(script);
@@ -99,7 +99,10 @@ fn a_closed_window_holds_restarts_but_not_repairs_and_a_bad_change_stops_after_t
     assert_eq!(count("exit 1"), 0);
 
     site.push_tree(&with_window("exit 1", -1));
-    daemon.wait_for("a second try", || daemon.metric("orbiter_steps_failed_total") >= 4.0);
-    daemon.wait_for_words("errors", "app does not stay running");
-    assert_eq!(count("exit 1"), 2);
+    daemon.wait_for_words("errors", "it was undone");
+    assert!(daemon.wait_for_words("errors", "Started app.service")["errors"][0]["evidence"].is_string());
+    assert_eq!((count("exit 1"), daemon.metric(r#"orbiter_trials_failed{node="providers/dc"}"#)), (0, 1.0));
+    let history = || site.remote(&["log", "--patch", "orbiter/state/test"]);
+    daemon.wait_for("the record", || site.run(&["status"]).output().contains("app does not stay running"));
+    assert!(!history().contains("Started app.service"), "a log line is on the state branch");
 }

@@ -40,16 +40,17 @@ fn it_follows_the_daemon_live_and_hostile_text_stays_text() {
     wait_for("tree", "providers/dcStaticProvider2 machines");
     wait_for("machines", &machines.address("m2").to_string());
 
-    let (mut pool, path) = (app("touch /run/sick"), format!("/etc/{HOSTILE}"));
+    machines.write("m1", "/run/hold", "");
+    let (mut pool, path) = (app("echo new"), format!("/etc/{HOSTILE}"));
     pool["host"]["files"][&path] = json!({"content": "x"});
     pool["host"]["services"]["app"]["restartOn"] = json!(["/etc/app.sh", path]);
     site.write("orb.yml", tree(&machines, pool));
     let commit = site.commit(HOSTILE);
     site.push();
     wait_for("commit", &format!("{commit:.7}{HOSTILE}"));
-    wait_for("running", "waiting for the pool's check");
+    daemon.wait_for("the restart", || machines.run("m1", "systemctl show -P SubState app") == "start-pre\n");
     site.push_tree(&format!("{EMPTY}{}: 1\n", json!(format!("{HOSTILE}{}", "w".repeat(300)))));
-    for id in ["running", "waiting", "errors", "history"] {
+    for id in ["running", "waiting", "trials", "errors", "history"] {
         wait_for(id, "<img src=x onerror=document.title='owned'><script>");
     }
     assert!(browser.evaluate("document.querySelector('.machine').title").as_str().unwrap().contains("><img src=x>"));
@@ -139,17 +140,18 @@ fn it_shows_a_rollout_under_way() {
     daemon.wait_for_state("converged", &first);
     machines.run("m6", "mkdir /etc/orbiter; touch /etc/orbiter/paused");
 
-    site.write("orb.yml", fleet("test $(hostname) = m1 || touch /run/sick"));
+    machines.write("m2", "/run/hold", "");
+    site.write("orb.yml", fleet("echo new"));
     site.commit("Raise the app's connection limit");
     site.push();
     daemon.wait_for("the second machine", || {
         let running = browser.text("running");
-        running.contains("web2") && running.contains("waiting for the pool's check")
+        running.contains("web2") && browser.text("waiting").matches("waits for web2").count() == 2
     });
     assert!(browser.text("history").contains("web1write /etc/app.sh, restart app"), "{}", browser.text("history"));
-    assert_eq!(browser.text("waiting").matches("waits for web2").count(), 2);
+    assert!(browser.text("trials").contains("/etc/app.sh on web1"), "{}", browser.text("trials"));
     assert!(browser.text("machines").contains("proxy2paused"));
     daemon.pass_rounds(1);
-    assert_eq!(daemon.status()["state"], "pending", "a check that is being waited for blocks nothing");
+    assert_eq!(daemon.status()["state"], "pending", "a restart that is under way is no outage");
     look_at_every_layout(&browser, "rollout");
 }

@@ -110,12 +110,12 @@ fn a_fix_takes_over_from_a_commit_that_never_becomes_ready(serve: fn(&Site) -> S
     daemon.wait_for_state("converged", &site.push());
 
     site.push_tree(&tree(&machines, app("touch /run/sick")));
-    daemon.wait_until_it_says("m1: waiting for the pool's check");
-    daemon.wait_for_words("waiting", "maxUnavailable is 1");
+    daemon.wait_until_it_says("is not healthy with it yet");
+    daemon.wait_for_words("waiting", "waits for the trial on m1");
     let fix = site.push_tree(&tree(&machines, app("rm -f /run/sick")));
     daemon.wait_for_state("converged", &fix);
     assert!(has(&machines, "m1", "/etc/app.sh", "rm -f") && has(&machines, "m2", "/etc/app.sh", "rm -f"));
-    assert_eq!(daemon.process.log().matches("m2: waiting for the pool's check").count(), 1, "m2 got the bad commit");
+    assert_eq!(daemon.process.log().matches("m2: watching that app stays up").count(), 2, "m2 got the bad commit");
 }
 
 #[test]

@@ -5,19 +5,19 @@ use orbiter_testkit::Machines;
 use super::remotes::Server;
 use super::support::{BROKEN, Daemon, Site, app, has, motd, tree};
 
-/// Leaves `holder` in the middle of a rollout, waiting for /run/sick to go from m1.
+/// Leaves `holder` in the middle of a rollout, in a restart that waits for /run/hold to go from m1.
 fn start_a_long_step(site: &Site, machines: &Machines, holder: &Daemon) -> String {
     holder.wait_for_state("converged", &site.push());
-    let commit = site.push_tree(&tree(machines, app("touch /run/sick")));
-    holder.wait_until_it_says("m1: waiting for the pool's check");
+    machines.write("m1", "/run/hold", "");
+    let commit = site.push_tree(&tree(machines, app("echo new")));
+    holder.wait_for("the restart", || machines.run("m1", "systemctl show -P SubState app") == "start-pre\n");
     commit
 }
 
 fn finish_the_rollout(machines: &Machines, daemon: &Daemon, commit: &str) {
-    machines.run("m1", "rm /run/sick");
-    daemon.wait_until_it_says("m2: waiting for the pool's check");
-    machines.run("m2", "rm /run/sick");
+    machines.run("m1", "rm /run/hold");
     daemon.wait_for_state("converged", commit);
+    assert!(has(machines, "m2", "/etc/app.sh", "echo new"));
 }
 
 #[test]

@@ -28,14 +28,16 @@ pub fn motd(text: &str) -> Value {
     json!({"host": {"files": {"/etc/motd": {"content": text}}}})
 }
 
-/// A service that runs `script` and restarts when that changes. The pool's check fails while /run/sick is there.
+/// A service that runs `script` and restarts when that changes. The pool's check fails while /run/sick is there, and
+/// a start of the service waits while /run/hold is.
 pub fn app(script: &str) -> Value {
+    let hold = "ExecStartPre=/bin/sh -c 'while test -e /run/hold; do sleep 0.1; done'";
     let files = json!({
         "/etc/motd": {"content": "managed"},
-        "/etc/systemd/system/app.service": {"content": "[Service]\nExecStart=/bin/sh /etc/app.sh\n"},
+        "/etc/systemd/system/app.service": {"content": format!("[Service]\n{hold}\nExecStart=/bin/sh /etc/app.sh\n")},
         "/etc/app.sh": {"content": format!("{script}; exec sleep 1d")},
     });
-    json!({"host": {"files": files, "services": {"app": {"restartOn": "/etc/app.sh"}}}, "rollout": {"check": "! test -e /run/sick"}})
+    json!({"host": {"files": files, "services": {"app": {"restartOn": "/etc/app.sh"}}}, "rollout": {"check": "! test -e /run/sick", "settleTime": "1s"}})
 }
 
 pub fn has(machines: &Machines, name: &str, path: &str, text: &str) -> bool {
