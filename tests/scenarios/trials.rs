@@ -47,10 +47,10 @@ const BAD_CHANGES: [BadChange; 7] = [
         kills: &[],
     },
     BadChange {
-        what: "a kubelet that starts, and then reports pressure",
+        what: "a kubelet that answers its health check, and then exits",
         edit: |tree| spec(tree)["kubelet"] = json!({"evictionHard": {"memory.available": "900Ti"}}),
         trace: "900Ti",
-        cause: "MemoryPressure",
+        cause: "invalid Node Allocatable",
         kills: &[],
     },
     BadChange {

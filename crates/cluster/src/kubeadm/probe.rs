@@ -190,6 +190,10 @@ impl<'a> Probe<'a> {
     /// Whether a container of the program has been restarted three times since Orbiter last restarted the node. One
     /// or two restarts are normal while etcd starts.
     pub fn is_crash_looping(&self, program: &str) -> bool {
+        if program == "kubelet" {
+            // systemd counts anew whenever the unit is stopped or restarted on request.
+            return self.first("kubelet-restarts").and_then(|count| count.parse::<u32>().ok()) >= Some(4);
+        }
         let restarts = |key: &str| {
             let logs = self.lines(key).iter().filter_map(|path| path.strip_suffix(".log")?.rsplit_once('/'));
             let own = logs.filter(|(folder, _)| folder.rsplit('/').next() == Some(program));

@@ -108,8 +108,20 @@ install_node() {
   (umask 077 && egress_now | put $state/egress)
 }
 
+# The kubelet answers its health check before it has read all of its settings, so one answer proves nothing.
+kubelet_stays_up() {
+  in_a_row=0
+  for _ in $(seq 40); do
+    if answers http://127.0.0.1:10248/healthz 0; then in_a_row=$((in_a_row + 1)); else in_a_row=0; fi
+    [ $in_a_row -lt 4 ] || return 0
+    [ "$(systemctl show --property NRestarts --value kubelet)" -lt 4 ] || return 1
+    sleep 1
+  done
+  return 1
+}
+
 confirm_kubelet() {
-  [ ! -e $state/kubelet-unconfirmed ] || answers http://127.0.0.1:10248/healthz ||
+  [ ! -e $state/kubelet-unconfirmed ] || kubelet_stays_up ||
     refuse kubelet "the kubelet does not start with the new settings"
   rm -f $state/kubelet-unconfirmed
 }

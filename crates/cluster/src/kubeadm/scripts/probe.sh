@@ -74,6 +74,7 @@ answers=$(check --parallel --parallel-immediate --insecure -w 'check:%{url} %{ht
 echo "$answers"
 if echo "$answers" | grep -qv ' 200 0$'; then
   grep -sH '' $state/logs-before
+  echo "kubelet-restarts:$(systemctl show --property NRestarts --value kubelet)"
   for log in /var/log/pods/kube-system_*/*/*.log; do echo "log:$log"; done
 fi
 case $answers in *':2381/health 200'*)
