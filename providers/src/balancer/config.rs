@@ -153,6 +153,12 @@ pub(super) fn without_bookkeeping(files: &Files) -> Files {
     files.iter().map(|(path, text)| (*path, text.split_inclusive('\n').filter(has_effect).collect())).collect()
 }
 
+pub(super) fn lists_without_stats(files: &Files, endpoint: &Name) -> bool {
+    let listener = format!("listen {endpoint}");
+    let config = files.get(HAPROXY_CONFIG).filter(|config| !config.contains(STATS_SOCKET));
+    config.is_some_and(|config| config.lines().any(|line| line == listener))
+}
+
 /// Wishes for exactly these files, and for each service whose unit is among them.
 pub(super) fn wishes(files: &Files, runs_haproxy: bool, runs_keepalived: bool, change: Option<Change>) -> Wishes {
     let mut wishes = Wishes { packages: PACKAGES.map(|name| (name.to_owned(), None)).into(), ..Wishes::default() };

@@ -89,7 +89,7 @@ pub(super) fn report(
         }
     }
     for (name, frontend) in endpoints {
-        let was_up = recorded.contains(name.as_str());
+        let was_up = recorded.contains(name.as_str()) || members.iter().any(|it| it.serves_unmeasured(name));
         if check_endpoint(pool, name, frontend, was_up, members, plan) || was_up {
             has_worked.insert(name.to_string());
         }

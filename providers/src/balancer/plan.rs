@@ -28,12 +28,15 @@ pub struct Decision {
 #[strum(serialize_all = "kebab-case")]
 enum Waiting<'a> {
     UnknownToPeer(&'a Name),
+    FirewallFirst,
 }
 
 impl fmt::Display for Waiting<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::UnknownToPeer(peer) = self;
-        write!(f, "joins the balancer once {peer} knows it as a peer")
+        match self {
+            Self::UnknownToPeer(peer) => write!(f, "joins the balancer once {peer} knows it as a peer"),
+            Self::FirewallFirst => f.write_str("gets the new endpoints once every host's firewall admits them"),
+        }
     }
 }
 
@@ -43,8 +46,10 @@ impl Reason for Waiting<'_> {
     }
 
     fn waits_on(&self) -> Vec<Subject> {
-        let Self::UnknownToPeer(peer) = self;
-        vec![Subject::Machine((*peer).clone())]
+        match self {
+            Self::UnknownToPeer(peer) => vec![Subject::Machine((*peer).clone())],
+            Self::FirewallFirst => Vec::new(),
+        }
     }
 }
 
@@ -65,6 +70,11 @@ impl Member<'_> {
 
     fn serves(&self) -> bool {
         [HAPROXY, KEEPALIVED].iter().all(|name| service(self.host, name).running)
+    }
+
+    /// Whether it serves the endpoint without the stats socket, which a host from 0.1.0 gets with its next reload.
+    pub fn serves_unmeasured(&self, endpoint: &Name) -> bool {
+        self.serves() && config::lists_without_stats(&self.has, endpoint)
     }
 
     /// Whether its keepalived runs with other files than the wanted ones.
@@ -200,6 +210,7 @@ impl<'a> HostingPool<'a> {
         let has_cover = members.iter().any(|member| member.serves() && !is_withdrawn(self.site, member.host));
         let unaware = members.iter().find(|member| member.may_not_know_its_peers()).map(|member| member.host);
         let unaware = unaware.or_else(|| self.site.pool(self.name).find(|host| matches!(host.sight, Sight::Awaited)));
+        let is_admitted = crate::firewall::admits(self.trials(), self.provider, target.endpoints.values());
         for Member { host, has, wants, digest, .. } in members {
             if let Some(peer) = unaware.filter(|peer| has.is_empty() && peer.name() != host.name()) {
                 decision.plan.wait(self.node, host.name(), &Waiting::UnknownToPeer(peer.name()));
@@ -213,6 +224,9 @@ impl<'a> HostingPool<'a> {
                 // After a failure, the hosts that already had the failed spec go back to the last good one.
                 if self.revisions.wanted.as_ref().is_some_and(|wanted| wanted.digest != target.digest) {
                     decision.plan.lacks(self.node, host.name(), change.clone());
+                } else if !is_admitted {
+                    decision.plan.wait(self.node, host.name(), &Waiting::FirewallFirst);
+                    continue;
                 }
             }
             // A withdrawn host hands its addresses over, if there is anyone to take them.

@@ -13,6 +13,7 @@ use orbiter_engine::model::Wishes;
 
 pub use observe::survey;
 pub use plan::plan;
+pub use policy::admits;
 pub use spec::{Firewall, FirewallSpec, Ports};
 
 const PACKAGE: &str = "nftables";

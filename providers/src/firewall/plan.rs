@@ -47,9 +47,10 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
         (policy_in_force(node, firewall, balancer, last_good.as_ref(), site, plan), firewall.revert_after)
     });
     let mut by_pool = BTreeMap::new();
-    let (mut is_had, mut is_lacked) = (false, false);
+    let (mut is_had, mut is_lacked, mut is_installed) = (false, false, false);
     for (host, facts) in site.hosts.iter().filter_map(|host| Some((*host, host.facts()?))) {
         let Some(seen) = Seen::of(facts) else { continue };
+        is_installed |= seen.is_installed;
         let (pool, demand) = (&host.machine.pool.pool, site.demand(&host.machine.pool.pool));
         let is_leaving = site.is_leaving(host);
         if host.machine.flags.detach || (is_leaving && host.machine.disposable) {
@@ -69,7 +70,9 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
             continue;
         }
         let change = (seen.policy() != Some(&policy.digest())).then(|| policy.change(seen.policy()));
-        (is_had, is_lacked) = (is_had || change.is_none(), is_lacked || change.is_some());
+        // A host that cannot be given the policy must not keep it from becoming the last good one.
+        let can_get_it = !host.paused && *demand != Demand::Frozen && facts.systemd;
+        (is_had, is_lacked) = (is_had || change.is_none(), is_lacked || (can_get_it && change.is_some()));
         change.iter().for_each(|change| plan.lacks(node, host.name(), change.clone()));
         let has_failed = change.as_ref().is_some_and(|change| trials.has_failed(change));
         let policy = if has_failed { last_good.as_ref() } else { Some(policy) };
@@ -87,7 +90,7 @@ pub fn plan(node: &NodePath, wanted: Option<&Firewall>, balancer: Option<&Balanc
     }
     match wanted {
         Some((policy, _)) if is_had && !is_lacked => plan.last_good(node, SUBJECT, policy.to_json()),
-        None if last_good.is_some() => plan.last_good(node, SUBJECT, serde_json::Value::Null),
+        None if last_good.is_some() && !is_installed => plan.last_good(node, SUBJECT, serde_json::Value::Null),
         _ => {}
     }
 }

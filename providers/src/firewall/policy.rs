@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
-use orbiter_engine::disruption::Change;
+use orbiter_engine::disruption::{Change, Trials};
 use orbiter_engine::model::Opening;
-use orbiter_engine::names::Name;
+use orbiter_engine::names::{Name, NodePath};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Firewall;
 use super::spec::Rule;
-use crate::balancer::Balancer;
+use crate::balancer::{Balancer, Frontend};
 
 pub(super) const SUBJECT: &str = "the firewall";
 
@@ -23,11 +23,11 @@ pub(super) struct Policy {
     pub rules: Vec<Rule>,
     pub ssh_from: Option<Vec<IpNet>>,
     pub trusted: Vec<IpNet>,
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: BTreeSet<Endpoint>,
 }
 
 /// What the firewall must know of one of the load balancer's endpoints.
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Endpoint {
     pub address: Ipv4Addr,
@@ -38,22 +38,33 @@ pub(super) struct Endpoint {
     pub allow: Option<Vec<IpNet>>,
 }
 
-impl Policy {
-    pub fn new(firewall: &Firewall, balancer: Option<&Balancer>) -> Self {
-        let frontends = balancer.iter().filter(|it| !it.destroy).flat_map(|balancer| balancer.frontends.values());
-        let endpoints = frontends.map(|frontend| Endpoint {
+impl From<&Frontend> for Endpoint {
+    fn from(frontend: &Frontend) -> Self {
+        Self {
             address: frontend.address.value,
             port: frontend.port,
             hosted_on: frontend.hosted_on.clone(),
             backend_pools: frontend.backend_pools.clone(),
             backend_port: frontend.backend_port,
             allow: frontend.allow.clone(),
-        });
+        }
+    }
+}
+
+/// Whether the policy that all of the provider's hosts have lets these endpoints work. With no policy, all work.
+pub fn admits<'a>(trials: &Trials, provider: &NodePath, mut frontends: impl Iterator<Item = &'a Frontend>) -> bool {
+    let in_force: Option<Policy> = trials.last_good(provider, SUBJECT);
+    in_force.is_none_or(|policy| frontends.all(|frontend| policy.endpoints.contains(&frontend.into())))
+}
+
+impl Policy {
+    pub fn new(firewall: &Firewall, balancer: Option<&Balancer>) -> Self {
+        let frontends = balancer.iter().filter(|it| !it.destroy).flat_map(|balancer| balancer.frontends.values());
         Self {
             rules: firewall.rules.clone(),
             ssh_from: firewall.ssh_from.clone(),
             trusted: firewall.trusted.clone(),
-            endpoints: endpoints.collect(),
+            endpoints: frontends.map(Endpoint::from).collect(),
         }
     }
 
