@@ -283,7 +283,8 @@ explain_apt() {
     note apt-removes
     fail "apt would remove other packages to install $*; run \`orbiter plan\` to see which"
     ;;
-  true*=*"' was not found"* | *=*'|'*'dpkg returned an error code'*) reject "$cause" "$said" ;;
+  true*=*"' was not found"* | true*=*'|'*'Unable to locate package'*) reject "$cause" "$said" ;;
+  *=*'|'*'dpkg returned an error code'*) reject "$cause" "$said" ;;
   esac
   fail "$said" "| $cause"
 }

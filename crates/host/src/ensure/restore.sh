@@ -87,7 +87,7 @@ was_running() {
 
 stop_if_new() {
   was_running || systemctl stop -- "$1" || :
-  grep -qxE 'UnitFileState=(enabled|static|indirect|alias)' "$data" || systemctl disable -q -- "$1" || :
+  if grep -qxE 'UnitFileState=(disabled)?' "$data"; then systemctl disable -q -- "$1" || :; fi
 }
 
 restore_enabled() {

@@ -128,7 +128,9 @@ impl Planner<'_> {
         };
         let accounts = operations.iter().zip(&stages).filter(|(it, _)| makes_accounts(it)).map(|(_, it)| *it).max();
         for (operation, stage) in operations.iter().zip(&mut stages) {
-            if needs_account(operation) {
+            let needs_package =
+                operation.unit().and_then(|unit| self.seen.units.get(unit)).is_some_and(|it| !it.exists);
+            if needs_account(operation) || needs_package {
                 *stage = accounts.unwrap_or(Stage::Plain).max(*stage);
             }
         }
