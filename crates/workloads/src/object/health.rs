@@ -85,7 +85,8 @@ pub fn baseline(kind: &str, manifest: &Value, live: &Value) -> Option<u64> {
         || condition(live, "Ready", "True").is_some();
     match kind {
         "Deployment.apps" | "StatefulSet.apps" | "DaemonSet.apps" | "ReplicaSet.apps" | "ReplicationController" => {
-            Some(manifest["spec"]["replicas"].as_u64().unwrap_or(1))
+            // What an autoscaler has scaled to zero is not in an outage when it wakes.
+            [manifest, live].map(|object| object["spec"]["replicas"].as_u64().unwrap_or(1)).into_iter().min()
         }
         _ => has_health.then(|| live["metadata"]["generation"].as_u64().unwrap_or(0)),
     }
@@ -103,7 +104,11 @@ pub fn has_stopped(kind: &str, live: &Value, baseline: u64) -> bool {
     match kind {
         "Deployment.apps" => {
             let progress = condition(live, "Progressing", "True");
-            let is_updating = progress.is_some_and(|it| it["reason"] != "NewReplicaSetAvailable");
+            // With `Recreate`, the condition does not change until the old pods are gone.
+            let awaits_old_pods = live["spec"]["strategy"]["type"] == "Recreate"
+                && status["updatedReplicas"].as_u64().unwrap_or(0) == 0
+                && condition(live, "ReplicaFailure", "True").is_none();
+            let is_updating = awaits_old_pods || progress.is_some_and(|it| it["reason"] != "NewReplicaSetAvailable");
             !is_updating && lacks_pods("availableReplicas") && condition(live, "Available", "False").is_some()
         }
         "StatefulSet.apps" => status["currentRevision"] == status["updateRevision"] && lacks_pods("readyReplicas"),

@@ -284,10 +284,13 @@ impl<'a> Planner<'a> {
         let Some(Ok(installed)) = self.seen.releases.get(id) else {
             return Err(Reason::Uncertain(format!("the history of the release {id}")));
         };
-        let is_ours = installed
-            .history
-            .latest()
-            .is_some_and(|it| it.status != "uninstalled" && it.owner.as_deref() == Some(self.seen.orb.as_str()));
+        let is_ours = installed.history.latest().is_some_and(|latest| match latest.owner.as_deref() {
+            Some(owner) => latest.status != "uninstalled" && owner == self.seen.orb.as_str(),
+            // An unfinished rollback to the revision that we found has that revision's labels.
+            None => {
+                installed.progress.found.is_some() && matches!(latest.status.as_str(), "pending-rollback" | "failed")
+            }
+        });
         if !is_ours {
             return Ok(Fate::Forget);
         }

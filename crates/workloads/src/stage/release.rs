@@ -84,9 +84,12 @@ impl<'a> Planner<'a> {
                 let losses = losses.with_generated_secrets(installed, &dropped, &self.seen.live);
                 actions.push(losses.attach(Action::safe(format!("{verb} the release {id}")), false));
                 actions.extend(dropped.iter().map(|key| Action::new(Impact::Destructive, format!("delete {key}"))));
+                // A chart can read a live Secret back with `lookup`, so an equal rendering proves nothing of that one.
+                let may_be_reproducible =
+                    |key: &Key| installed.progress.reproducible.contains(key) || !self.seen.live.has(key);
                 let secrets = objects
                     .into_iter()
-                    .filter(|it| it.role == Role::Chart && it.key.kind == "Secret")
+                    .filter(|it| it.role == Role::Chart && it.key.kind == "Secret" && may_be_reproducible(&it.key))
                     .cloned()
                     .collect();
                 work.tasks.push(Task::Upgrade { id: id.clone(), release: release.clone(), precious, secrets });
