@@ -1,5 +1,7 @@
 //! The one check of what a step would lose against the tree's consent.
 
+use std::collections::BTreeSet;
+
 use super::Intent;
 use crate::memory::Ledger;
 use crate::names::NodePath;
@@ -17,10 +19,12 @@ impl Intent<'_> {
             step.actions.iter().filter(|it| !is_destroyed || (it.needs_discard && !goes_with_its_cluster()));
         let mut missing = Vec::new();
         for loss in unconsented.flat_map(|action| &action.losses) {
-            if !self.discards(&step.node, &loss.name) {
-                missing.push(loss.name.clone());
-            } else if ledger.discarded.get(&loss.name).is_some_and(|id| *id != loss.id) {
-                return Err(MissingConsent::ConsentUsedUp(loss.name.clone()));
+            match self.discard_entry(&step.node, &loss.name) {
+                None => missing.push(loss.name.clone()),
+                Some(entry) if ledger.discarded.get(&entry).is_some_and(|id| *id != loss.id) => {
+                    return Err(MissingConsent::ConsentUsedUp(loss.name.clone()));
+                }
+                Some(_) => {}
             }
         }
         if missing.is_empty() {
@@ -34,17 +38,28 @@ impl Intent<'_> {
         Err(MissingConsent::NoConsent { entries: missing, node })
     }
 
-    fn discards(&self, node: &NodePath, name: &str) -> bool {
-        self.orb().discards.iter().any(|(path, entries)| path.contains(node) && entries.contains(name))
+    /// The ledger's key for the nearest entry of `discard` that names the loss.
+    fn discard_entry(&self, node: &NodePath, name: &str) -> Option<String> {
+        let naming = self.orb().discards.iter().filter(|(path, entries)| path.contains(node) && entries.contains(name));
+        naming.max_by_key(|(path, _)| path.as_str().len()).map(|(path, _)| ledger_key(path, name))
     }
 
     /// Ties each entry of `discard` to the first thing that it covers, and forgets the entries that have left the tree.
     pub(super) fn bind_discards(&self, steps: &[Step], ledger: &mut Ledger) {
-        ledger.discarded.retain(|name, _| self.orb().discards.values().any(|entries| entries.contains(name)));
+        let listed = self.orb().discards.iter().flat_map(|(path, names)| names.iter().map(|it| ledger_key(path, it)));
+        let listed: BTreeSet<_> = listed.collect();
+        ledger.discarded.retain(|key, _| listed.contains(key));
         for step in steps {
-            for Loss { name, id } in step.losses().filter(|loss| self.discards(&step.node, &loss.name)) {
-                ledger.discarded.entry(name.clone()).or_insert_with(|| id.clone());
+            for Loss { name, id } in step.losses() {
+                if let Some(entry) = self.discard_entry(&step.node, name) {
+                    ledger.discarded.entry(entry).or_insert_with(|| id.clone());
+                }
             }
         }
     }
+}
+
+/// Two clusters can hold things of the same name, so the key says where the entry stands.
+fn ledger_key(node: &NodePath, name: &str) -> String {
+    format!("{node} {name}")
 }
