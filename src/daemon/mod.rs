@@ -153,6 +153,12 @@ impl Daemon<'_> {
         if let Some(session) = self.follower.session().filter(|_| worth == Worth::Recording) {
             self.recorder.record(session, &turn.report).await;
         }
+        // A takeoff by hand can hold the lease for longer than the daemon may stay silent.
+        if let Some(session) = self.follower.session().filter(|_| is_standing_by)
+            && let Err(error) = session.state.beat().await
+        {
+            tracing::warn!("cannot write the heartbeat: {error:#}");
+        }
         self.recorder.add_failure_to(&mut turn.report);
         if worth >= Worth::Showing {
             // A dead holder's name stays on the branch until somebody needs the lease.

@@ -61,9 +61,8 @@ impl Review<'_> {
                 Effect::Downgrade => {
                     for Difference { old, new, .. } in differences {
                         let (running, wanted) = (old.unwrap_or_default(), new.unwrap_or_default());
-                        let cause =
-                            format!("the cluster runs {running}, and Kubernetes cannot go back a minor to {wanted}");
-                        self.block(&entry.path, format!("{cause}; set `version` back"));
+                        let cause = format!("Kubernetes cannot go back a minor, from {running} to {wanted}");
+                        self.block(&entry.path, format!("{cause}; if the cluster runs {running} already, keep that"));
                     }
                 }
                 Effect::Fixed => {
