@@ -46,6 +46,7 @@ providers:
         edge: {{count: {hosts}, rollout: {{settleTime: 2s}}}}
         app:
           count: 2
+          rollout: {{settleTime: 1s}}
           host:
             files: {{/etc/haproxy/haproxy.cfg: {{file: app.cfg}}}}
             services: {{haproxy: {{}}}}
@@ -146,6 +147,9 @@ fn a_change_that_fails_its_check_reaches_no_host_and_a_removal_leaves_nothing() 
     let reloads: Vec<_> = steps.iter().filter(|step| step.contains("reload orbiter-haproxy")).collect();
     assert_eq!(reloads, HOSTS.map(|host| format!("{host}: reload orbiter-haproxy")).each_ref());
     assert_served_by(&machines, 81, &BOTH);
+    project.commit_tree(&tree(&machines, 2, &[WEB]));
+    project.takeoff().exits(0);
+    assert!(!machines.run(HOSTS[0], "nft list ruleset").contains("dport 81 "), "one takeoff closes the old endpoint");
 
     project.commit_tree(&tree(&machines, 2, &[]));
     project.takeoff().exits(0);

@@ -29,6 +29,7 @@ pub struct Decision {
 enum Waiting<'a> {
     UnknownToPeer(&'a Name),
     FirewallFirst,
+    OldSpecStillAdmitted,
 }
 
 impl fmt::Display for Waiting<'_> {
@@ -36,6 +37,7 @@ impl fmt::Display for Waiting<'_> {
         match self {
             Self::UnknownToPeer(peer) => write!(f, "joins the balancer once {peer} knows it as a peer"),
             Self::FirewallFirst => f.write_str("gets the new endpoints once every host's firewall admits them"),
+            Self::OldSpecStillAdmitted => f.write_str("runs the new endpoints, and the old ones are yet to be closed"),
         }
     }
 }
@@ -48,7 +50,7 @@ impl Reason for Waiting<'_> {
     fn waits_on(&self) -> Vec<Subject> {
         match self {
             Self::UnknownToPeer(peer) => vec![Subject::Machine((*peer).clone())],
-            Self::FirewallFirst => Vec::new(),
+            Self::FirewallFirst | Self::OldSpecStillAdmitted => Vec::new(),
         }
     }
 }
@@ -154,6 +156,10 @@ impl<'a> HostingPool<'a> {
         }
         if self.all_run(target, &members) {
             plan.last_good(self.provider, &self.revisions.subject, json!(target.endpoints));
+            // The firewall admits the last good endpoints too, so it changes once more when that record has moved.
+            if !has_failed && self.revisions.last_good.as_ref().is_some_and(|old| old.digest != target.digest) {
+                plan.wait(self.node, Target::part(self.name.as_str()), &Waiting::OldSpecStillAdmitted);
+            }
         }
         let is_changing = self.trials().is_judging(self.provider, &self.revisions.subject)
             || members.iter().any(|it| it.digest != target.digest);

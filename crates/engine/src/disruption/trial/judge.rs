@@ -9,7 +9,7 @@ use super::record::{Attempt, AttemptKind, FailedAttempt, Phase, Proof, Trials};
 use super::steps;
 use crate::disruption::{Availability, Change, ChangeFailed, Disruption, MachineState, Problem, Severity};
 use crate::model::{Fleet, Host, Sight};
-use crate::names::Name;
+use crate::names::{Name, NodePath};
 use crate::plan::{Outlook, Plan, Reason, Target};
 use crate::span::Span;
 use crate::words::list;
@@ -27,7 +27,7 @@ pub struct Timers {
     healthy_since: BTreeMap<String, Timestamp>,
     first_healthy: BTreeMap<String, Timestamp>,
     /// By cluster and etcd member.
-    pub down_since: BTreeMap<(crate::names::NodePath, String), Timestamp>,
+    pub down_since: BTreeMap<(NodePath, String), Timestamp>,
 }
 
 /// What the last step on a machine found out about the attempt that it was part of.
@@ -361,20 +361,30 @@ impl Judge<'_> {
         proven.retain(|id, proof| proof.commit == self.commit || is_tried(id) || !is_unwanted(&proof.change));
         if failed.len() < before {
             // The planners have left those changes out of this round.
-            self.plan.wait(&crate::names::NodePath::root(), Target::whole(), &crate::round::Wait::Stale);
+            self.ask_for_another_round();
         }
     }
 
     fn store_last_good(&mut self) {
+        let mut has_changed = false;
         for (node, subject, value) in std::mem::take(&mut self.plan.last_good) {
             let is_its = |change: &Change| change.subject == subject;
             let is_judged = self.trials.is_judging(&node, &subject);
             let has_failed =
                 self.trials.failed.iter().any(|it| node.contains(&it.node) && it.changes.iter().any(is_its));
             if !is_judged && !has_failed {
-                self.trials.last_good.entry(node).or_default().insert(subject, value);
+                let old = self.trials.last_good.entry(node).or_default().insert(subject, value.clone());
+                has_changed |= old != Some(value);
             }
         }
+        // The planners have read the old values in this round, and one of them may be waiting for the new.
+        if has_changed && self.plan.waiting.iter().any(|waiting| waiting.outlook == Outlook::AfterOthers) {
+            self.ask_for_another_round();
+        }
+    }
+
+    fn ask_for_another_round(&mut self) {
+        self.plan.wait(&NodePath::root(), Target::whole(), &crate::round::Wait::Stale);
     }
 
     fn lacks(&self, name: &Name, change: &Change) -> bool {
