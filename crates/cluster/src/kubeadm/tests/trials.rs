@@ -99,6 +99,29 @@ fn control_planes_reboot_one_after_the_other_through_elections_and_stale_answers
 }
 
 #[test]
+fn a_control_plane_that_needs_no_drain_does_not_reboot_while_another_does() {
+    for_each_seed(4, |seed| {
+        // With five members and this budget, neither the quorum nor `maxUnavailable` holds the second reboot.
+        let mut fleet = running(seed * 4 + 2);
+        fleet.rollout.max_unavailable = Budget::Machines(3);
+        fleet.computer("cp1").host.maintenance_due = true;
+        let is_rebooting = |fleet: &mut Simulator| {
+            fleet.round(0.0);
+            fleet.computer("cp1").boots_for > 0
+        };
+        assert!((0..100).any(|_| is_rebooting(&mut fleet)));
+        fleet.computer("cp1").boots_for = 20;
+        let second = fleet.computer("cp2");
+        (second.warm_up, second.host.maintenance_due) = (30, true);
+        while is_rebooting(&mut fleet) {
+            assert!(fleet.log.iter().all(|line| line != "cp2: Reboot"), "cp2 goes down while cp1 reboots");
+        }
+        fleet.converge();
+        assert!(fleet.log.iter().any(|line| line == "cp2: Reboot"));
+    });
+}
+
+#[test]
 fn a_worker_joins_with_the_last_good_settings_while_a_change_has_failed() {
     let mut fleet = running(0);
     let (good, bad) = (fleet.value(Setting::Kubelet), fleet.change(Setting::Kubelet, Some(Breaks::TheStep)));
