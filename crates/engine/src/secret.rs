@@ -37,7 +37,12 @@ impl Secret {
         let bytes = bytes.into();
         let inner = Arc::new(SecretBytes { spellings: spellings(&bytes), bytes: bytes.into() });
         let mut live = LIVE.lock();
-        live.retain(|secret| secret.strong_count() > 0);
+        // The dead are swept out only when the list is full, so that making many secrets takes linear time.
+        if live.len() == live.capacity() {
+            live.retain(|secret| secret.strong_count() > 0);
+            let room = live.len();
+            live.reserve(room);
+        }
         live.push(Arc::downgrade(&inner));
         Self(inner)
     }
