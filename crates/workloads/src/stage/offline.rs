@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use orbiter_engine::mistake::Mistake;
 use orbiter_engine::words::table;
 use orbiter_kube::Discovery;
@@ -21,6 +21,9 @@ use crate::helm::cache;
 use crate::helm::program::ReleaseTarget;
 use crate::object::{Json, Object, marks};
 use crate::quota;
+
+/// Each rendering may be a process of helm or kustomize, with tens of megabytes.
+const MOST_RENDERED_AT_ONCE: usize = 16;
 
 #[derive(Default)]
 pub struct Validation {
@@ -106,7 +109,7 @@ impl WorkloadStage {
 
     pub(super) async fn render_offline(&self, entries: &[&WorkloadEntry], cache_dir: &Path) -> RenderedObjects {
         let renders: Vec<_> = entries.iter().map(|entry| self.generate_offline(entry, cache_dir)).collect();
-        render::objects(join_all(renders).await, &Discovery::default())
+        render::objects(stream::iter(renders).buffered(MOST_RENDERED_AT_ONCE).collect().await, &Discovery::default())
     }
 
     async fn generate_offline<'a>(&self, entry: &'a WorkloadEntry, cache_dir: &Path) -> GeneratedWorkload<'a> {

@@ -29,8 +29,7 @@ impl WorkloadStage {
     ) -> Option<Action> {
         let blueprint = &old.node.blueprint;
         let is_it = |it: &Manifest| it.body["kind"] == body["kind"] && it.body["metadata"]["name"] == key.name;
-        let is_own = blueprint.manifests.iter().any(is_it);
-        let release = if is_own { None } else { release_of(blueprint).map(|(_, release)| release) };
+        let release = release_of(blueprint).map(|(_, it)| it).filter(|_| !blueprint.manifests.iter().any(is_it));
         if new.is_some_and(|entry| entry.flags.detach) || release.is_some() && body.annotation(HOOK).is_some() {
             return None;
         }
