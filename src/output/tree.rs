@@ -1,6 +1,7 @@
 //! A report as a tree of entries and their targets. Targets with equal lines are shown together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use console::{Style, measure_text_width, pad_str};
 use orbiter_engine::evidence::Finding;
@@ -54,7 +55,8 @@ type Rows = Vec<(RowSymbol, String)>;
 #[derive(Default)]
 pub struct TreePrinter {
     nodes: Vec<NodeLine>,
-    rows: BTreeMap<TreePath, BTreeMap<String, Rows>>,
+    /// Targets with the same steps share their rows.
+    rows: BTreeMap<TreePath, BTreeMap<String, Arc<Rows>>>,
 }
 
 impl TreePrinter {
@@ -62,27 +64,32 @@ impl TreePrinter {
         Self { nodes: report.nodes.clone(), rows: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, node: &TreePath, target: &str, symbol: RowSymbol, text: &str) {
-        let rows = self.rows.entry(node.clone()).or_default().entry(printable(target)).or_default();
-        let symbols = std::iter::once(symbol).chain(std::iter::repeat(RowSymbol::Detail));
-        rows.extend(symbols.zip(printable(text).lines().map(str::to_owned)));
+    fn rows_of(&mut self, node: &TreePath, target: &str) -> &mut Arc<Rows> {
+        self.rows.entry(node.clone()).or_default().entry(printable(target)).or_default()
     }
 
-    /// Consecutive short steps with the same symbol share a line.
+    pub fn add(&mut self, node: &TreePath, target: &str, symbol: RowSymbol, text: &str) {
+        push(Arc::make_mut(self.rows_of(node, target)), symbol, text);
+    }
+
     pub fn add_steps(&mut self, steps: &[StepLine], symbol: impl Fn(&StepLine) -> RowSymbol, with_diffs: bool) {
-        for step in steps {
-            let last = self.rows.get_mut(&step.node).and_then(|targets| targets.get_mut(&step.target)?.last_mut());
-            match last {
-                Some((last, text)) if *last == symbol(step) && text.len() + step.action.len() < LONGEST_JOINED => {
-                    *text = format!("{text}, {}", printable(&step.action).replace('\n', " "));
-                }
-                _ => self.add(&step.node, &step.target, symbol(step), &step.action),
+        let is_alike = |(a, b): (&StepLine, &StepLine)| {
+            a.action == b.action && a.diff == b.diff && a.note == b.note && symbol(a) == symbol(b)
+        };
+        let (mut last_steps, mut last_rows) = (&steps[..0], Arc::<Rows>::default());
+        for own in steps.chunk_by(|a, b| a.node == b.node && a.target == b.target) {
+            let rows = self.rows_of(&own[0].node, &own[0].target);
+            let is_new = rows.is_empty();
+            if is_new && own.len() == last_steps.len() && own.iter().zip(last_steps).all(is_alike) {
+                *rows = Arc::clone(&last_rows);
+                continue;
             }
-            let diff = if with_diffs { step.diff.as_deref().unwrap_or_default() } else { "" };
-            let cut = diff.lines().count().saturating_sub(MOST_DIFF_LINES);
-            let more = (cut > 0).then(|| format!("and {}; --json has all", count(cut, "more line")));
-            let details = diff.lines().take(MOST_DIFF_LINES).chain(more.as_deref()).chain(step.note.as_deref());
-            details.for_each(|line| self.add(&step.node, &step.target, RowSymbol::Detail, line));
+            for step in own {
+                push_step(Arc::make_mut(rows), step, symbol(step), with_diffs);
+            }
+            if is_new {
+                (last_steps, last_rows) = (own, Arc::clone(rows));
+            }
         }
     }
 
@@ -127,7 +134,8 @@ impl TreePrinter {
 
     pub fn lines(&self) -> Vec<String> {
         let listed = self.nodes.iter().map(|line| (&line.node, line.summary.as_str()));
-        let unlisted = self.rows.keys().filter(|path| !self.nodes.iter().any(|line| line.node == **path));
+        let known: BTreeSet<_> = self.nodes.iter().map(|line| &line.node).collect();
+        let unlisted = self.rows.keys().filter(|path| !known.contains(path));
         let nodes: Vec<_> = listed.chain(unlisted.map(|path| (path, ""))).collect();
         let node_width = nodes.iter().map(|(path, _)| path.as_str().len()).max().unwrap_or(0);
         let mut lines = Vec::new();
@@ -143,11 +151,31 @@ impl TreePrinter {
     }
 }
 
+fn push(rows: &mut Rows, symbol: RowSymbol, text: &str) {
+    let symbols = std::iter::once(symbol).chain(std::iter::repeat(RowSymbol::Detail));
+    rows.extend(symbols.zip(printable(text).lines().map(str::to_owned)));
+}
+
+/// Consecutive short steps with the same symbol share a line.
+fn push_step(rows: &mut Rows, step: &StepLine, symbol: RowSymbol, with_diff: bool) {
+    match rows.last_mut() {
+        Some((last, text)) if *last == symbol && text.len() + step.action.len() < LONGEST_JOINED => {
+            *text = format!("{text}, {}", printable(&step.action).replace('\n', " "));
+        }
+        _ => push(rows, symbol, &step.action),
+    }
+    let diff = if with_diff { step.diff.as_deref().unwrap_or_default() } else { "" };
+    let cut = diff.lines().count().saturating_sub(MOST_DIFF_LINES);
+    let more = (cut > 0).then(|| format!("and {}; --json has all", count(cut, "more line")));
+    let details = diff.lines().take(MOST_DIFF_LINES).chain(more.as_deref()).chain(step.note.as_deref());
+    details.for_each(|line| push(rows, RowSymbol::Detail, line));
+}
+
 fn connectors(is_last: bool) -> (&'static str, &'static str) {
     if is_last { ("└─ ", "   ") } else { ("├─ ", "│  ") }
 }
 
-fn target_lines(targets: &BTreeMap<String, Rows>) -> Vec<String> {
+fn target_lines(targets: &BTreeMap<String, Arc<Rows>>) -> Vec<String> {
     let groups = group_targets(targets);
     let widths = groups.iter().map(|(targets, _)| measure_text_width(targets));
     let width = widths.filter(|width| *width <= WIDEST_TARGETS).max().unwrap_or(0);
@@ -164,7 +192,7 @@ fn target_lines(targets: &BTreeMap<String, Rows>) -> Vec<String> {
             lines.push(format!("{branch}{targets}"));
             lead = format!("{trunk}{}", column(""));
         }
-        for (symbol, text) in *rows {
+        for (symbol, text) in rows.iter() {
             let (sign, style) = symbol.sign_and_style(text);
             lines.push(format!("{lead}{}", style.apply_to(format!("{sign} {text}"))));
             lead = format!("{trunk}{}", column(""));
@@ -197,6 +225,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_target_that_shared_its_steps_keeps_its_later_lines_to_itself() {
+        console::set_colors_enabled(false);
+        let step =
+            |target, action| json!({"node": "providers/dc", "target": target, "action": action, "impact": "safe"});
+        let steps = [step("w1", "a"), step("w2", "a"), step("w3", "a"), step("w1", "b"), step("w4", "b")];
+        let report: Report = serde_json::from_value(json!({"steps": steps})).unwrap();
+        let mut tree = TreePrinter::new(&report);
+        tree.add_steps(&report.steps, |step| RowSymbol::Step(step.impact), true);
+        assert_eq!(tree.lines()[1..], ["   ├─ w1     ~ a, b", "   ├─ w2, w3 ~ a", "   └─ w4     ~ b"]);
+    }
 
     #[test]
     fn groups_like_targets_and_keeps_escape_codes_off_the_terminal() {
