@@ -1,6 +1,7 @@
 //! Compares the tree's `host` settings, as they are merged and rendered for each machine.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use orbiter_engine::kind::Provider;
@@ -37,6 +38,8 @@ impl Review<'_> {
             let before = self.old.and_then(|orb| orb.providers.get(name));
             let (old, new) = (before.map(targets).unwrap_or_default(), targets(provider));
             let (node, inherited) = (&provider.path, before.map(|entry| entry.flags).unwrap_or_default());
+            // Machines without settings of their own share those of their pool, which are compared only once.
+            let mut compared = BTreeMap::<_, Range<usize>>::new();
             for (name, old, new) in pairs(&old, &new) {
                 let Some(new) = new else {
                     let has_left = old.is_some_and(|old| is_leaving(old.flags));
@@ -55,12 +58,26 @@ impl Review<'_> {
                     self.flag_changes(node, name, old_flags, new.flags);
                 }
                 if !is_leaving(new.flags) {
+                    let settings = (old.map(|old| Arc::as_ptr(&old.desired)), Arc::as_ptr(&new.desired));
                     let old = old.map(|old| old.desired.clone()).unwrap_or_default();
                     self.dropped_modes(node, name, &old, &new.desired);
+                    if let Some(steps) = compared.get(&settings) {
+                        self.repeat(steps.clone(), name);
+                        continue;
+                    }
+                    let start = self.report.steps.len();
                     self.resources(&old, &new.desired).into_iter().for_each(|action| self.step(node, name, action));
+                    compared.insert(settings, start..self.report.steps.len());
                 }
             }
         }
+    }
+
+    /// Gives `target` a copy of these steps of the report.
+    fn repeat(&mut self, steps: Range<usize>, target: &str) {
+        let start = self.report.steps.len();
+        self.report.steps.extend_from_within(steps);
+        self.report.steps[start..].iter_mut().for_each(|step| target.clone_into(&mut step.target));
     }
 
     fn dropped_modes(&mut self, node: &TreePath, target: &str, old: &DesiredHost, new: &DesiredHost) {

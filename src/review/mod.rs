@@ -21,7 +21,6 @@ use orbiter_engine::plan::{Action, Impact, Loss, MissingConsent};
 use orbiter_engine::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
 use orbiter_engine::tree::{self, Entry, Orb};
 use orbiter_repo::Commit;
-use orbiter_workloads::WorkloadStage;
 
 use crate::bastion::{Bastion, LoadedTree};
 use crate::kinds;
@@ -32,8 +31,8 @@ struct Review<'a> {
     /// `None` if the base has no tree that loads.
     old: Option<&'a Orb>,
     new: &'a Orb,
-    /// The placeholders of secrets whose files differ.
-    changed_secrets: Vec<String>,
+    /// The names of the secrets whose files differ.
+    changed_secrets: BTreeSet<String>,
     report: Report,
 }
 
@@ -43,7 +42,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
     let old = kinds::load(&bastion.source(&base.files, None), &Default::default());
     let (old, old_workloads) = (old.as_ref().map(|(orb, _)| orb), old.as_ref().ok().map(|(_, it)| &**it));
     let report = Report { commit: base.id.clone(), ..Report::default() };
-    let mut review = Review { old: old.ok(), new: &loaded.orb, changed_secrets: Vec::new(), report };
+    let mut review = Review { old: old.ok(), new: &loaded.orb, changed_secrets: BTreeSet::new(), report };
     let is_absent =
         |name: &&str| matches!(dir.join(name).and_then(|it| base.files.read(&it)), Err(FileError::Missing(_)));
     match &old {
@@ -61,7 +60,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
     review.spec(&root, review.old.is_some());
     review.entries();
     review.hosts();
-    review.workloads(&WorkloadStage::default(), old_workloads, &loaded.workloads, &bastion.cache_dir).await;
+    review.workloads(&bastion.workload_stage, old_workloads, &loaded.workloads, &bastion.cache_dir).await;
     loaded.notices.iter().for_each(|notice| review.notice(&root, "", notice));
     Ok(review.finish())
 }
@@ -70,7 +69,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
 pub fn requests(bastion: &Bastion, base: &Commit, commit: &Commit) -> Result<Vec<StepLine>> {
     let load = |commit: &Commit| kinds::load(&bastion.source(&commit.files, None), &Default::default());
     let ((old, old_workloads), (new, new_workloads)) = (load(base)?, load(commit)?);
-    let mut review = Review { old: Some(&old), new: &new, changed_secrets: Vec::new(), report: Report::default() };
+    let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report: Report::default() };
     review.secrets(&*base.files, &*commit.files, bastion.repository.dir())?;
     review.spec(&TreePath::root(), true);
     review.entries();
@@ -91,7 +90,7 @@ impl<'a> Review<'a> {
 
     fn missing_consent(&self, node: &TreePath, losses: Vec<Loss>) -> Option<MissingConsent> {
         let above = || self.new.outline.iter().filter(|entry| entry.path.contains(node));
-        if self.new.flags.destroy || above().any(|entry| entry.flags.destroy) {
+        if losses.is_empty() || self.new.flags.destroy || above().any(|entry| entry.flags.destroy) {
             return None;
         }
         let discards = || self.new.discards.iter().filter(|(path, _)| path.contains(node));
@@ -154,24 +153,15 @@ impl<'a> Review<'a> {
 
     fn finish(mut self) -> Report {
         let report = &mut self.report;
-        let state = |node: Option<&TreePath>| {
-            let concerns = |path: &TreePath| node.is_none_or(|node| node == path);
-            if report.waiting.iter().any(|line| concerns(&line.node)) {
-                State::Blocked
-            } else if report.steps.iter().any(|line| concerns(&line.node)) {
-                State::Pending
-            } else {
-                State::Converged
-            }
+        let mut states = BTreeMap::<&TreePath, State>::new();
+        states.extend(report.steps.iter().map(|line| (&line.node, State::Pending)));
+        states.extend(report.waiting.iter().map(|line| (&line.node, State::Blocked)));
+        let line = |entry: &Entry<()>| {
+            let state = *states.get(&entry.path)?;
+            Some(NodeLine { node: entry.path.clone(), kind: entry.kind.clone(), state, summary: String::new() })
         };
-        let line = |entry: &Entry<()>| NodeLine {
-            node: entry.path.clone(),
-            kind: entry.kind.clone(),
-            state: state(Some(&entry.path)),
-            summary: String::new(),
-        };
-        let changed = self.new.outline.iter().map(line).filter(|line| line.state != State::Converged);
-        (report.nodes, report.state) = (changed.collect(), state(None));
+        report.nodes = self.new.outline.iter().filter_map(line).collect();
+        report.state = states.into_values().max().unwrap_or(State::Converged);
         self.report
     }
 }

@@ -33,7 +33,7 @@ impl Review<'_> {
                 _ => "change or rekey",
             };
             self.step(&root, TARGET, Action::safe(format!("{verb} the secret {name}")));
-            self.changed_secrets.push(format!("<secret {name}>"));
+            self.changed_secrets.insert(name.to_string());
         }
         Ok(())
     }
@@ -41,7 +41,8 @@ impl Review<'_> {
     /// Whether rendered text holds the placeholder of a secret that may have a new value.
     pub(super) fn uses_changed_secret(&self, rendered: &[u8]) -> bool {
         let text = String::from_utf8_lossy(rendered);
-        self.changed_secrets.iter().any(|placeholder| text.contains(placeholder))
+        let mut placeholders = text.split("<secret ").skip(1).filter_map(|rest| rest.split_once('>'));
+        placeholders.any(|(name, _)| self.changed_secrets.contains(name))
     }
 }
 

@@ -10,6 +10,7 @@ use orbiter_engine::files::{MemoryFiles, RepoPath};
 use orbiter_engine::kind::EditEffect;
 use orbiter_engine::names::PoolRef;
 use orbiter_engine::tree::TreeSource;
+use orbiter_workloads::WorkloadStage;
 
 use super::*;
 
@@ -57,7 +58,7 @@ fn replaces_only_nodes(orb: &Orb, step: &StepLine) -> bool {
 /// What the change from `old` to `new` would do that needs consent and is not blocked for the lack of it.
 async fn harms(old: &Tree, new: &Tree, stage: &WorkloadStage, cache_dir: &Path) -> Vec<String> {
     let ((old, old_workloads), (new, new_workloads)) = (old, new);
-    let mut review = Review { old: Some(old), new, changed_secrets: Vec::new(), report: Report::default() };
+    let mut review = Review { old: Some(old), new, changed_secrets: BTreeSet::new(), report: Report::default() };
     review.entries();
     review.hosts();
     review.workloads(stage, Some(old_workloads), new_workloads, cache_dir).await;
@@ -120,4 +121,22 @@ async fn no_typo_in_one_line_of_an_example_loses_data_or_widens_access() {
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     assert!(accepted > 100 && refused > 100, "{accepted} accepted, {refused} refused");
+}
+
+#[test]
+fn each_machine_gets_the_steps_of_its_own_settings() {
+    let load = |text: &str| {
+        let files = format!("{{files: {{/etc/motd: {{content: {text}}}}}}}");
+        let own = "{name: b, address: b.invalid, host: {files: {/etc/motd: {content: own}}}}";
+        let machines = format!("[{{name: a, address: a.invalid}}, {own}, {{name: c, address: c.invalid}}]");
+        let spec = format!("{{ssh: {{user: root}}, host: {files}, pools: {{all: {{machines: {machines}}}}}}}");
+        let tree = format!("{{kind: Orb, name: test, providers: {{dc: {{kind: StaticProvider, spec: {spec}}}}}}}");
+        let files = Arc::new(MemoryFiles::default().with("orb.yml", tree));
+        kinds::load(&TreeSource { files, ..TreeSource::default() }, &Arc::default()).unwrap().0
+    };
+    let (old, new) = (load("old"), load("new"));
+    let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report: Report::default() };
+    review.hosts();
+    let steps: Vec<_> = review.report.steps.iter().map(|step| (step.target.as_str(), step.diff.as_deref())).collect();
+    assert_eq!(steps, [("a", Some("- old\n+ new")), ("c", Some("- old\n+ new"))]);
 }

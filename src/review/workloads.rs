@@ -29,6 +29,8 @@ struct ReviewedObject<'a> {
     entry: &'a WorkloadEntry,
     /// A Secret's values are masked.
     body: Value,
+    /// For a Secret that the tree spells out, its manifest.
+    secret: Option<&'a Value>,
 }
 
 impl<'a> ClusterWorkloads<'a> {
@@ -43,8 +45,16 @@ impl<'a> ClusterWorkloads<'a> {
                 workloads.unrendered.insert(&entry.path);
                 continue;
             };
+            let manifests = entry.node.blueprint.manifests.iter().map(|manifest| &*manifest.body);
+            let secrets = manifests.filter(|body| body["kind"] == "Secret");
+            let secrets: BTreeMap<_, _> = secrets
+                .map(|body| ((body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str()), body))
+                .collect();
             for body in objects {
-                workloads.objects.insert(ObjectKey::listed(&kind_of(&body), &body), ReviewedObject { entry, body });
+                let key = ObjectKey::listed(&kind_of(&body), &body);
+                let named = |namespace| secrets.get(&(namespace, Some(key.name.as_str()))).copied();
+                let secret = named(Some(key.namespace.as_str())).or(named(None)).filter(|_| key.kind == "Secret");
+                workloads.objects.insert(key, ReviewedObject { entry, body, secret });
             }
         }
         workloads
@@ -57,13 +67,9 @@ impl<'a> ClusterWorkloads<'a> {
 
 impl ReviewedObject<'_> {
     /// The values of a Secret that the tree spells out, which the body masks.
-    fn secret_values(&self, key: &ObjectKey) -> Fields {
-        let mut manifests = self.entry.node.blueprint.manifests.iter().map(|manifest| &*manifest.body);
-        let is_in_place = |body: &Value| body["metadata"]["namespace"].as_str().is_none_or(|it| it == key.namespace);
-        let own = manifests
-            .find(|body| body["kind"] == key.kind && body["metadata"]["name"] == key.name && is_in_place(body));
+    fn secret_values(&self) -> Fields {
         let values = |own: &Value| fields::of_json(&json!({"data": own["data"], "stringData": own["stringData"]}));
-        if key.kind == "Secret" { own.map(values).unwrap_or_default() } else { Fields::new() }
+        self.secret.map(values).unwrap_or_default()
     }
 }
 
@@ -149,8 +155,8 @@ impl Review<'_> {
             (old.map(|old| fields::of_json(&old.body)).unwrap_or_default(), fields::of_json(&new.body));
         let mut differences = fields::differences(&before, &after);
         differences.retain(|it| old.is_some() || !is_identity(it.path));
-        let old_values = old.map(|old| old.secret_values(key)).unwrap_or_default();
-        let new_values = new.secret_values(key);
+        let old_values = old.map(ReviewedObject::secret_values).unwrap_or_default();
+        let new_values = new.secret_values();
         for secret in fields::differences(&old_values, &new_values) {
             if secret.old.is_some() && secret.new.is_some() {
                 differences.push(FieldDifference { path: secret.path, old: None, new: Some("(a new value)") });
