@@ -20,6 +20,7 @@ use orbiter_workloads::{TreeWorkloads, WorkloadStage};
 
 use crate::global::Global;
 use crate::kinds;
+use crate::validated::{DigestedFiles, ValidationRecord};
 
 #[derive(Clone)]
 pub struct Bastion {
@@ -36,7 +37,7 @@ pub struct LoadedTree {
     pub orb: Arc<Orb>,
     pub workloads: Arc<TreeWorkloads>,
     pub recipients: Option<Recipients>,
-    /// Descriptions of the parts that could not be checked.
+    /// Descriptions of the parts that could not be checked. Only [`Bastion::load_sealed`] always finds them.
     pub notices: Vec<String>,
     /// How many workloads could not be rendered offline.
     pub unchecked: usize,
@@ -164,6 +165,8 @@ impl Bastion {
     }
 
     async fn validate(&self, source: TreeSource) -> anyhow::Result<LoadedTree> {
+        let files = Arc::new(DigestedFiles::new(source.files));
+        let source = TreeSource { files: files.clone(), ..source };
         let (recipients, mut mistakes) = match Recipients::read(&*source.files, &source.dir) {
             Ok(recipients) => (recipients, Vec::new()),
             Err(mistakes) => (None, mistakes),
@@ -174,13 +177,27 @@ impl Bastion {
             Err(sealed) => bail!(sealed),
         };
         let (mut notices, mut unchecked) = (Vec::new(), 0);
-        for cluster in orb.workloads.keys() {
-            let validation = WorkloadStage::default().validate(&workloads.of(cluster), &self.cache_dir).await;
-            unchecked += validation.unchecked;
-            mistakes.extend(validation.mistakes);
-            notices.extend(validation.notices);
+        let runs_programs = orb
+            .workloads
+            .keys()
+            .any(|cluster| workloads.entries(cluster).iter().any(|entry| entry.node.blueprint.generator.is_some()));
+        let is_sealed = source.vault.is_none();
+        let record = (runs_programs && !is_sealed).then(|| files.record(&self.cache_dir, &orb.name));
+        let has_passed = record.as_ref().is_some_and(ValidationRecord::exists);
+        // `render` and the offline plan use the same renderings again. Those with real secrets are of no further use.
+        let stage = if is_sealed { self.workload_stage.clone() } else { Arc::default() };
+        if !has_passed {
+            for cluster in orb.workloads.keys() {
+                let validation = stage.validate(&workloads.of(cluster), &self.cache_dir).await;
+                unchecked += validation.unchecked;
+                mistakes.extend(validation.mistakes);
+                notices.extend(validation.notices);
+            }
         }
         ensure!(mistakes.is_empty(), LoadError::Invalid(mistakes));
+        if !has_passed && let Some(record) = record {
+            record.write();
+        }
         Ok(LoadedTree { orb: Arc::new(orb), workloads, recipients, notices, unchecked })
     }
 

@@ -24,6 +24,7 @@ mod review;
 mod schema;
 mod signals;
 mod spelling;
+mod validated;
 
 use std::process::ExitCode;
 

@@ -28,7 +28,7 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<E
         bail!(Usage::unknown("workload", wanted, known));
     };
     let set = workloads.of(cluster);
-    let rendered = orbiter_workloads::WorkloadStage::default().render(&set, entry, &bastion.cache_dir).await;
+    let rendered = bastion.workload_stage.render(&set, entry, &bastion.cache_dir).await;
     let mut rendered = rendered.with_context(|| entry.path.to_string())?;
     if args.explain {
         rendered.origins = entry.node.blueprint.origins.clone();
