@@ -20,7 +20,7 @@ use crate::kubeadm::plan::{MemberUpdate, Recheck, Removal, UpdateCause};
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
 use crate::kubeadm::spec::Taint;
-use crate::kubeadm::state::{Absence, MemberIdentity};
+use crate::kubeadm::state::{Absence, MemberIdentity, STATIC_PODS};
 
 impl StepBuilder<'_> {
     pub(super) fn init(&self, record: ClusterRecord, identity: &MemberIdentity, version: Version) -> Result<StepFn> {
@@ -258,6 +258,10 @@ fn node_upload(
         upload = api_server::upload(config)
             .into_iter()
             .fold(upload, |upload, (name, file)| upload.with_content(&name, file));
+        for pod in STATIC_PODS {
+            let patch = include_str!("../files/startup-probe.yaml").replace("$POD", pod);
+            upload = upload.with(&format!("patches/{pod}.yaml"), patch);
+        }
     }
     let keys = keys.machine_files(!record.credentials.authorities.is_empty()).into_iter();
     let keys = keys.filter(|(path, _)| identity.role == NodeRole::ControlPlane || path == "ca.crt");

@@ -10,3 +10,7 @@ spec:
           labelSelector:
             matchLabels: {k8s-app: kube-dns}
           matchLabelKeys: [pod-template-hash]
+      containers:
+        - name: coredns
+          # By default a pod that misses its first probe waits 10 s for the next. The 30 s until it is unready stay.
+          readinessProbe: {periodSeconds: 1, failureThreshold: 30}

@@ -32,6 +32,10 @@ receive() {
   trap 'rm -rf "$sent"; [ ! -d $state ] || date +%s >$state/touched' EXIT
   tar -xm --no-same-owner -C "$sent"
   chmod 700 "$sent"
+  # kubeadm takes no --patches beside --config. The document that has this key comes first in each file.
+  for file in "$sent/kubeadm.yaml" "$sent/founding.yaml" "$sent/join.yaml"; do
+    [ ! -d "$sent/patches" ] || [ ! -e "$file" ] || sed -i "1i patches: {directory: $sent/patches}" "$file"
+  done
   keep_containerd
 }
 
