@@ -45,8 +45,8 @@ require_claim() {
 
 # Shows the end of the output if the command fails. kubeadm buries its cause under advice.
 quietly() {
-  "$@" >"$sent/log" 2>&1 && return
-  grep -iE 'error|fail|unknown|invalid' "$sent/log" | tail -n 5 >&2
+  said=$("$@" 2>&1) && return
+  printf '%s\n' "$said" | grep -iE 'error|fail|unknown|invalid' | tail -n 5 >&2
   fail "$1 $2 failed; see journalctl -u kubelet and /var/log/pods on the machine"
 }
 
