@@ -91,7 +91,9 @@ impl TargetMachine {
     pub async fn deliver(&self, artifacts: &RequiredArtifacts, context: &StepContext) -> anyhow::Result<()> {
         let version = artifacts.version;
         let claim = self.command(include_str!("../scripts/claim.sh")).var("version", version).var("now", self.now);
-        let present = String::from_utf8_lossy(&self.shell.run(claim).await?).into_owned();
+        let ids: Vec<_> = artifacts.runtime.iter().map(|it| format!("{} {}", it.id(), it.name())).collect();
+        let present = self.shell.run(claim.var("runtime", ids.join("\n"))).await?;
+        let present = String::from_utf8_lossy(&present).into_owned();
         // Images go into a running containerd, so the runtime comes first. A program that is there is never replaced.
         let missing = artifacts.runtime.iter().filter(|program| !present.lines().any(|name| name == program.name()));
         let transfers: Vec<_> = missing

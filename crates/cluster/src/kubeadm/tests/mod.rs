@@ -2,6 +2,7 @@
 
 mod crashes;
 mod credentials;
+mod delivery;
 mod detach;
 mod egress;
 mod formats;
