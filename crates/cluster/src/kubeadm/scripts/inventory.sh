@@ -1,7 +1,9 @@
 # Starts containerd, and lists the ids of the artifacts that the machine has. The runtime has been sent if $has_runtime.
 require_claim
 if [ "$has_runtime" = true ] && [ ! -e "$programs/v$version/runtime" ]; then
-  echo sent | put "$programs/v$version/runtime"
+  # The probe reads containerd's version here, which is cheaper than running it.
+  said=$("$programs/v$version/containerd" --version 2>/dev/null) || true
+  echo "${said:-sent}" | put "$programs/v$version/runtime"
 fi
 # A member's containerd changes only in an update. Another machine's settings may be for another version.
 if [ ! -e $state/member ]; then

@@ -3,7 +3,9 @@
 
 # Prints "FAMILY CHAIN HANDLE" for each endpoint's chain that has no rule and that a Service sends connections to.
 empty_endpoint_chains() {
-  for family in ip ip6; do
+  # kube-proxy has a table for each family, but only those of the node's addresses have endpoints.
+  case ${NODE_IP-} in '' | *,*) families='ip ip6' ;; *:*) families=ip6 ;; *) families=ip ;; esac
+  for family in $families; do
     timeout 2 nft --handle list table $family kube-proxy 2>/dev/null | awk -v family=$family '
       $1 == "}" && opened { handles[opened] = handle }
       { opened = "" }

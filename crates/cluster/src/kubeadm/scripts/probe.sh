@@ -14,7 +14,7 @@ grep -sH '' /proc/self/uid_map $state/claim $state/member $state/touched \
 grep -sH '^registry.k8s.io/etcd:' /opt/orbiter/kubernetes/v*/images
 grep -sHxE '[0-9a-f]{32}' /etc/machine-id
 [ ! -d /sys/fs/cgroup/memory ] || echo cgroup-v1:yes
-containerd --version 2>/dev/null | sed 's/^/containerd:/'
+{ grep -s '^containerd ' /opt/orbiter/kubernetes/current/runtime || containerd --version 2>/dev/null; } | sed 's/^/containerd:/'
 ! grep -sq ^ExecStart=/opt/orbiter/ /etc/systemd/system/containerd.service || echo own-runtime:yes
 # With systemd-resolved, kubeadm gives pods the servers behind it.
 resolvers=/run/systemd/resolve/resolv.conf
@@ -90,31 +90,38 @@ ip -o address show to "$ADDRESS" 2>/dev/null | while read -r _ link _; do
   ip -o link show dev "$link" | sed -n 's/.* mtu \([0-9]*\) .*/mtu:\1/p'
 done
 [ ! -d /etc/firewalld ] || [ -e /etc/firewalld/policies/orbiter-pods.xml ] || echo no-firewalld-policy:yes
-# A restart of nftables.service flushes all rules, and leaves the routes. Another status says nothing about the rule.
-if [ -e $state/network.sh ]; then
-  case $ADDRESS in *:*) filter=ip6tables ;; *) filter=iptables ;; esac
-  $filter --wait 2 -t nat -C POSTROUTING -j ORBITER-PODS 2>/dev/null || case $? in 1 | 2) echo no-pod-rules:yes ;; esac
-fi
-empty_endpoint_chains | sed 's/^/empty-chain:/'
-ip route show table all proto 111 2>/dev/null | while read -r range _; do echo "route:$range"; done
 
-# A unit that is "activating" is being restarted by systemd already, and one that waits for the boot needs no help.
-units=$(systemctl is-active containerd kubelet)
-case $units in
-*inactive* | *failed*)
-  case $(systemctl is-system-running) in running | degraded) echo stopped:yes ;; esac
-  ;;
-esac
-# When its disk fills, the kubelet deletes images. containerd before 1.6.22 lets it delete the pinned ones too.
-case $units in active*)
-  if present=$(timeout 3 ctr --namespace k8s.io images list --quiet 2>/dev/null); then
-    for list in /opt/orbiter/kubernetes/v*/images; do
-      folder=${list%/images}
-      if echo "$present" | grep -sqvxFf - "$list"; then echo "collected:${folder##*/}"; fi
-    done
+# The slow checks run side by side. They print with one `echo` for each line, so that no lines mix.
+{
+  # A restart of nftables.service flushes all rules, and leaves the routes. Another status says nothing about the rule.
+  if [ -e $state/network.sh ]; then
+    case $ADDRESS in *:*) filter=ip6tables ;; *) filter=iptables ;; esac
+    $filter --wait 2 -t nat -C POSTROUTING -j ORBITER-PODS 2>/dev/null || case $? in 1 | 2) echo no-pod-rules:yes ;; esac
   fi
-  ;;
-esac
+  empty_endpoint_chains | while read -r chain; do echo "empty-chain:$chain"; done
+  ip route show table all proto 111 2>/dev/null | while read -r range _; do echo "route:$range"; done
+} &
+rules_check=$!
+{
+  # A unit that is "activating" is being restarted by systemd already, and one that waits for the boot needs no help.
+  units=$(systemctl is-active containerd kubelet)
+  case $units in
+  *inactive* | *failed*)
+    case $(systemctl is-system-running) in running | degraded) echo stopped:yes ;; esac
+    ;;
+  esac
+  # When its disk fills, the kubelet deletes images. containerd before 1.6.22 lets it delete the pinned ones too.
+  case $units in active*)
+    if present=$(timeout 3 ctr --namespace k8s.io images list --quiet 2>/dev/null); then
+      for list in /opt/orbiter/kubernetes/v*/images; do
+        folder=${list%/images}
+        if echo "$present" | grep -sqvxFf - "$list"; then echo "collected:${folder##*/}"; fi
+      done
+    fi
+    ;;
+  esac
+} &
+units_check=$!
 
 check() { curl -q -s --noproxy '*' --max-time 3 "$@"; }
 set -- -o /dev/null http://127.0.0.1:10248/healthz
@@ -123,6 +130,7 @@ if [ "$ROLE" = control-plane ]; then
     -o /dev/null https://127.0.0.1:10257/healthz -o /dev/null https://127.0.0.1:10259/healthz
 fi
 answers=$(check --parallel --parallel-immediate --insecure -w 'check:%{url} %{http_code} %{exitcode}\n' "$@" 2>/dev/null)
+wait $rules_check $units_check
 echo "$answers"
 if echo "$answers" | grep -qv ' 200 0$'; then
   grep -sH '' $state/logs-before

@@ -20,7 +20,8 @@ fn an_empty_chain_in_use_makes_way_for_a_new_one() {
         "tasks kill kube-proxy",
         "mended",
     ];
-    assert_eq!(output.stdout.lines().collect::<Vec<_>>(), expected, "{}", output.stderr);
+    let lines: Vec<_> = output.stdout.lines().collect();
+    assert_eq!(lines, [&["ip", "ip6"][..], &expected[..]].concat(), "{}", output.stderr);
 
     let is_due = |line: &str, is_settled| {
         let scripts = [(SCRIPT_NAME.to_owned(), format!("empty-chain:{line}\nclock:1"))].into();

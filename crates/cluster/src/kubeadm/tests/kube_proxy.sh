@@ -1,4 +1,4 @@
-# shellcheck shell=sh
+# shellcheck shell=sh disable=SC2034
 # Builds tables like kube-proxy's. Of the two empty chains in each, only that of the API server is in use.
 for family in ip ip6; do
   nft --file - <<RULES
@@ -22,6 +22,7 @@ done
 running() { echo "$1"; }
 k8s_ctr() { echo "$*"; }
 
+for address in 192.0.2.9 2001:db8::9; do (NODE_IP=$address && empty_endpoint_chains | cut -d ' ' -f 1); done
 empty_endpoint_chains
 replace_empty_endpoint_chains
 empty_endpoint_chains
