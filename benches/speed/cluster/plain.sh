@@ -1,54 +1,64 @@
-#!/usr/bin/env bash
-# plain.sh CONTROL_PLANE WORKER...: a cluster by kubeadm alone, with all in parallel that can be.
-# The current folder has ssh_config, node.sh, kubeadm.yml, programs/, and the images in control-plane/ and worker/.
-set -euo pipefail
-first=$1
-
-on() { ssh -F ssh_config "$@"; }
-
-all_succeed() {
-  for job; do wait "$job"; done
-}
+# shellcheck shell=bash
+# plain.sh CONTROL_PLANE WORKER...: a cluster by kubeadm alone, with all in parallel that can be. It follows lib.sh.
+first=$1 addresses=$* count=$#
 
 # prepare ADDRESS ROLE NUMBER
 prepare() {
-  on "$1" "pause=$PAUSE number=$3 sh -e" <node.sh
-  local jobs=()
-  for program in kubeadm kubelet; do
-    on "$1" "cat >/usr/bin/$program && chmod 755 /usr/bin/$program" <"programs/$program" &
-    jobs+=($!)
-  done
-  for image in "$2"/*; do
-    on "$1" ctr --namespace k8s.io images import - <"$image" &
-    jobs+=($!)
-  done
-  all_succeed "${jobs[@]}"
+  unpack "$1" runtime /usr/local/bin
+  on "$1" "chmod -R 755 /usr/local/bin && pause=$PAUSE number=$3 addresses='$addresses' sh -e" <node.sh
+  send "$1" "$2" /usr/local/bin
 }
 
+has_serving_requests() {
+  requests=$(kubectl get csr --field-selector spec.signerName=kubernetes.io/kubelet-serving --no-headers) &&
+    [ "$(grep -o 'system:node:[^ ]*' <<<"$requests" | sort -u | wc -l)" = "$count" ]
+}
+
+back_up() {
+  local pki=/etc/kubernetes/pki/etcd
+  on "$first" "etcd=\$(ctr -n k8s.io containers list -q 'labels.\"io.kubernetes.container.name\"==etcd' | head -n 1) &&
+    ctr -n k8s.io tasks exec --exec-id backup \$etcd etcdctl --cacert $pki/ca.crt --cert $pki/peer.crt \
+      --key $pki/peer.key snapshot save /var/lib/etcd/backup.db >&2 &&
+    tar -cz /var/lib/etcd/backup.db /etc/kubernetes" </dev/null >backup.tar.gz
+}
+
+cat >settings/apiserver/encryption.yaml <<END
+apiVersion: apiserver.config.k8s.io/v1
+kind: EncryptionConfiguration
+resources:
+  - resources: [secrets]
+    providers: [{secretbox: {keys: [{name: first, secret: "$(head -c 32 /dev/urandom | base64)"}]}}, {identity: {}}]
+END
 # The workers are prepared while the init runs, as Orbiter does it.
 prepare "$first" control-plane 0
-workers=() number=0
+note "the control plane is prepared"
+jobs=() number=0
 for worker in "${@:2}"; do
   number=$((number + 1))
   prepare "$worker" worker $number &
-  workers+=($!)
+  jobs+=($!)
 done
-on "$first" 'cat >kubeadm.yml && kubeadm init --config kubeadm.yml' <kubeadm.yml
+unpack "$first" settings /etc/kubernetes
+on "$first" kubeadm init --config /etc/kubernetes/kubeadm.yml
+note "the init is done"
 on "$first" cat /etc/kubernetes/admin.conf >kubeconfig
 join=$(on "$first" kubeadm token create --print-join-command)
-all_succeed "${workers[@]}"
+all_succeed "${jobs[@]}"
 
-workers=()
+back_up &
+jobs=($!)
 for worker in "${@:2}"; do
   on "$worker" "$join" &
-  workers+=($!)
+  jobs+=($!)
 done
 # This CoreDNS is older than kubeadm's Corefile, and the machines have no resolver.
-export KUBECONFIG=kubeconfig
 kubectl -n kube-system patch configmap coredns \
   --patch '{"data": {"Corefile": ".:53 {\n health\n ready\n kubernetes cluster.local in-addr.arpa\n}\n"}}'
+all_succeed "${jobs[@]}"
+note "the workers have joined"
+eventually has_serving_requests
+awk '{print $1}' <<<"$requests" | xargs kubectl certificate approve
+kubectl wait nodes --all --for=condition=Ready --timeout=2m
+# The new pods get the Corefile, and spread over the nodes.
 kubectl -n kube-system delete pods -l k8s-app=kube-dns --grace-period=1 --wait=false
-all_succeed "${workers[@]}"
-kubectl wait nodes --all --for=condition=Ready --timeout=5m
-kubectl -n kube-system rollout status deployment/coredns daemonset/kube-proxy --timeout=5m
-kubectl -n kube-system wait pods -l tier=control-plane --for=condition=Ready --timeout=5m
+eventually pods_are_ready $((4 + 2 + count))
