@@ -32,6 +32,10 @@ receive() {
   trap 'rm -rf "$sent"; [ ! -d $state ] || date +%s >$state/touched' EXIT
   tar -xm --no-same-owner -C "$sent"
   chmod 700 "$sent"
+  # kubeadm takes no --patches beside --config. The document that has this key comes first in each file.
+  for file in "$sent/kubeadm.yaml" "$sent/founding.yaml" "$sent/join.yaml"; do
+    [ ! -d "$sent/patches" ] || [ ! -e "$file" ] || sed -i "1i patches: {directory: $sent/patches}" "$file"
+  done
   keep_containerd
 }
 
@@ -41,8 +45,8 @@ require_claim() {
 
 # Shows the end of the output if the command fails. kubeadm buries its cause under advice.
 quietly() {
-  "$@" >"$sent/log" 2>&1 && return
-  grep -iE 'error|fail|unknown|invalid' "$sent/log" | tail -n 5 >&2
+  said=$("$@" 2>&1) && return
+  printf '%s\n' "$said" | grep -iE 'error|fail|unknown|invalid' | tail -n 5 >&2
   fail "$1 $2 failed; see journalctl -u kubelet and /var/log/pods on the machine"
 }
 
