@@ -27,8 +27,17 @@ pub struct Driver {
 
 impl Driver {
     pub fn new() -> Self {
-        let stored = Arc::new(StoredState::new(OrbId::random()));
-        let shared = Shared { snapshots: BTreeMap::new(), stored, started: Vec::new(), needs: None };
+        Self::with(Arc::new(StoredState::new(OrbId::random())), BTreeMap::new())
+    }
+
+    /// A driver with a copy of the state branch, and no engine yet.
+    pub fn fork(&self) -> Self {
+        let shared = self.link.0.lock();
+        Self::with(shared.stored.clone(), shared.snapshots.clone())
+    }
+
+    fn with(stored: Arc<StoredState>, snapshots: BTreeMap<u32, Arc<Snapshot>>) -> Self {
+        let shared = Shared { snapshots, stored, started: Vec::new(), needs: None };
         Self { link: Link(Arc::new(Mutex::new(shared))), clock: Arc::default(), process: None, job: None }
     }
 

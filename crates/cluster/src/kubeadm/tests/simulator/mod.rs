@@ -71,6 +71,7 @@ pub enum Breaks {
 /// Each value that a machine has, and since when.
 pub type Values = BTreeMap<Setting, (u32, Timestamp)>;
 
+#[derive(Clone, Debug)]
 pub struct SimMachine {
     pub name: Name,
     pub pool: NodeRole,
@@ -213,6 +214,49 @@ impl Simulator {
         let mut this = Self::new(0, control_planes, workers, elastic);
         this.converge();
         this
+    }
+
+    /// A copy with other random numbers, whose engine starts afresh. It does not learn how the running steps end.
+    pub fn fork(&self, seed: u64) -> Self {
+        let copy = |step: &Started| Started {
+            target: step.target.clone(),
+            work: step.work.clone(),
+            attempt: step.attempt.clone(),
+            end: tokio::sync::oneshot::channel().0,
+        };
+        Self {
+            config: self.config.clone(),
+            goal: self.goal,
+            rollout: self.rollout.clone(),
+            host_value: self.host_value,
+            unrelated_commits: self.unrelated_commits,
+            faults: self.faults.clone(),
+            recipients: self.recipients.clone(),
+            random: StdRng::seed_from_u64(seed),
+            now: self.now,
+            has_keys: self.has_keys,
+            record: self.record.clone(),
+            machines: self.machines.clone(),
+            etcd: self.etcd.clone(),
+            api: self.api.clone(),
+            published_value: self.published_value,
+            running: self.running.iter().map(copy).collect(),
+            driver: self.driver.fork(),
+            report: self.report.clone(),
+            leader: self.leader,
+            election: self.election,
+            log: self.log.clone(),
+            serial: self.serial,
+            steps_ended: self.steps_ended,
+            crash: self.crash,
+            cut: self.cut,
+        }
+    }
+
+    /// All that the end of a step can change, as text to compare.
+    pub fn describe(&self) -> String {
+        let cluster = (&self.record, self.has_keys, &self.etcd, &self.api, self.published_value);
+        format!("{:?}", (cluster, &self.machines, &self.recipients, self.config.artifacts.asked_tags.len()))
     }
 
     /// What the kubeadm of a release that Orbiter does not know says.

@@ -89,7 +89,7 @@ impl Simulator {
         }
     }
 
-    fn end_steps(&mut self, kill: f64) {
+    pub fn end_steps(&mut self, kill: f64) {
         let mut has_crashed = false;
         for step in std::mem::take(&mut self.running) {
             if self.random.random_bool(0.3) {
