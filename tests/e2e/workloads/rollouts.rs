@@ -54,11 +54,12 @@ fn app(name: &str, image: &str, rollout: &str) -> String {
 
 impl Orb {
     fn accept_tables(&self) {
-        for table in self.get("routetables")["items"].as_array().into_iter().flatten() {
+        let tables = self.fill("/apis/networking.gloo.solo.io/v2/namespaces/NS/routetables");
+        for table in self.cluster.read(&tables)["items"].as_array().into_iter().flatten() {
             let status = json!({"common": {"State": {"observedGeneration": table["metadata"]["generation"], "approval": "ACCEPTED"}}});
             if table["status"] != status {
-                let (name, patch) = (table["metadata"]["name"].as_str().expect("a name"), json!({"status": status}));
-                self.by_hand(&format!("kubectl patch routetable/{name} --subresource=status --type=merge -p {patch}"));
+                let name = table["metadata"]["name"].as_str().expect("a name");
+                self.cluster.set_status(&format!("{tables}/{name}"), &status).exits(0);
             }
         }
     }

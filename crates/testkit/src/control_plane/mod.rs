@@ -19,6 +19,9 @@ use crate::project::{Run, finish, holds_within};
 
 const MOST_USERS: usize = 200;
 const ADMIN: &str = "admin";
+/// The kinds that tests read most often, and where they are served. kubectl finds all others.
+const COMMON_KINDS: [(&str, &str); 4] =
+    [("configmap", "/api/v1"), ("deployment", "/apis/apps/v1"), ("secret", "/api/v1"), ("service", "/api/v1")];
 
 pub struct ControlPlane {
     folder: PathBuf,
@@ -66,7 +69,7 @@ impl ControlPlane {
         let is_ready = holds_within(Duration::from_mins(1), || {
             std::thread::sleep(Duration::from_millis(300));
             assert!(!log().contains("command failed"), "the API server stopped:\n{}", log());
-            this.run("kubectl", &["get", "--raw", "/readyz"], "").code == Some(0)
+            this.curl("/readyz", &["--fail"]).code == Some(0)
         });
         assert!(is_ready, "the API server did not start:\n{}", log());
         writeln!(this.supervisor.stdin.as_ref().expect("it is piped")).expect("the supervisor runs");
@@ -109,7 +112,33 @@ impl ControlPlane {
     pub fn run(&self, program: &str, arguments: &[&str], input: &str) -> Run {
         let mut command = Command::new(program);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", &self.folder);
+        command.env("GOGC", "400");
         finish(command.env("KUBECONFIG", self.folder.join("kubeconfig")).args(arguments), input.as_bytes())
+    }
+
+    /// Sends a request as an administrator. A start of curl costs a fraction of one of kubectl.
+    fn curl(&self, path: &str, arguments: &[&str]) -> Run {
+        let mut curl = Command::new("curl");
+        curl.args(["-q", "-sS", "--noproxy", "*", "--max-time", "60", "--cacert", "server.crt", "--header", "@-"]);
+        curl.args(arguments).arg(format!("https://127.0.0.1:{}{path}", self.port)).current_dir(&self.folder);
+        finish(&mut curl, format!("Authorization: Bearer {}\n", token(&self.folder, ADMIN)).as_bytes())
+    }
+
+    /// The object or list at a path of the API. Null if there is none.
+    #[track_caller]
+    pub fn read(&self, path: &str) -> Value {
+        let answer = self.curl(path, &[]).exits(0).json();
+        if answer["kind"] != "Status" {
+            return answer;
+        }
+        assert_eq!(answer["reason"], "NotFound", "{path}: {answer}");
+        Value::Null
+    }
+
+    /// Merges `status` into that of the object at a path of the API.
+    pub fn set_status(&self, path: &str, status: &Value) -> Run {
+        let (patch, kind) = (json!({"status": status}).to_string(), "Content-Type: application/merge-patch+json");
+        self.curl(&format!("{path}/status"), &["--fail-with-body", "-X", "PATCH", "--header", kind, "--data", &patch])
     }
 
     #[track_caller]
@@ -122,6 +151,16 @@ impl ControlPlane {
     /// `what` is `KIND/NAME`, or a kind for a list. Null if there is no such object.
     #[track_caller]
     pub fn get(&self, namespace: &str, what: &str) -> Value {
+        if let Some((kind, name)) = what.split_once('/')
+            && let Some((_, group)) = COMMON_KINDS.iter().find(|(common, _)| *common == kind)
+        {
+            let mut object = self.read(&format!("{group}/namespaces/{namespace}/{kind}s/{name}"));
+            // kubectl leaves these out too.
+            if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+                metadata.remove("managedFields");
+            }
+            return object;
+        }
         let arguments = ["get", what, "--namespace", namespace, "--ignore-not-found", "--output=json"];
         let run = self.run("kubectl", &arguments, "").exits(0);
         if run.stdout.is_empty() { Value::Null } else { run.json() }
@@ -129,13 +168,12 @@ impl ControlPlane {
 
     /// Marks the pending pods as ready, as a kubelet would.
     pub fn make_pods_ready(&self, namespace: &str) {
-        const STATUS: &str = r#"{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}"#;
-        let pending = ["get", "pods", "-n", namespace, "--field-selector=status.phase=Pending", "--output=name"];
-        let pods = self.run("kubectl", &pending, "").exits(0).stdout;
-        if !pods.is_empty() {
-            let mut patch = vec!["patch", "-n", namespace, "--subresource=status", "--patch", STATUS];
-            patch.extend(pods.lines());
-            self.run("kubectl", &patch, "");
+        let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+        let pods = format!("/api/v1/namespaces/{namespace}/pods");
+        let pending = self.read(&format!("{pods}?fieldSelector=status.phase%3DPending"));
+        for pod in pending["items"].as_array().into_iter().flatten() {
+            // The pod may be gone by now.
+            self.set_status(&format!("{pods}/{}", pod["metadata"]["name"].as_str().expect("a name")), &status);
         }
     }
 }

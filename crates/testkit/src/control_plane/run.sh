@@ -6,6 +6,8 @@ peer=http://127.0.0.1:$2
 port=$3
 folder=$PWD
 children=
+# Rarer garbage collections trade memory for processor time.
+export GOGC=400
 
 finish() {
   # shellcheck disable=SC2086
