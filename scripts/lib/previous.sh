@@ -20,11 +20,13 @@ need_previous_release() {
   git archive "$previous_commit" | tar -x -C "$PREVIOUS_RELEASE"
   # The build folder, with the compiled dependencies, is shared. The target folder, which gets the binary, is not.
   # Cargo would take the workspace's old crates for today's, but it keeps those built through a wrapper apart.
-  # --examples gives the dependencies the features that they have in the tests.
+  # --examples gives the dependencies the features that they have in the tests, and --config today's profile.
   (
     cd "$PREVIOUS_RELEASE" &&
       CARGO_BUILD_BUILD_DIR=$shared CARGO_TARGET_DIR=target RUSTC_WORKSPACE_WRAPPER=$(command -v env) \
-        CARGO_INCREMENTAL=0 cargo build --locked --bin orbiter --examples
+        CARGO_INCREMENTAL=0 cargo build --locked --bin orbiter --examples \
+        --config 'profile.dev.package."*".debug-assertions=false' \
+        --config profile.dev.package.clap_builder.debug-assertions=true
   ) || return
   touch "$PREVIOUS_RELEASE/.complete"
 }
