@@ -158,6 +158,21 @@ need_control_plane() {
   need_conda kubernetes-server=1.34.3 kube-apiserver kube-controller-manager
 }
 
+need_test_tools() {
+  need_packages age chromium chromium-driver openssl sudo
+  need_packages fish python3-jsonschema python3-ruamel.yaml zsh
+  need_archive dnf createrepo-c,dnf,gpg,gpg-agent,rpm
+  need_promtool
+  need_server docker-registry docker-registry.service
+  need_server haproxy haproxy.service
+  need_server squid squid.service
+  need_server openssh-server ssh.socket ssh.service
+  need_control_plane
+  need_conda kubernetes-helm helm
+  need_conda seaweedfs weed
+  need_conda go-sops sops
+}
+
 # run_as_root [NAME=VALUE...]: tests and benchmarks make namespaces and cgroups, so cargo runs them as root, with these
 # variables. It does not build as root.
 run_as_root() {
