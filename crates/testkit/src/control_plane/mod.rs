@@ -127,7 +127,12 @@ impl ControlPlane {
     /// The object or list at a path of the API. Null if there is none.
     #[track_caller]
     pub fn read(&self, path: &str) -> Value {
-        let answer = self.curl(path, &[]).exits(0).json();
+        let mut answer = Value::Null;
+        // The server answers 429 until its cache of a new kind is ready.
+        holds_within(Duration::from_secs(20), || {
+            answer = self.curl(path, &[]).exits(0).json();
+            answer["code"] != 429
+        });
         if answer["kind"] != "Status" {
             return answer;
         }
