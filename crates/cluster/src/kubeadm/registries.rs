@@ -72,8 +72,11 @@ fn encode(adapt: &mut Adapt<'_>, RegistryLogin { username, password }: &Registry
     if username.contains(':') {
         adapt.mistake(&username.place, "a user's name cannot hold a colon", "put the password in `password`");
     }
-    let password = adapt.secret(password)?;
-    Some(BASE64_STANDARD.encode([username.as_bytes(), b":", password.expose().trim_ascii()].concat()))
+    Some(basic_auth(username, &adapt.secret(password)?))
+}
+
+fn basic_auth(username: &str, password: &Secret) -> String {
+    BASE64_STANDARD.encode([username.as_bytes(), b":", password.decoded().expose().trim_ascii()].concat())
 }
 
 /// The order of the tables matters, so this writes them by hand. An older containerd refuses a file without a table.
@@ -101,5 +104,14 @@ mod tests {
         let tables: Vec<_> = text.lines().filter(|line| line.starts_with('[')).collect();
         assert_eq!(tables, [r#"[host."https://z.example.org/v2/hub"]"#, r#"[host."http://a.example.org:5000/v2"]"#]);
         assert!(text.starts_with("server = \"https://registry-1.docker.io\"\nca = \"/ca.crt\"\n"), "{text}");
+    }
+
+    #[test]
+    fn a_password_is_the_same_however_it_was_saved() {
+        let marked = "\u{feff}pässword\r\n";
+        let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for saved in [marked.as_bytes(), &wide[..]] {
+            assert_eq!(basic_auth("zoe", &Secret::new(saved)), BASE64_STANDARD.encode("zoe:pässword"));
+        }
     }
 }

@@ -148,7 +148,7 @@ fn remote_chart(node: &mut Adapt<'_>, spec: &ChartSpec) -> Option<Chart> {
         node.mistake(&version.place, "not an exact version", suggestion);
     }
     let login = match login {
-        Some(login) => Some((login.username.clone(), node.secret(&login.password)?)),
+        Some(login) => Some((login.username.clone(), node.secret(&login.password)?.decoded())),
         None => None,
     };
     let [repository, name, version] = [repository.trim_end_matches('/'), name, version].map(str::to_owned);

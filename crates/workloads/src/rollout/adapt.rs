@@ -263,7 +263,8 @@ impl RolloutReader<'_, '_> {
         }
         url.path_segments_mut().ok()?.pop_if_empty().extend(["api", "v1", "query"]);
         url.query_pairs_mut().append_pair("query", &given.query);
-        Some(PrometheusQuery { url, bounds, token: given.token.as_ref().and_then(|token| self.node.secret(token)) })
+        let token = given.token.as_ref().and_then(|token| Some(self.node.secret(token)?.decoded()));
+        Some(PrometheusQuery { url, bounds, token })
     }
 
     fn job_pod(&mut self, job: &spec::Job, place: &Place) -> Value {

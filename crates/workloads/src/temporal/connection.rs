@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_engine::egress::SharedEgress;
 use orbiter_engine::secret::{Secret, SecretRef};
+use orbiter_engine::text;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
 use reqwest::{Certificate, Identity};
@@ -103,8 +104,11 @@ pub fn identity(credentials: &BTreeMap<&str, Secret>) -> Option<reqwest::Result<
 }
 
 fn credential(node: &mut Adapt<'_>, variable: &str, reference: &SecretRef) -> Option<Secret> {
+    let saved = node.secret(reference)?;
+    // PEM works with any line ends, and other bytes in the workers' Secret would restart them.
+    let saved = if text::needs_decoding(saved.expose()) { saved.decoded() } else { saved };
     // `echo KEY | orbiter secret set` leaves a line break, which no header can hold.
-    let secret = Secret::new(node.secret(reference)?.expose().trim_ascii());
+    let secret = Secret::new(saved.expose().trim_ascii());
     let bytes = secret.expose();
     let lack = match variable {
         _ if node.is_offline() => None,

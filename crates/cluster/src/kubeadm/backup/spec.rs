@@ -114,7 +114,7 @@ fn default_folder() -> PathBuf {
 impl S3Spec {
     fn check(&self, adapt: &mut Adapt<'_>) -> Option<Bucket> {
         let region = self.region.as_ref().map_or("us-east-1", |region| region.as_str()).to_owned();
-        let mut key = |reference| adapt.secret(reference).map(|key| Secret::derived(key.expose().trim_ascii()));
+        let mut key = |reference| adapt.secret(reference).map(|key| Secret::new(key.decoded().expose().trim_ascii()));
         let (access_key, secret_key) = (key(&self.access_key), key(&self.secret_key));
         let (url, prefix) = (self.url(adapt, &region), self.prefix(adapt));
         let egress = adapt.bastion_egress();
