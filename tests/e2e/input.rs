@@ -117,6 +117,23 @@ fn what_cannot_be_read_names_its_place_and_cause() {
 }
 
 #[test]
+fn a_time_or_an_issuer_that_was_pasted_wrongly_gets_its_correction() {
+    let tree = include_str!("fixtures/input-pasted.yml");
+    let project = Project::new(tree);
+    project.run(&["validate"]).exits(0);
+    for (right, wrong, place, advice) in [
+        ("T02:00:00Z", "", "orb.yml:11:", "write it as 2027-01-10T02:00:00Z"),
+        ("T02:00:00Z", " 02:00", "orb.yml:11:", "write it as 2027-01-10T02:00:00Z"),
+        ("localhost", "localhost/.well-known/openid-configuration", "orb.yml:12:", "remove /.well-known"),
+        ("localhost", ":word@localhost", "orb.yml:12:", "without a login"),
+        ("localhost", r"localhost/\e[0m", "orb.yml:12:", "not a plain https URL"),
+    ] {
+        project.write("orb.yml", tree.replace(right, wrong));
+        project.run(&["validate"]).exits(2).says(place).says(advice);
+    }
+}
+
+#[test]
 fn an_identity_its_recipients_and_a_secret_open_however_they_are_saved() {
     let project = Project::new("kind: Orb\nname: test\n");
     project.set_secret("word", "first");

@@ -23,6 +23,7 @@ pub mod kind;
 pub mod known_hosts;
 pub mod mistake;
 pub mod model;
+pub mod moment;
 pub mod names;
 pub mod plan;
 pub mod process;

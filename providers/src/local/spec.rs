@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 use orbiter_engine::model::MaintenanceRequests;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
@@ -15,7 +16,7 @@ use super::Local;
 use super::lab::{BENCHMARK_NETWORKS, LocalImage, MACHINE_HOSTS, SPARE_HOSTS, host_in};
 use crate::firewall::FirewallSpec;
 use crate::pools::{self, PoolSpec};
-use crate::spec::{HostSpec, Moment, Network, add_requests};
+use crate::spec::{HostSpec, Network, add_requests};
 use crate::traffic::Traffic;
 
 #[derive(Debug, Deserialize, JsonSchema)]

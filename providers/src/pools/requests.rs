@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use orbiter_engine::model::MaintenanceRequests;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
@@ -11,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{PoolsRecord, machine_name, serial_of};
-use crate::spec::{Moment, add_requests};
+use crate::spec::add_requests;
 
 /// By machine name. An entry for a deleted machine has no effect, so it need not be removed.
 pub type PerMachine = BTreeMap<At<Name>, MachineRequests>;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::Ipv4Net;
 use orbiter_engine::model::{DesiredHost, MaintenanceRequests, PoolOffer, ProviderOffer, Window};
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
@@ -13,7 +14,7 @@ use serde::Deserialize;
 
 use super::machine_name;
 use super::requests::{PerMachine, PoolRequests};
-use crate::spec::{HostLayer, HostReader, HostSpec, Moment, RolloutSpec, add_requests};
+use crate::spec::{HostLayer, HostReader, HostSpec, RolloutSpec, add_requests};
 
 const MAX_MACHINES: u32 = 10_000;
 

@@ -21,7 +21,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 pub use host::{HostLayer, HostReader, HostSpec};
-pub use requests::{Moment, add_requests};
+pub use requests::add_requests;
 pub use scalars::{Address, CloudName, HostKey, Port, UrlPath};
 pub use ssh::{SshLayer, SshSpec};
 

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use orbiter_engine::kind::Provider;
 use orbiter_engine::mistake::Place;
 use orbiter_engine::model::{Flags, Machine, MaintenanceRequests, PoolOffer, ProviderOffer, SshAccess, Window};
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::{Name, PoolRef};
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
@@ -17,8 +18,7 @@ use serde::Deserialize;
 use super::{ListedMachines, StaticProvider};
 use crate::firewall::FirewallSpec;
 use crate::spec::{
-    Address, HostKey, HostLayer, HostReader, HostSpec, Ip, Moment, Network, RolloutSpec, SshLayer, SshSpec,
-    add_requests,
+    Address, HostKey, HostLayer, HostReader, HostSpec, Ip, Network, RolloutSpec, SshLayer, SshSpec, add_requests,
 };
 use crate::traffic::Traffic;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use orbiter_artifacts::{ArtifactsSpec, Version};
 use orbiter_engine::duration::HumanDuration;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::yaml::{At, ScalarOr};
 use schemars::JsonSchema;
@@ -62,11 +63,9 @@ pub struct Spec {
     /// How long a drain may take before it is undone. Default: 5m.
     pub drain_timeout: Option<HumanDuration>,
     /// Tries the changes of this spec that have failed once more, after this time.
-    #[schemars(with = "Option<String>")]
-    pub retry_after: Option<jiff::Timestamp>,
+    pub retry_after: Option<Moment>,
     /// Replaces the CAs, the service-account key and the encryption key after this time, once for each value.
-    #[schemars(with = "Option<String>")]
-    pub rotate_after: Option<jiff::Timestamp>,
+    pub rotate_after: Option<Moment>,
     /// When and where to back etcd and the keys up, or `false` for never. Default: daily, on the bastion.
     pub backup: Option<At<ScalarOr<bool, super::backup::spec::BackupSpec>>>,
     /// Who may do what, by a person's name or, with `oidc`, by `group:NAME`.

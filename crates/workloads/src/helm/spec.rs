@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::mistake::Mistake;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::secret::{Content, Secret, SecretRef};
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{self, At, ScalarOr, YamlNode, YamlValue as Yaml};
@@ -37,8 +37,7 @@ workload_spec! {
         /// How long a hook may run, and how long an upgrade has to become ready. Default: 5m.
         pub timeout: Option<HumanDuration>,
         /// From this time on, a failed revision is tried once more.
-        #[schemars(with = "Option<String>")]
-        pub retry_after: Option<Timestamp>,
+        pub retry_after: Option<Moment>,
         /// It is the cluster's pod network: it goes first, and only `destroy: true` uninstalls it.
         #[serde(default)]
         pub network: bool,
@@ -86,7 +85,14 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
         ScalarOr::Full(chart) => (format!("chart {} {}", chart.name, chart.version), remote_chart(node, chart)?),
     };
     let timeout = spec.timeout.map_or(Duration::from_mins(5), |span| span.0);
-    let release = HelmRelease { name: name?, chart, values, secret_texts, timeout, retry_after: spec.retry_after };
+    let release = HelmRelease {
+        name: name?,
+        chart,
+        values,
+        secret_texts,
+        timeout,
+        retry_after: spec.retry_after.map(|moment| moment.0),
+    };
     blueprint.network = spec.network;
     blueprint.generator = Some(Generator::Helm(Arc::new(release)));
     Some(workload(summary, blueprint))

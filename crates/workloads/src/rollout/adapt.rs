@@ -81,7 +81,7 @@ pub fn strategy(
         deadline: spec.deadline.as_ref().map_or(DEADLINE, |it| it.0),
         delay: spec.scale_down_delay.map_or(SCALE_DOWN_DELAY, |it| it.0),
         approval: spec.approve.clone(),
-        retry_after: spec.retry_after,
+        retry_after: spec.retry_after.map(|moment| moment.0),
         digest: digest([body.to_string()]),
     }))
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 
-use jiff::Timestamp;
 use orbiter_engine::duration::HumanDuration;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::SecretRef;
 use orbiter_engine::yaml::{At, YamlNode};
@@ -31,8 +31,7 @@ pub struct Spec {
     #[schemars(with = "Option<String>")]
     pub approve: Option<Approval>,
     /// From this time on, a failed revision is tried once more.
-    #[schemars(with = "Option<String>")]
-    pub retry_after: Option<Timestamp>,
+    pub retry_after: Option<Moment>,
 }
 
 #[derive(Deserialize, JsonSchema)]

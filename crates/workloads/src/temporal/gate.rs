@@ -47,7 +47,7 @@ impl GateWorkflow {
             }
         };
         mistakes.into_iter().for_each(|mistake| node.report(mistake));
-        Self { workflow: spec.workflow.value.clone(), input, retry_after: spec.retry_after }
+        Self { workflow: spec.workflow.value.clone(), input, retry_after: spec.retry_after.map(|moment| moment.0) }
     }
 
     /// A changed gate, or a `retryAfter` that has come, gives another id and thereby a new run.

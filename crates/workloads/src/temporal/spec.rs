@@ -3,8 +3,8 @@
 use std::num::{NonZeroU8, NonZeroU16};
 use std::time::Duration;
 
-use jiff::Timestamp;
 use orbiter_engine::duration::HumanDuration;
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::secret::SecretRef;
 use orbiter_engine::tree::Adapt;
@@ -119,8 +119,7 @@ pub struct Gate {
     /// Where its one argument is, as JSON.
     pub input_from: Option<InputFrom>,
     /// From this time on, the gate is run once more.
-    #[schemars(with = "Option<String>")]
-    pub retry_after: Option<Timestamp>,
+    pub retry_after: Option<Moment>,
 }
 
 #[derive(Deserialize, JsonSchema)]

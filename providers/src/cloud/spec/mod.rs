@@ -14,6 +14,7 @@ use ipnet::{IpNet, Ipv4Net};
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::mistake::Place;
 use orbiter_engine::model::{Flags, MaintenanceRequests, ProviderOffer, SshAccess};
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
@@ -30,7 +31,7 @@ use super::journal::LONGEST_LAG;
 use super::{CloudDriver, ResourceKind};
 use crate::firewall::{Firewall, FirewallSpec};
 use crate::pools::{self, Pool};
-use crate::spec::{Address, HostSpec, Moment, SshLayer, SshSpec, add_requests};
+use crate::spec::{Address, HostSpec, SshLayer, SshSpec, add_requests};
 use crate::traffic::Traffic;
 
 const DEFAULT_LAG: Duration = Duration::from_mins(2);

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 
 use orbiter_engine::mistake::Mistake;
 use orbiter_engine::model::{MaintenanceRequests, Window};
+use orbiter_engine::moment::Moment;
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{CloudProfile, Region};
 use crate::cloud::digest;
 use crate::pools::{self, PerMachine, Pool, PoolSpec};
-use crate::spec::{CloudName, HostSpec, Moment, RolloutSpec};
+use crate::spec::{CloudName, HostSpec, RolloutSpec};
 
 const DEFAULT_DISK_GB: u32 = 30;
 

@@ -25,6 +25,7 @@ use crate::kubeadm::settings::Settings;
 pub(super) const PREFIX: &str = "oidc:";
 /// The API server's default is RS256 alone. These are all that it supports, and all are asymmetric.
 const ALGORITHMS: &str = "RS256,RS384,RS512,ES256,ES384,ES512,PS256,PS384,PS512";
+const DISCOVERY: &str = "/.well-known/openid-configuration";
 const RECHECK_AFTER_SUCCESS: Duration = Duration::from_mins(10);
 const RECHECK_AFTER_FAILURE: Duration = Duration::from_secs(20);
 
@@ -45,11 +46,17 @@ pub struct OidcSpec {
 
 impl OidcSpec {
     pub(super) fn check(&self, adapt: &mut Adapt<'_>, kubeadm: &At<Settings>) {
-        let is_usable = |url: Url| url.username().is_empty() && url.query().is_none() && url.fragment().is_none();
-        let is_https = self.issuer.starts_with("https://") && !self.issuer.contains(char::is_whitespace);
+        let is_usable = |url: Url| {
+            url.username().is_empty() && url.password().is_none() && url.query().is_none() && url.fragment().is_none()
+        };
+        let is_https =
+            self.issuer.starts_with("https://") && !self.issuer.contains(|c: char| c.is_whitespace() || c.is_control());
         if !is_https || !self.issuer.parse().is_ok_and(is_usable) {
             let suggestion = "write one such as https://id.example.org, without a login or a query";
             adapt.mistake(&self.issuer.place, "the issuer is not a plain https URL", suggestion);
+        } else if self.issuer.ends_with(DISCOVERY) {
+            let suggestion = format!("remove {DISCOVERY}");
+            adapt.mistake(&self.issuer.place, "this is the URL of the issuer's discovery document", suggestion);
         }
         let words = [&self.client_id].into_iter().chain(&self.username_claim).chain(&self.groups_claim);
         for word in words.chain(self.scopes.iter().flatten()).filter(|word| !is_plain(word)) {
@@ -156,7 +163,7 @@ impl IssuerCheck {
 const CLUSTER_SETTINGS: &str = "/var/lib/orbiter/kubernetes/cluster.yaml";
 
 async fn ask(shell: &dyn Shell, issuer: &str) -> anyhow::Result<()> {
-    let url = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
+    let url = format!("{}{DISCOVERY}", issuer.trim_end_matches('/'));
     let command = ShellCommand::new(include_str!("discovery.sh")).var("url", &url).var("cas", CAS_FILE);
     let output = shell.exec(command).await?;
     ensure!(output.status == 0, "the control plane cannot read {url}: {}", last_lines(&output.stderr));
