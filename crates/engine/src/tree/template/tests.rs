@@ -1,5 +1,7 @@
 //! Templates as Ansible's users write them.
 
+use orbiter_testkit::hostile::{self, for_all};
+use proptest::collection::vec;
 use serde_json::json;
 
 use super::*;
@@ -32,6 +34,9 @@ fn filters_tests_and_methods_give_what_they_give_in_ansible() {
             "[map | to_yaml | from_yaml, map | to_nice_yaml(2) | from_yaml, map | to_json | from_json] == [map] * 3",
             "True",
         ),
+        ("'[0644, 0, 0.5, yes]' | from_yaml | to_json", "[420, 0, 0.5, true]"),
+        ("'\u{feff}[1]' | from_json | first", "1"),
+        (r"['no\n', ' Yes', ''] | map('bool') | map('ternary', 'y', 'n') | join", "nyn"),
         ("'é' | b64encode ~ 'w6k=' | b64decode", "w6k=é"),
         (r"'a.B' | regex_replace('(?P<x>a)\\.(b)', '\\2x$1\\g<x>', ignorecase=true)", "Bx$1a"),
         ("'aaa' | regex_replace('a', count=2)", "a"),
@@ -76,6 +81,36 @@ fn no_filter_takes_an_undefined_variable_for_a_value() {
 }
 
 #[test]
+fn any_text_comes_back_from_each_format() {
+    let checks = [
+        "value | to_json | from_json == value",
+        "value | to_yaml | from_yaml == value",
+        "value | to_nice_yaml | from_yaml == value",
+        "[text] | to_yaml | from_yaml == [text]",
+        "text | b64encode | b64decode == text",
+        "text | regex_search(text | regex_escape) == text",
+    ];
+    for_all(8, vec(hostile::text(), 1..40), |texts| {
+        for check in checks {
+            let template = "{% for text in texts %}{% set value = {text: [text, {'a': text}]} %}\
+                {% if not (CHECK) %}{{ text | to_json }}{% endif %}{% endfor %}";
+            let vars = [("texts".to_owned(), json!(texts))].into();
+            let lost = TemplateJob { template: template.replace("CHECK", check), vars }.render(|_| Ok(None));
+            assert_eq!(lost.map_err(|error| error.message), Ok(String::new()), "{check}");
+        }
+    });
+}
+
+#[test]
+fn a_garbled_template_is_rendered_or_refused_without_a_panic() {
+    let sample = r"#jinja2: lstrip_blocks: True
+{{ 'a.b' | regex_replace('(?P<x>a)(.)', '\\2\\g<x>') | splitext | first | dirname | comment('c') }}
+{{ map | combine({'a': [2]}, list_merge='append_rp') | dict2items | flatten | to_nice_yaml(2) | from_yaml }}";
+    render(sample).unwrap();
+    for_all(200, hostile::mutated(sample), |template| _ = render(&String::from_utf8_lossy(&template)));
+}
+
+#[test]
 fn templates_include_import_and_extend_others() {
     assert_eq!(render("{% include 'part.j2' %}, {% include '/part.j2' %}").unwrap(), "beside 80, at the root");
     assert_eq!(render("{% from 'shared/macros.j2' import twice %}{{ twice(1) }}").unwrap(), "11");
@@ -99,6 +134,7 @@ fn a_mistake_names_its_own_file_and_line() {
         ("\n{% include 'absent' %}", "web/main.j2:2:", "absent"),
         ("{% include '../../part.j2' %}", "web/main.j2:1:", "outside the repository"),
         ("#jinja2: trim_blocks: False\n{{ prot }}", "web/main.j2:2:", "`prot` is undefined"),
+        ("{{ 'disabled' | bool }}", "web/main.j2:1:", "such as yes or no"),
         ("#jinja2: other: True\n", "web/main.j2:1:", "takes trim_blocks"),
         ("{{ 'a' | regex_replace('(?<=a)') }}", "web/main.j2:1:", "look-around"),
         (r"{{ 'a' | regex_replace('a', '\\1') }}", "web/main.j2:1:", "names a group"),
@@ -111,6 +147,7 @@ fn a_mistake_names_its_own_file_and_line() {
 #[test]
 fn the_scrubber_learns_what_a_filter_can_take_out_of_a_secret() {
     assert_eq!(super::pieces(br#"{"db": {"password": "hush-hush", "port": 5432}}"#), ["hush-hush"]);
+    assert_eq!(super::pieces("\u{feff}[\"hush-hush\"]".as_bytes()), ["hush-hush"]);
     assert_eq!(super::pieces(b"aHVzaC1odXNo\n"), ["hush-hush"]);
     assert_eq!(super::pieces(b"hush hush!"), [""; 0]);
 }

@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
-use serde_saphyr::{FlowMap, FlowSeq, SerializerOptions};
+use serde_saphyr::{FlowMap, FlowSeq, Options, SerializerOptions};
 
 use super::{defined, invalid};
 
@@ -98,12 +98,14 @@ fn is_flat(value: &Value) -> bool {
 }
 
 fn from_json(text: String) -> Result<Value, Error> {
-    let parsed = serde_json::from_str::<serde_json::Value>(&text);
+    let parsed = serde_json::from_str::<serde_json::Value>(text.trim_start_matches('\u{feff}'));
     Ok(Serde(parsed.map_err(|error| invalid(format!("line {} of the text is no JSON", error.line())))?).into())
 }
 
 fn from_yaml(text: String) -> Result<Value, Error> {
-    let parsed = serde_saphyr::from_str::<serde_json::Value>(&text);
+    let mut options = Options::default();
+    options.legacy_octal_numbers = true;
+    let parsed = serde_saphyr::from_str_with_options::<serde_json::Value>(&text, options);
     Ok(Serde(parsed.map_err(|_| invalid("the text is not one YAML document"))?).into())
 }
 

@@ -41,10 +41,14 @@ fn defined(value: &Value) -> Result<&Value, Error> {
     Ok(value)
 }
 
-/// Unlike MiniJinja's own, it reads the text `no` as false.
+/// Refuses text such as `disabled`, which is true in MiniJinja and false in Ansible.
 fn to_bool(value: &Value) -> Result<bool, Error> {
-    let says_no = |text: &str| ["no", "n", "off", "false", "f", "0"].contains(&text.to_lowercase().as_str());
-    Ok(defined(value)?.is_true() && !value.as_str().is_some_and(says_no))
+    let Some(text) = defined(value)?.as_str() else { return Ok(value.is_true()) };
+    match text.trim().to_lowercase().as_str() {
+        "yes" | "y" | "on" | "true" | "t" | "1" => Ok(true),
+        "no" | "n" | "off" | "false" | "f" | "0" | "" => Ok(false),
+        _ => Err(invalid("bool takes text such as yes or no, and `is ne(\"\")` tests for any text")),
+    }
 }
 
 fn mandatory(value: Value, message: Option<String>) -> Result<Value, Error> {
