@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
-use orbiter_testkit::project::Project;
+use orbiter_testkit::project::{Project, finish};
 
 const TREE: &str = include_str!("fixtures/input-tree.yml");
 const PROVIDER: &str = include_str!("fixtures/input-provider.yml");
@@ -147,6 +148,29 @@ fn an_identity_its_recipients_and_a_secret_open_however_they_are_saved() {
         project.set_secret("word", "second");
         assert_eq!(project.run(&["secret", "get", "word"]).exits(0).stdout, "second");
     }
+}
+
+#[test]
+fn an_import_from_flux_opens_a_key_and_a_sealed_file_however_they_are_saved() {
+    const IMPORT: [&str; 4] = ["import", "flux", "../fleet/prod", "--age-key=../age.key"];
+    let project = Project::new("kind: Orb\nname: test\n");
+    let generator = "secretGenerator: [{name: keys, namespace: default, envs: [keys.env]}]";
+    project.write("../fleet/prod/kustomization.yaml", generator);
+    project.write("../fleet/prod/keys.env", "KEY=hidden-key\n");
+    let seal = "age-keygen -o age.key; cd fleet; git init --quiet; git add --all
+        sops --encrypt --age \"$(age-keygen -y ../age.key)\" --in-place prod/keys.env";
+    finish(Command::new("sh").args(["-ec", seal]).current_dir(project.scratch("")).env("HOME", project.home()), b"")
+        .exits(0);
+    let files = ["../age.key", "../fleet/prod/keys.env"].map(|path| (path, project.read(path)));
+    project.run(&IMPORT).exits(0).says("Added 1 workload");
+    project.commit("Import");
+    for form in [0, 3, 4] {
+        files.iter().for_each(|(path, text)| project.write(path, &saved_forms(text)[form]));
+        project.run(&IMPORT).exits(0).says("Added 1 workload").says(".KEY").never_says("left out");
+        assert_eq!(project.git(&["status", "--porcelain"]), "");
+    }
+    project.write("orb.yml", &saved_forms(&project.read("orb.yml"))[0]);
+    project.run(&IMPORT).exits(2).says("orb.yml; save it as UTF-8");
 }
 
 #[test]

@@ -27,12 +27,15 @@ pub struct Target {
 
 impl Target {
     pub fn choose(checkout: &ImportCheckout<'_>, cluster: Option<Name>) -> anyhow::Result<Self> {
+        let not_utf8 = || Usage(format!("an import cannot edit {}; save it as UTF-8", checkout.tree_path));
         let text = match &checkout.old_tree {
-            Some(bytes) => String::from_utf8_lossy(bytes).into_owned(),
+            Some(bytes) => {
+                str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(not_utf8)?.to_owned()
+            }
             None => layout::to_yaml(&json!({"kind": "Orb", "name": checkout.orb_name()?}))?,
         };
-        let unreadable = || Usage(format!("{} is not YAML in UTF-8; run `orbiter validate`", checkout.tree_path));
-        let tree = as_spelt(&tree_edit::read(&text).filter(|_| !text.contains('\u{fffd}')).ok_or_else(unreadable)?);
+        let unreadable = || Usage(format!("{} is not YAML; run `orbiter validate`", checkout.tree_path));
+        let tree = as_spelt(&tree_edit::read(&text).ok_or_else(unreadable)?);
         let names: Vec<_> = tree["clusters"].pairs().map(|(name, _)| name.as_str()).collect();
         let cluster = match (cluster, &names[..]) {
             (Some(cluster), _) => cluster,

@@ -1,19 +1,20 @@
 //! Decrypts with the sops program, which also finds keys of PGP and of key services by its own settings.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use orbiter_engine::process;
+use orbiter_engine::secret::Secret;
+use orbiter_engine::{process, text};
 
 use crate::cli::exit::Usage;
 
 pub struct Sops {
-    age_key: Option<PathBuf>,
+    age_key: Option<Secret>,
 }
 
 /// The format in which sops wrote a file, if it did.
 pub fn format_in(bytes: &[u8]) -> Option<&'static str> {
-    let text = String::from_utf8_lossy(bytes);
+    let text = text::decode(bytes).ok()?;
     let marks = [("\"mac\": \"ENC[", "json"), ("sops_mac=ENC[", "dotenv"), ("mac: ENC[", "yaml"), ("[sops]", "ini")];
     let (_, format) = marks.into_iter().find(|(mark, _)| text.contains(mark) && text.contains("ENC[AES256_GCM,"))?;
     Some(format)
@@ -32,19 +33,20 @@ pub fn format_for(name: &str) -> &'static str {
 
 impl Sops {
     pub fn new(age_key: Option<&Path>) -> anyhow::Result<Self> {
-        if let Some(file) = age_key {
-            let unreadable = |error| Usage(format!("cannot read {}: {error}; check --age-key", file.display()));
-            std::fs::metadata(file).map_err(unreadable)?;
-        }
-        Ok(Self { age_key: age_key.map(Path::to_owned) })
+        let Some(file) = age_key else { return Ok(Self { age_key: None }) };
+        let unusable = |cause: String| Usage(format!("cannot read {}: {cause}; check --age-key", file.display()));
+        let saved = Secret::derived(std::fs::read(file).map_err(|error| unusable(error.to_string()))?);
+        let key = text::decode(saved.expose()).map_err(|_| unusable("it is not text".to_owned()))?;
+        Ok(Self { age_key: Some(Secret::new(key.into_owned())) })
     }
 
     /// A failure ends the import. Like Flux, this ignores the checksum of the whole file, which kustomize's edits break.
     pub async fn decrypt(&self, what: &str, sealed: &[u8], from: &str, to: &str) -> anyhow::Result<Vec<u8>> {
+        let (key, sealed) = (self.age_key.as_ref().map(Secret::expose_text).transpose()?, text::decode(sealed)?);
         let mut command = process::command("sops");
         command.args(["--config=/dev/null", "--decrypt", "--ignore-mac", "--input-type", from, "--output-type", to]);
-        command.arg("/dev/stdin").envs(self.age_key.iter().map(|file| ("SOPS_AGE_KEY_FILE", file)));
-        process::run(&mut command, sealed, Duration::from_mins(2)).await.map_err(|error| {
+        command.arg("/dev/stdin").envs(key.map(|key| ("SOPS_AGE_KEY", key)));
+        process::run(&mut command, sealed.as_bytes(), Duration::from_mins(2)).await.map_err(|error| {
             let cause = match error.downcast_ref() {
                 Some(process::ProgramError::Failed { status, .. }) if status.code() == Some(128) => {
                     "no key opens it; pass --age-key with the key of Flux's decryption Secret".to_owned()

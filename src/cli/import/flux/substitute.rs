@@ -8,6 +8,8 @@ use wildmatch::WildMatch;
 use super::masks::{Encoding, Masks};
 
 const DEEPEST: usize = 16;
+/// No ConfigMap or Secret holds more, whereas each nested `//` can multiply a text.
+const LARGEST_REPLACED: usize = 1 << 20;
 /// A longer operator comes before those that it starts with.
 const OPERATORS: [&str; 19] =
     [":=", ":-", ":?", ":+", ":", "=", "-", ",,", ",", "^^", "^", "//", "/#", "/%", "/", "##", "#", "%%", "%"];
@@ -83,9 +85,14 @@ impl Scanner<'_> {
         ensure!(self.take("}"), MALFORMED);
         let value = variable.map_or("", |it| &it.value);
         let argument = |index: usize| arguments.get(index).map(String::as_str);
+        let (first, second) = (argument(0).unwrap_or_default(), argument(1));
+        if operator == "//" {
+            let added = value.matches(first).count().saturating_mul(second.map_or(0, str::len));
+            ensure!(added <= LARGEST_REPLACED, "a replacement in {name} adds over 1 MiB; shorten it");
+        }
         let value = match is_length {
             true => value.len().to_string(),
-            false => apply(operator, value, argument(0).unwrap_or_default(), argument(1)),
+            false => apply(operator, value, first, second),
         };
         Ok(Variable { value, hint })
     }
@@ -142,6 +149,8 @@ fn substring(value: &str, start: &str, length: Option<&str>) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use orbiter_testkit::hostile::{self, for_all};
+
     use super::super::masks::without_tokens;
     use super::*;
 
@@ -188,5 +197,21 @@ mod tests {
         for text in ["${", "${}", "${host", "${host:=a", "${a.b}", &"${a:=".repeat(100_000)] {
             assert!(run(text).is_err(), "{text:.20}");
         }
+    }
+
+    #[test]
+    fn nested_replacements_cannot_fill_the_memory() {
+        let nested = format!("{}x{}", "${host///".repeat(8), "}".repeat(8));
+        assert!(run(&nested).is_err_and(|error| error.to_string().contains("over 1 MiB")));
+    }
+
+    #[test]
+    fn garbled_expressions_neither_panic_nor_show_a_secret() {
+        let sample = "é ${host:1:3} ${host:-2} ${host##*.} ${host//./${pin}} $$ ${#pin} ${none:=${pin^^}} ${pin%x}";
+        for_all(1000, hostile::mutated(sample), |text| {
+            if let Ok(done) = run(&String::from_utf8_lossy(&text)) {
+                assert!(!without_tokens(&done.masked).contains("4711"), "{}", done.masked);
+            }
+        });
     }
 }

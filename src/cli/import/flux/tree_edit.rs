@@ -67,6 +67,7 @@ fn lines_of(key: &YamlNode, lines: &[String]) -> Option<Range<usize>> {
 
 #[cfg(test)]
 mod tests {
+    use orbiter_testkit::hostile::{self, for_all};
     use serde_json::json;
 
     use super::*;
@@ -105,5 +106,17 @@ mod tests {
         ] {
             assert_eq!(edited(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn a_garbled_tree_is_refused_or_gets_the_entry() {
+        let sample =
+            "name: x # é\nmain:\n  k: [1,\n    2]\n  workloads:\n    a:\n      kind: Old\n    b: {}\nz: |\n  1\n";
+        assert!(edited(sample).is_some());
+        for_all(500, hostile::mutated(sample), |text| {
+            if let Some(new) = edited(&String::from_utf8_lossy(&text)) {
+                assert_eq!(as_spelt(&read(&new).unwrap())["main"]["workloads"]["a"], json!({"kind": "New"}));
+            }
+        });
     }
 }

@@ -13,6 +13,8 @@ use crate::cli::init::name_for;
 
 /// The limit of Helm's `--set`.
 const LARGEST_INDEX: usize = 65536;
+/// It bounds how deep a `targetPath` nests, and how many lists it fills.
+const LONGEST_PATH: usize = 250;
 
 impl ReleaseImport<'_> {
     pub async fn add_values(&mut self) -> anyhow::Result<()> {
@@ -40,12 +42,13 @@ impl ReleaseImport<'_> {
                 }
                 let text = String::from_utf8_lossy(&bytes);
                 let value = if reference["literal"] == true { text.into() } else { typed(&text) };
-                *slot(&mut inline, path).with_context(|| format!("{path:?} is no path; correct `targetPath`"))? =
-                    match value {
-                        Value::String(text) if is_secret => self.flux.masks.add(&hint, &text, Encoding::Text).into(),
-                        _ if is_secret => self.flux.masks.add(&hint, &value.to_string(), Encoding::Json).into(),
-                        _ => value,
-                    };
+                *slot(&mut inline, path).with_context(|| {
+                    format!("{path:?} is no path of up to {LONGEST_PATH} bytes; correct `targetPath`")
+                })? = match value {
+                    Value::String(text) if is_secret => self.flux.masks.add(&hint, &text, Encoding::Text).into(),
+                    _ if is_secret => self.flux.masks.add(&hint, &value.to_string(), Encoding::Json).into(),
+                    _ => value,
+                };
             } else if is_secret {
                 let text = readable(&format!("{key} of {holder}"), &bytes)?;
                 let secret = self.translation.add_secret(&hint, &Secret::new(text));
@@ -115,6 +118,9 @@ fn starts_a_list(values: &Value, path: &str) -> bool {
 
 /// The place that a path such as `a.b\.c[1].d` names. What is missing on the way is made.
 fn slot<'a>(mut value: &'a mut Value, path: &str) -> Option<&'a mut Value> {
+    if path.len() > LONGEST_PATH {
+        return None;
+    }
     for part in path.replace("\\.", "\0").split('.') {
         let mut pieces = part.split('[');
         let key = pieces.next().filter(|key| !key.is_empty())?.replace('\0', ".");
@@ -137,6 +143,8 @@ fn slot<'a>(mut value: &'a mut Value, path: &str) -> Option<&'a mut Value> {
 
 #[cfg(test)]
 mod tests {
+    use orbiter_testkit::hostile::{self, for_all};
+
     use super::*;
 
     #[test]
@@ -149,5 +157,16 @@ mod tests {
         let env = json!([{"name": "A", "value": "007"}]);
         assert_eq!(values, json!({"env": env, "a.b": {"c": [null, 12]}, "d": "true", "e": ["x", true], "f": "x,y"}));
         assert!(["", "a..b", "a[", "a[-1]", "a[99999999999]"].iter().all(|path| slot(&mut values, path).is_none()));
+    }
+
+    #[test]
+    fn a_garbled_target_path_is_refused_or_names_one_place() {
+        assert!(slot(&mut json!({}), &format!("{}a", "a.".repeat(200))).is_none());
+        for_all(500, (hostile::near("env[0].a\\.b[1][2]"), hostile::text()), |(path, text)| {
+            let mut values = json!({"env": [{"name": "A"}]});
+            let Some(place) = slot(&mut values, &path) else { return };
+            *place = typed(&text);
+            assert_eq!(slot(&mut values, &path).cloned(), Some(typed(&text)));
+        });
     }
 }
