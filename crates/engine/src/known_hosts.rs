@@ -78,3 +78,23 @@ pub fn matches_patterns(list: &str, text: &str) -> bool {
     let ruled_out = list.split(',').filter_map(|pattern| pattern.strip_prefix('!')).any(fits);
     !ruled_out && list.split(',').any(fits)
 }
+
+#[cfg(test)]
+mod tests {
+    use orbiter_testkit::hostile::{self, for_all};
+    use ssh_key::PublicKey;
+    use ssh_key::public::Ed25519PublicKey;
+
+    use super::*;
+
+    #[test]
+    fn garbled_lines_hide_no_revocation_after_them() {
+        let key = KeyData::Ed25519(Ed25519PublicKey([7; 32]));
+        let text = PublicKey::from(key.clone()).to_openssh().unwrap();
+        let sample = format!("# é\n[web]:2200,!db,w?b {text}\n|1|AAAA|AAAA {text}\n@cert-authority * {text} a\r\n");
+        for_all(500, hostile::mutated(sample), |garbled| {
+            let file = [&b"#\n#\n"[..], &garbled[..], format!("\n@revoked\tWEB\t{text}\n").as_bytes()].concat();
+            assert!(KnownHost::find(&[file], "web").revoked.contains(&key));
+        });
+    }
+}
