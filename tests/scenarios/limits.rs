@@ -2,7 +2,7 @@
 
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../e2e/daemon/support.rs"]
-mod daemon;
+pub mod daemon;
 #[path = "../e2e/limits/support.rs"]
 mod support;
 

@@ -17,6 +17,7 @@ mod production;
 mod recovery;
 mod renovate;
 mod site;
+mod soak;
 mod r#static;
 mod subnets;
 mod temporal;

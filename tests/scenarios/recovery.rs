@@ -7,6 +7,9 @@ use orbiter_testkit::poller::Poller;
 use serde_json::json;
 
 const CONTROL_PLANES: [&str; 3] = ["lab-cp-1", "lab-cp-2", "lab-cp-3"];
+/// Cuts a machine off. If it were powered off, its provider would power it on again.
+pub const UNPLUG: &str = "ip route save default >/run/route; ip link set eth0 down";
+pub const PLUG_IN: &str = "ip link set eth0 up; ip route restore </run/route";
 const STOP: &str = "systemctl stop kubelet
     for id in $(ctr -n k8s.io tasks list -q); do ctr -n k8s.io tasks kill -a -s KILL $id 2>/dev/null || true; done";
 /// Reissues every certificate of a control plane with a life of one second, and takes the kubelet's away.

@@ -7,19 +7,19 @@ use orbiter_testkit::cluster::{Cluster, one_per_node, spec, targets};
 use orbiter_testkit::poller::Poller;
 use serde_json::{Value, json};
 
-const NODES: [&str; 5] = ["lab-cp-1", "lab-cp-2", "lab-cp-3", "lab-w-1", "lab-w-2"];
+pub const NODES: [&str; 5] = ["lab-cp-1", "lab-cp-2", "lab-cp-3", "lab-w-1", "lab-w-2"];
 const LONGEST_GAP: Duration = Duration::from_secs(5);
 /// Where a bad value would be found if it had stayed.
-const SETTINGS: &str = "cat /etc/kubernetes/manifests/* /etc/kubernetes/kubelet.d/* /etc/containerd/config.toml \
-                        /etc/ssh/sshd_config.d/* /etc/agent.sh 2>/dev/null || true";
+pub const SETTINGS: &str = "cat /etc/kubernetes/manifests/* /etc/kubernetes/kubelet.d/* /etc/containerd/config.toml \
+                            /etc/ssh/sshd_config.d/* /etc/agent.sh 2>/dev/null || true";
 
-struct BadChange {
-    what: &'static str,
-    edit: fn(&mut Value),
+pub struct BadChange {
+    pub what: &'static str,
+    pub edit: fn(&mut Value),
     /// Text that appears in the settings of a machine that has the change.
-    trace: &'static str,
+    pub trace: &'static str,
     /// Text that appears in the error or its log.
-    cause: &'static str,
+    pub cause: &'static str,
     /// Orbiter is killed when it says each of these.
     kills: &'static [&'static str],
 }
@@ -28,7 +28,18 @@ fn workers_host(tree: &mut Value) -> &mut Value {
     &mut tree["providers"]["lab"]["spec"]["pools"]["w"]["host"]
 }
 
-const BAD_CHANGES: [BadChange; 7] = [
+/// The tree that the bad changes edit. Its workers run a service.
+pub fn five_nodes(cluster: &Cluster) -> Value {
+    let mut tree = cluster.tree("1.34.3", 3, 2);
+    let unit = "[Service]\nExecStart=/bin/sh /etc/agent.sh\n[Install]\nWantedBy=multi-user.target\n";
+    *workers_host(&mut tree) = json!({
+        "files": {"/etc/systemd/system/agent.service": {"content": unit}, "/etc/agent.sh": {"content": "exec sleep 9d"}},
+        "services": {"agent": {"restartOn": "/etc/agent.sh"}},
+    });
+    tree
+}
+
+pub const BAD_CHANGES: [BadChange; 7] = [
     BadChange {
         what: "an API server flag that names a missing file",
         edit: |tree| {
@@ -94,7 +105,7 @@ const BAD_CHANGES: [BadChange; 7] = [
 ];
 
 /// The machines for which a step with a change was started since the state branch was at `since`.
-fn machines_changed(cluster: &Cluster, branch: &str, since: &str) -> BTreeSet<String> {
+pub fn machines_changed(cluster: &Cluster, branch: &str, since: &str) -> BTreeSet<String> {
     let log = cluster.project.git(&["log", "--format=%B", &format!("{since}..{branch}")]);
     let steps = log.lines().filter_map(|line| line.strip_prefix("planned: ")?.split_once(": "));
     let changes = steps.filter(|(_, action)| action.starts_with("restart") || action.starts_with("write /etc/"));
@@ -105,12 +116,7 @@ fn machines_changed(cluster: &Cluster, branch: &str, since: &str) -> BTreeSet<St
 fn bad_changes_stop_at_one_machine_and_are_undone_there() {
     let cluster = Cluster::local();
     let (project, machines) = (&cluster.project, &cluster.machines);
-    let mut good = cluster.tree("1.34.3", 3, 2);
-    let unit = "[Service]\nExecStart=/bin/sh /etc/agent.sh\n[Install]\nWantedBy=multi-user.target\n";
-    *workers_host(&mut good) = json!({
-        "files": {"/etc/systemd/system/agent.service": {"content": unit}, "/etc/agent.sh": {"content": "exec sleep 9d"}},
-        "services": {"agent": {"restartOn": "/etc/agent.sh"}},
-    });
+    let mut good = five_nodes(&cluster);
     cluster.change("five nodes", &good);
     cluster.deploy_web("shop", 2, one_per_node("shop"));
     let port = cluster.kubectl("get service shop -o jsonpath={.spec.ports[0].nodePort}");

@@ -8,10 +8,9 @@ use orbiter_testkit::poller::Poller;
 use orbiter_testkit::project::{Run, holds_within};
 use serde_json::{Value, json};
 
+use super::{PLUG_IN, UNPLUG};
+
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// Cuts a machine off. If it were powered off, its provider would power it on again.
-const UNPLUG: &str = "ip route save default >/run/route; ip link set eth0 down";
-const PLUG_IN: &str = "ip link set eth0 up; ip route restore </run/route";
 
 /// The ConfigMap `before` is in its last backup, and `after` is not.
 fn backed_up(control_planes: usize, workers: usize, every: Value) -> (Cluster, Vec<String>) {
