@@ -46,7 +46,10 @@ fn nodes_are_drained_rebooted_and_let_back_in_and_a_worker_is_replaced() {
     tree["providers"]["lab"]["spec"]["pools"]["w"]["perMachine"] =
         json!({"lab-w-2": {"upgradeAfter": Timestamp::now()}});
     let actions = ["drain", "upgrade the OS packages", "reboot", "record that it is back", "uncordon"];
-    assert_eq!(cluster.change("a worker patched", &tree), actions.map(|action| format!("lab-w-2: {action}")));
+    let mut steps = cluster.change("a worker patched", &tree);
+    // The drain may move a pod of CoreDNS, and kube-proxy 1.34 may leave a chain empty when an endpoint comes back.
+    steps.retain(|step| !step.starts_with("coredns: ") && !step.contains("restore kube-proxy's rules"));
+    assert_eq!(steps, actions.map(|action| format!("lab-w-2: {action}")));
     assert_eq!(machines.run("lab-w-2", "dpkg-query -W -f '${Version} ' fix; wc -l </holders-ended"), "2 2\n");
 
     project.run(&["node", "replace", "lab-w-1"]).exits(0);

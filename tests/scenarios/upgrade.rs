@@ -119,7 +119,9 @@ fn bad_settings_and_a_drain_that_cannot_end_leave_the_cluster_as_it_was() {
     spec(&mut tree)["workers"][0]["nodes"] = json!(0);
     let run = cluster.try_change(&tree).exits(1);
     run.says("the drain was undone").says("The disruption budget shop needs 1 healthy pods");
-    assert_eq!(cluster.ready_nodes(), ["lab-cp-1", "lab-w-1"]);
+    // The drain has evicted a pod of CoreDNS, whose successor may not be ready yet.
+    let schedulable = cluster.kubectl("get nodes -o name --field-selector spec.unschedulable=false");
+    assert_eq!(schedulable, "node/lab-cp-1\nnode/lab-w-1\n");
 
     cluster.kubectl("label node lab-w-1 theirs=kept");
     cluster.kubectl("taint node lab-w-1 theirs:PreferNoSchedule");
@@ -134,4 +136,5 @@ fn bad_settings_and_a_drain_that_cannot_end_leave_the_cluster_as_it_was() {
     spec(&mut tree)["workers"][0] = plain;
     cluster.change("no labels and taints", &tree);
     assert_eq!(marks(), ",kept,theirs");
+    assert_eq!(cluster.ready_nodes(), ["lab-cp-1", "lab-w-1"]);
 }

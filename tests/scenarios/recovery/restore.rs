@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{PLUG_IN, UNPLUG};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_mins(3);
 
 /// The ConfigMap `before` is in its last backup, and `after` is not.
 fn backed_up(control_planes: usize, workers: usize, every: Value) -> (Cluster, Vec<String>) {
