@@ -265,8 +265,12 @@ impl SettingsChanges {
 
     /// Whether the change has failed, or is refused without a trial.
     pub fn is_barred(&self, change: &Change) -> bool {
+        // A pool's kubelet settings include the cluster's, so they are not tried once those have failed.
+        let includes_failed = self.by_pool.values().flatten().any(|own| own.id == change.id)
+            && self.of(SettingsGroup::Kubelet).is_some_and(|shared| self.trials.has_failed(shared));
         // The subject of a single pool's change starts with that of its group.
         self.trials.has_failed(change)
+            || includes_failed
             || self.dropped_guards.iter().any(|(group, _)| change.subject.starts_with(group.subject()))
     }
 

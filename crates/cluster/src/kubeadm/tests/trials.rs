@@ -164,3 +164,14 @@ fn workers_that_all_read_as_down_are_not_rebooted() {
     assert!(steps.is_empty() && waiting.contains("maxUnavailable is 1, and used up"), "{steps:?} {waiting}");
     assert_eq!(sim.report.state, State::Degraded);
 }
+
+#[test]
+fn a_failed_kubelet_setting_is_not_tried_again_in_a_pool_with_settings_of_its_own() {
+    let mut sim = running(0);
+    let own = serde_json::json!({"containerLogMaxFiles": 7}).as_object().cloned().unwrap();
+    sim.config.pool_kubelets.insert(sim.config.pools[1].reference.to_string(), own);
+    sim.converge();
+    let bad = sim.change(Setting::Kubelet, Some(Breaks::TheStep));
+    sim.stall();
+    assert_eq!((sim.report.state, sim.recipients[&bad].len()), (State::Failed, 1));
+}
