@@ -20,7 +20,7 @@ fn next_step(code: &str) -> Option<String> {
 }
 
 /// Leaves `text` of each `[text](address)`.
-fn without_links(markdown: &str) -> String {
+pub fn without_links(markdown: &str) -> String {
     match markdown.split_once("](").and_then(|(start, end)| Some((start.rsplit_once('[')?, end.split_once(')')?.1))) {
         Some(((before, text), after)) => format!("{before}{text}{}", without_links(after)),
         None => markdown.to_owned(),

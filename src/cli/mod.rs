@@ -22,6 +22,7 @@ mod state;
 mod status;
 mod takeoff;
 mod trail;
+mod upgrade_steps;
 mod validate;
 mod versions;
 mod why;

@@ -10,16 +10,24 @@ use orbiter_repo::SecretFolder;
 use serde_json::json;
 
 use super::Exit;
+use super::upgrade_steps::{self, UpgradeStep};
 use crate::bastion::{Bastion, LoadedTree};
 use crate::output::{print, print_json, printable};
 
 pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     let loaded = load_audited(bastion, &bastion.working_files().await?).await?;
     let orb = &loaded.orb;
+    let is_old = upgrade_steps::is_from_first_release(&bastion.repository, &orb.name);
+    let steps = if is_old { upgrade_steps::needed_by(orb) } else { Vec::new() };
     if json {
         let nodes: Vec<_> = orb.outline.iter().map(|entry| json!({"node": entry.path, "kind": entry.kind})).collect();
-        print_json(&json!({"name": orb.name, "nodes": nodes, "mistakes": [], "unchecked": loaded.notices}))?;
+        print_json(&json!({
+            "name": orb.name, "nodes": nodes, "mistakes": [], "unchecked": loaded.notices, "upgradeSteps": steps,
+        }))?;
         return Ok(Exit::Done);
+    }
+    if is_old {
+        print_upgrade_steps(&steps)?;
     }
     loaded.notices.iter().try_for_each(|notice| print(printable(notice)))?;
     let result = match loaded.unchecked {
@@ -30,6 +38,15 @@ pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
     let workloads = count(orb.workloads.values().map(Vec::len).sum(), "workload");
     print(format!("{} {result}: {providers}, {clusters}, {workloads}", orb.name))?;
     Ok(Exit::Done)
+}
+
+fn print_upgrade_steps(steps: &[UpgradeStep]) -> anyhow::Result<()> {
+    print("As of this checkout's last `git fetch`, Orbiter 0.1.0 runs this orb. Before you upgrade:\n")?;
+    for UpgradeStep { nodes, change, step } in steps {
+        let nodes: Vec<_> = nodes.iter().map(ToString::to_string).collect();
+        print(format!("{}: {change}.\n  {step}.\n", nodes.join(", ")))?;
+    }
+    print("Read `orbiter plan`, and CHANGELOG.md for the steps that depend on machines and workloads.\n")
 }
 
 /// Loads the tree without decrypting, and also refuses a repository that leaks secrets.

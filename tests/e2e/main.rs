@@ -31,5 +31,6 @@ mod repositories;
 mod requests;
 mod review;
 mod ssh;
+mod upgrade_steps;
 mod why;
 mod workloads;
