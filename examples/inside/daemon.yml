@@ -36,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: orbiter
-          image: registry.example.org/orbiter:0.1.0
+          image: registry.example.org/orbiter:0.2.0
           envFrom:
             - secretRef: {name: settings}
           env:

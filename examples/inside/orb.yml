@@ -25,7 +25,7 @@ clusters:
           accessKey: {secret: s3-access-key}
           secretKey: {secret: s3-secret-key}
       artifacts:
-        images: ["registry.example.org/orbiter:0.1.0"]
+        images: ["registry.example.org/orbiter:0.2.0"]
     workloads:
       orbiter:
         kind: Manifests

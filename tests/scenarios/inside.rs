@@ -18,7 +18,7 @@ const MACHINES: [&str; 2] = ["m1", "m2"];
 fn publish_image(project: &Project, registry: &Registry) {
     let (archive, mut build) = (project.scratch("image.tar"), Command::new(format!("{ROOT}/scripts/image")));
     finish(build.arg(&archive).env("ORBITER_BINARY", env!("CARGO_BIN_EXE_orbiter")), b"").exits(0);
-    let target = format!("{}/orbiter:0.1.0", registry.url().replace("http:", "docker:"));
+    let target = format!("{}/orbiter:0.2.0", registry.url().replace("http:", "docker:"));
     let mut copy = Command::new("skopeo");
     copy.args(["copy", "--dest-tls-verify=false", &format!("oci-archive:{}", archive.display()), &target]);
     finish(copy.env("NO_PROXY", "127.0.0.1"), b"").exits(0);
