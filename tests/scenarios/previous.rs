@@ -1,7 +1,9 @@
 //! What release 0.1.0 promised its users still holds, and today's binary takes over all that it made.
 
+mod commands;
 mod daemon;
 mod interface;
+mod notifications;
 mod replies;
 mod takeover;
 
@@ -9,6 +11,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use orbiter_testkit::project::{Project, Run, finish};
+
+const EMPTY: &str = "kind: Orb\nname: demo\n";
 
 #[derive(Clone, Copy, Debug)]
 enum Release {

@@ -8,11 +8,11 @@ use orbiter_testkit::artifacts::share_cache;
 use orbiter_testkit::project::{Background, Project, finish, holds_within};
 use serde_json::Value;
 
-use super::Release;
 use super::replies::assert_has_fields;
+use super::{Release, previous_source};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
-const TOKEN: &str = "the-token-of-this-daemon";
+pub const TOKEN: &str = "the-token-of-this-daemon";
 
 pub struct Daemon {
     process: Background,
@@ -32,7 +32,11 @@ impl Daemon {
         let cache = project.scratch(&format!("{release:?}"));
         share_cache(&cache).unwrap();
         command.env("ORBITER_CACHE_DIR", cache).env("ORBITER_STATUS_TOKEN", TOKEN).env("ORBITER_WEBHOOK_SECRET", TOKEN);
-        let process = project.start(&mut command);
+        Self::launch(project, &mut command)
+    }
+
+    pub fn launch(project: &Project, command: &mut Command) -> Self {
+        let process = project.start(command);
         process.wait_until_it_says("is in force", TIMEOUT);
         let log = process.log();
         let url = log.split("listening on ").nth(1).and_then(|rest| rest.split_whitespace().next()).expect(&log);
@@ -74,19 +78,34 @@ impl Daemon {
             let metrics = self.metrics();
             metrics.contains("orbiter_state{state=\"blocked\"} 1") && metrics.contains("certificate=")
         });
-        let (login, proof) = (format!("ana:{TOKEN}"), format!("X-Gitlab-Token: {TOKEN}"));
-        let routes: [(&str, &[&str], &str); 6] = [
+        self.assert_routes_answer();
+        Served { status: self.status(), series: self.series() }
+    }
+
+    pub fn assert_routes_answer(&self) {
+        let login = format!("ana:{TOKEN}");
+        let routes: [(&str, &[&str], &str); 7] = [
             ("/", &["--user", &login], "200"),
             ("/", &[], "401"),
             ("/status", &[], "401"),
             ("/healthz", &[], "200"),
             ("/metrics", &[], "200"),
-            ("/webhook", &["--data", "{}", "--header", &proof], "202"),
+            ("/status", &["--oauth2-bearer", TOKEN], "200"),
+            ("/webhook", &["--data", "{}"], "401"),
         ];
         for (path, options, code) in routes {
             assert_eq!(self.request(path, options).0, code, "{path} with {options:?}");
         }
-        Served { status: self.status(), series: self.series() }
+        let digest = finish(Command::new("openssl").args(["dgst", "-sha256", "-r", "-hmac", TOKEN]), b"{}").stdout;
+        let hmac = &digest[..64];
+        for proof in [
+            format!("X-Gitlab-Token: {TOKEN}"),
+            format!("X-Hub-Signature-256: sha256={hmac}"),
+            format!("X-Gitea-Signature: {hmac}"),
+            format!("X-Forgejo-Signature: {hmac}"),
+        ] {
+            assert_eq!(self.request("/webhook", &["--data", "{}", "--header", &proof]).0, "202", "{proof}");
+        }
     }
 
     pub fn assert_serves_all_of(&self, old: &Served) {
@@ -94,6 +113,11 @@ impl Daemon {
         assert_has_fields("/status", &old.status, &new.status);
         let gone: Vec<_> = old.series.difference(&new.series).collect();
         assert!(gone.is_empty(), "{gone:#?} are not in {:#?}", new.series);
+
+        let manual = std::fs::read_to_string(previous_source().join("docs/daemon.md")).unwrap();
+        let documented: Vec<_> = manual.split('`').filter(|word| word.starts_with("orbiter_")).collect();
+        let is_served = |name: &&str| new.series.iter().any(|series| series.starts_with(*name));
+        assert!(documented.len() > 10 && documented.iter().all(is_served), "{documented:?} in {:#?}", new.series);
     }
 
     #[track_caller]

@@ -1,8 +1,9 @@
 //! Asks a release what a user's script would ask, so that the exit codes and JSON fields of two can be compared.
 
-use std::collections::BTreeMap;
 use std::mem::discriminant;
 
+use orbiter_testkit::cluster::Cluster;
+use orbiter_testkit::git::SshKey;
 use orbiter_testkit::project::Project;
 use serde_json::Value;
 
@@ -12,17 +13,22 @@ use super::Release;
 const REMARKS: [&str; 2] = ["notices", "unchecked"];
 
 /// What each command printed with `--json`.
-pub struct Replies(BTreeMap<String, Value>);
+#[derive(Default)]
+pub struct Replies(Vec<(String, Value)>);
 
 impl Replies {
+    /// Runs a command, asserts its exit code, and keeps its reply.
+    pub fn ask(&mut self, release: Release, project: &Project, line: &str, code: i32) {
+        let run = release.run(project, &format!("--json {line}"));
+        assert_eq!(run.code, Some(code), "{release:?}: orbiter {line}\n{}", run.output());
+        self.0.push((format!("{line}, exit {code}"), run.json()));
+    }
+
     /// Asserts the documented exit codes. The orb must be blocked, and its tree must hold `text` in a host's file.
-    pub fn of(release: Release, project: &Project, text: &str) -> Self {
-        let mut replies = BTreeMap::new();
-        let mut ask = |line: &str, code: i32| {
-            let run = release.run(project, &format!("--json {line}"));
-            assert_eq!(run.code, Some(code), "{release:?}: orbiter {line}\n{}", run.output());
-            replies.insert(format!("{line}, exit {code}"), run.json());
-        };
+    pub fn of(release: Release, cluster: &Cluster, text: &str) -> Self {
+        let Cluster { project, machines, .. } = cluster;
+        let mut replies = Self::default();
+        let mut ask = |line: &str, code: i32| replies.ask(release, project, line, code);
         for (line, code) in [
             ("validate", 0),
             ("status", 0),
@@ -32,15 +38,20 @@ impl Replies {
             ("secret list", 0),
             ("secret rekey", 0),
             ("node list", 0),
-            ("node exec lab-w-1 -- exit 7", 7),
+            ("node exec lab-w-1 --timeout 1m -- exit 7", 7),
             ("node exec nobody -- true", 2),
-            ("backup --list", 0),
+            ("backup main --list", 0),
             ("pause lab-w-1 --for 1h", 0),
             ("resume lab-w-1", 0),
         ] {
             ask(line, code);
         }
         project.git(&["checkout", "--", "."]);
+
+        let key = SshKey::generate("ed25519");
+        machines.run("lab-cp-1", &format!("echo '{}' >>/root/.ssh/authorized_keys", key.public()));
+        let login = format!("root@{}:22 --key-file {}", machines.address("lab-cp-1"), key.file().display());
+        ask(&format!("import cluster {login} --name {} --cluster main --force", machines.orb_name()), 0);
 
         let tree = project.read("orb.yml");
         project.write("orb.yml", tree.replace(text, "edited"));
@@ -49,13 +60,13 @@ impl Replies {
         project.write("orb.yml", tree.replace("\"providers\"", "\"provider\""));
         ask("validate", 2);
         project.write("orb.yml", tree);
-        Self(replies)
+        replies
     }
 
     #[track_caller]
     pub fn assert_has_fields_of(&self, old: &Self) {
-        for (line, reply) in &old.0 {
-            assert_has_fields(line, reply, &self.0[line]);
+        for ((line, old), (_, new)) in old.0.iter().zip(&self.0) {
+            assert_has_fields(line, old, new);
         }
     }
 }

@@ -48,6 +48,8 @@ fn an_orb_of_the_previous_release_is_taken_over_in_place() {
     orb.finish_rollout_and_remove_old_entries();
 
     let Cluster { project, machines, .. } = &orb.cluster;
+    Current.run(project, "destroy clusters/main/workloads/banner --yes --timeout 2m").exits(0);
+    assert_eq!(orb.cluster.kubectl("get cm/banner cm/kept --ignore-not-found -o name"), "configmap/kept\n");
     Current.run(project, &format!("destroy --yes --timeout {}", orb.cluster.timeout())).exits(0);
     assert!(machines.labs().is_empty(), "{:?} are left", machines.names());
 }
@@ -204,13 +206,13 @@ impl Orb {
 
     /// Puts the hardening off in the way that the changelog gives, while the old daemon is left running.
     fn take_over_without_hardening(&mut self) {
-        let old_replies = Replies::of(Previous, &self.cluster.project, MANAGED);
+        let old_replies = Replies::of(Previous, &self.cluster, MANAGED);
         let old_daemon = Daemon::start(Previous, &self.cluster.project);
         let served = old_daemon.served();
         let (contents, processes) = (self.contents(), self.processes());
 
         Previous.run(&self.cluster.project, "pause").exits(0);
-        Current.run(&self.cluster.project, "validate").exits(0);
+        Current.run(&self.cluster.project, "validate").exits(0).says("commit `hardening: false`");
         Current.run(&self.cluster.project, "status").exits(0).says("paused");
         spec(&mut self.tree)["hardening"] = json!(false);
         for pool in ["cp", "w"] {
@@ -222,8 +224,9 @@ impl Orb {
         assert_eq!(approval(&self.take_off(Current, "taken over", 3)), self.approval);
         self.assert_is_harmless(old_daemon);
 
-        Replies::of(Current, project, MANAGED).assert_has_fields_of(&old_replies);
+        Replies::of(Current, &self.cluster, MANAGED).assert_has_fields_of(&old_replies);
         assert_eq!(Current.run(project, "secret get password").exits(0).stdout, PASSWORD);
+        Current.run(project, "kubeconfig main --for 1h").exits(0).says("client-key-data");
         Current.run(project, "history --json --since 1d").exits(0).says("write /etc/app.token");
         let daemon = Daemon::start(Current, project);
         daemon.assert_serves_all_of(&served);
@@ -269,6 +272,8 @@ impl Orb {
     /// The backup has no key for Secrets, and is from before the hardening.
     fn restore(&self, backup: &str) {
         let project = &self.cluster.project;
+        Current.run(project, "backup main --timeout 3m").exits(0);
+        Current.run(project, &format!("restore main --yes --from {backup} --gone nobody")).exits(2).says("nobody");
         let listed = Current.run(project, "backup --list --json").exits(0).json();
         let is_listed = listed.as_array().unwrap().iter().any(|line| line["name"] == backup && line["own"] == true);
         assert!(is_listed, "{backup} is not in {listed:#}");
