@@ -13,6 +13,8 @@ providers:
           host:
             files:
               /etc/motd: {content: "managed by orbiter\n"}
+              # A bad change to try. It locks Orbiter out, so it stops at one machine and is undone there.
+              # /etc/ssh/sshd_config.d/lock.conf: {content: "AllowUsers nobody\n"}
 
 clusters:
   main:
