@@ -13,12 +13,14 @@ use orbiter_testkit::project::{Project, finish, holds_within};
 use serde_json::{Value, json};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const EXAMPLE: &str = include_str!("../../examples/inside/orb.yml");
 const MACHINES: [&str; 2] = ["m1", "m2"];
 
 fn publish_image(project: &Project, registry: &Registry) {
     let (archive, mut build) = (project.scratch("image.tar"), Command::new(format!("{ROOT}/scripts/image")));
     finish(build.arg(&archive).env("ORBITER_BINARY", env!("CARGO_BIN_EXE_orbiter")), b"").exits(0);
-    let target = format!("{}/orbiter:0.2.0", registry.url().replace("http:", "docker:"));
+    let image = EXAMPLE.split('"').find_map(|text| text.strip_prefix("registry.example.org/")).unwrap();
+    let target = format!("{}/{image}", registry.url().replace("http:", "docker:"));
     let mut copy = Command::new("skopeo");
     copy.args(["copy", "--dest-tls-verify=false", &format!("oci-archive:{}", archive.display()), &target]);
     finish(copy.env("NO_PROXY", "127.0.0.1"), b"").exits(0);
@@ -26,8 +28,7 @@ fn publish_image(project: &Project, registry: &Registry) {
 
 /// The example's tree, with this test's addresses in place of its own.
 fn example(machines: &Machines, registry: &Registry, server: &SshServer) -> Value {
-    let text = include_bytes!("../../examples/inside/orb.yml");
-    let node = yaml::parse("orb.yml", text, &mut Vec::new()).unwrap();
+    let node = yaml::parse("orb.yml", EXAMPLE.as_bytes(), &mut Vec::new()).unwrap();
     let mut tree: Value = yaml::decode(&node, &mut Vec::new()).value.unwrap();
     for (pool, name) in ["masters", "workers"].into_iter().zip(MACHINES) {
         tree["providers"]["dc"]["spec"]["pools"][pool]["machines"][0]["address"] = json!(machines.address(name));
