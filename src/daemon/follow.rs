@@ -101,6 +101,10 @@ impl<'a> BranchFollower<'a> {
         self.active.as_ref().filter(|active| !active.is_superseded)
     }
 
+    pub fn commit_in_force(&self) -> Option<String> {
+        self.active.as_ref().map(|active| active.request.commit.clone())
+    }
+
     pub fn engine(&self) -> Option<&Engine> {
         self.active.as_ref().map(|active| &active.engine)
     }
@@ -221,7 +225,7 @@ impl<'a> BranchFollower<'a> {
     }
 
     /// After a round that is `superseded`, call `fetch` before the next round.
-    pub async fn run_round(&mut self) -> RoundOutcome {
+    pub async fn run_round(&mut self, probes_all: bool) -> RoundOutcome {
         let errors = self.refusal.iter().map(|refusal| &refusal.error).chain(&self.failure);
         let Some(active) = &mut self.active else {
             let errors: Vec<_> = errors.map(MessageLine::from).collect();
@@ -230,7 +234,10 @@ impl<'a> BranchFollower<'a> {
             return RoundOutcome { report, is_complete: true, is_at_rest: true, ..RoundOutcome::default() };
         };
         active.engine.set_caller_errors(errors.cloned().collect());
-        let round = active.engine.run_round(&active.request).await;
+        let round = match probes_all {
+            true => active.engine.run_round(&active.request).await,
+            false => active.engine.run_round_reusing_probes(&active.request).await,
+        };
         active.is_superseded = round.superseded;
         round
     }

@@ -89,6 +89,7 @@ pub async fn run(bastion: &Bastion, settings: DaemonSettings) -> anyhow::Result<
         heartbeat: sd_notify::watchdog_enabled().map_or(HEARTBEAT, |limit| HEARTBEAT.min(limit / 4)),
         fetched_at: Instant::now(),
         next_fetch: Instant::now(),
+        next_probe_of_all: Instant::now(),
     };
     notify_systemd(&[NotifyState::Ready]);
 
@@ -123,6 +124,8 @@ struct Daemon<'a> {
     heartbeat: Duration,
     fetched_at: Instant,
     next_fetch: Instant,
+    /// Pushes do not put this off, so drift is found within an interval however many of them come.
+    next_probe_of_all: Instant,
 }
 
 impl Daemon<'_> {
@@ -139,13 +142,19 @@ impl Daemon<'_> {
 
     /// Fetches if that is due, runs one round and publishes its result. Returns the time of the next round.
     async fn pass(&mut self) -> Option<Instant> {
-        let start = Instant::now();
+        let (start, mut probes_all) = (Instant::now(), false);
         if start >= self.next_fetch {
-            // The jitter only shortens the interval, which is documented as the longest time between two fetches.
-            (self.fetched_at, self.next_fetch) = (start, start + self.interval.mul_f64(rand::random_range(0.8..=1.0)));
+            let before = self.follower.commit_in_force();
             self.follower.fetch().await;
+            // A webhook or a SIGHUP that brings no commit asks for a look at everything.
+            probes_all = start >= self.next_probe_of_all || self.follower.commit_in_force() == before;
+            if probes_all {
+                // The jitter only shortens the interval, which is documented as the longest time between two fetches.
+                self.next_probe_of_all = start + self.interval.mul_f64(rand::random_range(0.8..=1.0));
+            }
+            (self.fetched_at, self.next_fetch) = (start, self.next_probe_of_all);
         }
-        let mut round = self.follower.run_round().await;
+        let mut round = self.follower.run_round(probes_all).await;
         self.board.count_round(start.elapsed());
         if round.superseded {
             self.next_fetch = Instant::now();

@@ -55,7 +55,7 @@ pub struct MachineInventory {
     pub has_other_orb_of_same_name: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     /// Unique in the orb.
     pub name: Name,

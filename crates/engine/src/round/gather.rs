@@ -78,13 +78,15 @@ pub struct QueryRequest<V> {
     path: TreePath,
     /// When a step last ended on the target. A failure from before that is out of date.
     pub last_step: Tick,
+    /// The caller has an answer to reuse, so no query starts.
+    pub is_answered: bool,
     /// This future is dropped unpolled if an earlier query is still running.
     query: BoxFuture<'static, Result<V>>,
 }
 
 impl<V> QueryRequest<V> {
     pub fn new(key: &Name, path: TreePath, query: impl Future<Output = Result<V>> + Send + 'static) -> Self {
-        Self { key: key.clone(), path, last_step: Tick::default(), query: query.boxed() }
+        Self { key: key.clone(), path, last_step: Tick::default(), is_answered: false, query: query.boxed() }
     }
 }
 
@@ -168,7 +170,7 @@ impl<V: Clone + Send + Sync + 'static> Queries<V> {
     ) -> Answers<V> {
         let (start, mut before) = (Instant::now(), std::mem::take(&mut self.slots));
         let mut awaited = FuturesUnordered::new();
-        for QueryRequest { key, path, last_step, query } in requests {
+        for QueryRequest { key, path, last_step, is_answered, query } in requests {
             let blank = || QuerySlot { running: None, last: None, failing_since: None };
             let mut slot = before.remove(&key).unwrap_or_else(blank);
             let was_missed = slot.running.as_ref().is_some_and(|running| running.missed.load(Ordering::SeqCst));
@@ -180,7 +182,7 @@ impl<V: Clone + Send + Sync + 'static> Queries<V> {
             if slot.last.as_ref().is_some_and(|last| last.outcome.is_err() && last.began < last_step) {
                 slot = QuerySlot { running: slot.running, ..blank() };
             }
-            let is_new = slot.running.is_none() && !just_arrived && !slot.is_backing_off();
+            let is_new = slot.running.is_none() && !is_answered && !just_arrived && !slot.is_backing_off();
             if is_new {
                 let machine = (self.stage == Stage::Hosts).then_some(key.as_str());
                 let span = debug_span!("query", stage = ?self.stage, node = %path, machine);

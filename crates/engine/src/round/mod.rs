@@ -12,10 +12,11 @@ mod input;
 mod known_resources;
 mod pins;
 mod query;
+mod reuse;
 mod scope;
 mod trials;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use crate::wait::EngineWait;
@@ -55,6 +56,8 @@ pub struct Round {
     pub failures: Vec<StepFailure>,
     /// The queues that have nothing left to do.
     pub settled: Vec<QueueId>,
+    /// The hosts of which this round needed no new probe. See `reuse`.
+    pub quiet: BTreeSet<Name>,
     /// No query was late.
     pub is_complete: bool,
     /// The state branch is or may be lost. Writing a new one would get in the way of restoring it.
@@ -101,6 +104,7 @@ impl Planner<'_> {
         let availability = &machines;
         let trials = self.evaluate_trials(&clusters, availability, timers, &mut proposed);
         self.narrow_to_scope(&mut proposed);
+        let involved = self.hosts_involved_in(&proposed, &trials);
 
         let mut admission =
             Admission::new(availability, trials, &proposed.pending, &input.request.commit, input.env.now);
@@ -127,6 +131,7 @@ impl Planner<'_> {
         };
 
         name_logs_of_problems(&mut plan, availability);
+        let quiet = self.quiet_hosts(involved, &plan, availability, &trials);
         let workloads =
             observed.workloads.iter().filter_map(|(name, it)| Some((name.clone(), it.ok()?.clone()))).collect();
         let (is_complete, state_may_be_lost) = (observed.is_complete, state_loss.is_some());
@@ -141,6 +146,7 @@ impl Planner<'_> {
             trial_report,
             failures,
             settled,
+            quiet,
             is_complete,
             state_may_be_lost,
             workloads,

@@ -7,12 +7,15 @@ use tokio::sync::Notify;
 
 use super::RoundInput;
 use super::gather::{Answers, Queries, QueryRequest, QueryWait, Stage};
+use super::reuse::ReusableProbes;
 use crate::disruption::trial::log_scripts;
 use crate::kind::{Hosts, ObservedCluster, ObservedHost, ObservedProvider, ObservedWorkloads};
 use crate::model::{Facts, FactsRequest, Machine, MachineInventory, Power};
 use crate::names::{Name, PoolRef, TreePath};
 use crate::queue::{QueueId, StepQueues, Tick};
 use crate::shell::Shell;
+
+type ProbeRequest = QueryRequest<Arc<dyn ObservedHost>>;
 
 /// What the queries of one round returned.
 #[derive(Default)]
@@ -22,6 +25,8 @@ pub struct Observation {
     pub inventories: BTreeMap<Name, MachineInventory>,
     pub shells: BTreeMap<Name, Arc<dyn Shell>>,
     pub hosts: Answers<Arc<dyn ObservedHost>>,
+    /// The hosts that were not probed, because an earlier answer was reused.
+    pub reused: BTreeSet<Name>,
     pub clusters: Answers<Arc<dyn ObservedCluster>>,
     /// The workloads are queried once per cluster.
     pub workloads: Answers<Arc<dyn ObservedWorkloads>>,
@@ -53,6 +58,7 @@ pub struct Querier {
     hosts: Queries<Arc<dyn ObservedHost>>,
     clusters: Queries<Arc<dyn ObservedCluster>>,
     workloads: Queries<Arc<dyn ObservedWorkloads>>,
+    pub reusable: ReusableProbes,
     /// If this is set, each pool's check is the one given here, or none, whatever the tree says.
     pub trusted_checks: Option<BTreeMap<PoolRef, String>>,
 }
@@ -65,12 +71,19 @@ impl Querier {
             hosts: Queries::new(Stage::Hosts, wake),
             clusters: Queries::new(Stage::Clusters, wake),
             workloads: Queries::new(Stage::Workloads, wake),
+            reusable: ReusableProbes::default(),
             trusted_checks: None,
         }
     }
 
-    /// Drops all answers and running queries, because the tree or the state has changed since they began.
+    /// Drops all answers and running queries, because another writer may have changed anything since they began.
     pub fn forget(&mut self) {
+        self.reusable.clear();
+        self.forget_tree();
+    }
+
+    /// Like [`Self::forget`], for a new tree. A reusable probe stays, since it is compared with what that tree asks.
+    pub fn forget_tree(&mut self) {
         self.providers.forget();
         self.hosts.forget();
         self.clusters.forget();
@@ -88,9 +101,13 @@ impl Querier {
         let now = (began, input.env.now);
         let mut observed = self.list_machines(input, began, wait).await;
 
-        let requests = self.probes(input, &observed, &queues());
+        let (requests, reused) = self.probes(input, &observed, &queues());
         let mut asked = input.orb().providers.len() + requests.len();
         observed.hosts = self.hosts.gather(requests, now, wait).await;
+        for (name, answer) in reused {
+            observed.reused.insert(name.clone());
+            observed.hosts.entry(name).or_insert(answer);
+        }
 
         let (fleet, mut requests) = (Arc::new(observed.fleet(input, &queues())), Vec::new());
         for (name, entry) in &input.orb().clusters {
@@ -134,25 +151,28 @@ impl Querier {
         observed
     }
 
+    /// A request for each machine that is not off, and the answers that are reused.
     fn probes(
-        &self,
+        &mut self,
         input: &RoundInput<'_>,
         observed: &Observation,
         queues: &StepQueues,
-    ) -> Vec<QueryRequest<Arc<dyn ObservedHost>>> {
-        let mut by_pool = BTreeMap::new();
-        let requests = observed.machines().filter(|machine| machine.power != Power::Off).map(|machine| {
+    ) -> (Vec<ProbeRequest>, Answers<Arc<dyn ObservedHost>>) {
+        let (mut by_pool, mut requests, mut reused) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
+        for machine in observed.machines().filter(|machine| machine.power != Power::Off) {
             let (name, pool) = (&machine.name, &machine.pool);
             let probe = || Arc::new((facts_request(input, pool), self.check_of(input, pool)));
             let probe = Arc::clone(by_pool.entry(pool).or_insert_with(probe));
+            reused.extend(self.reusable.ask(machine, &probe, input.env.now).map(|answer| (name.clone(), answer)));
             let (stage, env, machine) = (self.hosts_stage.clone(), input.env.clone(), machine.clone());
             let query = async move { stage.probe(&env, &machine, &probe.0, probe.1.as_deref()).await };
             let mut request = QueryRequest::new(name, TreePath::provider(&pool.provider), query);
             request.last_step =
                 queues.get(&QueueId::Machine(name.clone())).map(|queue| queue.ended).unwrap_or_default();
-            request
-        });
-        requests.collect()
+            request.is_answered = reused.contains_key(name);
+            requests.push(request);
+        }
+        (requests, reused)
     }
 
     fn check_of(&self, input: &RoundInput<'_>, pool: &PoolRef) -> Option<String> {

@@ -32,6 +32,8 @@ use crate::state::{Acquired, StateStore, StateUpdate, StoredState};
 const POLL: Duration = Duration::from_millis(500);
 /// Steps that end at most this far apart share the round that follows.
 const DEBOUNCE: Duration = Duration::from_millis(50);
+/// After this many dropped plans, a round probes every host.
+const TRIES_WITH_REUSE: usize = 2;
 
 pub struct Engine {
     store: Arc<dyn StateStore>,
@@ -155,7 +157,27 @@ impl Engine {
         self.summarize(&RoundInput { request, env: &env }, &round, &fleet)
     }
 
+    /// Probes every host.
     async fn round(&mut self, request: &RunRequest, wait: QueryWait) -> (Env, Round, Fleet) {
+        self.querier.reusable.clear();
+        self.query_and_plan(request, wait).await.0
+    }
+
+    /// A plan that involves a host whose probe was reused is dropped, and made again with a new probe of that host.
+    async fn round_reusing_probes(&mut self, request: &RunRequest) -> (Env, Round, Fleet) {
+        for _ in 0..TRIES_WITH_REUSE {
+            let timers = self.timers.clone();
+            match self.query_and_plan(request, QueryWait::Briefly).await {
+                (planned, true) => return planned,
+                // The plan may have ended a trial, which drops its timers.
+                (_, false) => self.timers = timers,
+            }
+        }
+        self.round(request, QueryWait::Briefly).await
+    }
+
+    /// Also returns whether the plan rests on no reused probe.
+    async fn query_and_plan(&mut self, request: &RunRequest, wait: QueryWait) -> ((Env, Round, Fleet), bool) {
         let began = self.executor.now();
         let (env, was_deleted) = (self.env(request), self.store.was_deleted());
         let input = RoundInput { request, env: &env };
@@ -170,12 +192,21 @@ impl Engine {
             let queue = wait.target.machine().and_then(|name| queues.get(&QueueId::Machine(name.clone())));
             queue.is_none_or(|queue| queue.running.is_none() || queue.node != wait.node)
         });
-        (env, round, fleet)
+        self.querier.reusable.keep(&observed, &round.quiet);
+        let is_sound = observed.reused.is_subset(&round.quiet);
+        ((env, round, fleet), is_sound)
     }
 
     /// Reads the state, runs a round and starts its steps. While the state cannot be read, it only observes.
-    #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
     pub async fn run_round(&mut self, request: &RunRequest) -> RoundOutcome {
+        self.querier.reusable.clear();
+        self.run_round_reusing_probes(request).await
+    }
+
+    /// Like [`Self::run_round`], but probes only the hosts that the tree's changes or the round's work involve. Drift on
+    /// the others is not noticed, so call [`Self::run_round`] at intervals.
+    #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
+    pub async fn run_round_reusing_probes(&mut self, request: &RunRequest) -> RoundOutcome {
         let (before, last_planned_at) = (self.store.stored(), self.planned_at);
         let refreshed = self.store.refresh().await;
         let (old, new) = (self.last.as_ref().map_or(before, |last| last.state.clone()), self.store.stored());
@@ -186,13 +217,14 @@ impl Engine {
         }
         if is_new_request {
             self.diagnoser.forget();
+            self.querier.forget_tree();
         }
-        if is_new_request || matches!(refreshed, Ok(true)) {
+        if matches!(refreshed, Ok(true)) {
             self.querier.forget();
         }
         let superseded = self.is_superseded(request, &old, &new);
 
-        let (env, mut round, fleet) = self.round(request, QueryWait::Briefly).await;
+        let (env, mut round, fleet) = self.round_reusing_probes(request).await;
         self.executor.settle(&round.settled);
         let last = LastRound { request: request.clone(), state: env.stored.clone(), records: round.records.clone() };
         self.last = Some(last.clone());
@@ -344,7 +376,7 @@ impl Engine {
         select_all(changes).await;
     }
 
-    /// Waits briefly for more steps to end. A round probes every machine, which would slow those steps down.
+    /// Waits briefly for more steps to end. A round may probe every machine, which would slow those steps down.
     async fn debounce(&self) {
         let latest = Instant::now() + POLL;
         while !self.executor.is_idle() && Instant::now() < latest {

@@ -10,7 +10,7 @@ use crate::disruption::Availability;
 use crate::names::{Name, TreePath};
 
 /// The timers are not stored. After a restart, a machine must be healthy for the whole settling time again.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TrialTimers {
     /// By the id of the attempt.
     pub(super) attempts: BTreeMap<String, AttemptTimers>,
@@ -18,7 +18,7 @@ pub struct TrialTimers {
     pub down_since: BTreeMap<(TreePath, String), Timestamp>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct AttemptTimers {
     pub unhealthy_since: Option<Timestamp>,
     pub healthy_since: Option<Timestamp>,

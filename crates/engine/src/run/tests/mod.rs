@@ -2,6 +2,7 @@
 
 mod consent;
 mod crashes;
+mod reuse;
 mod trials;
 
 use std::future::pending;
