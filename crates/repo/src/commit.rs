@@ -83,7 +83,7 @@ impl CommitFiles {
             let Some(remote) = &self.cached else {
                 return format!("the checkout is {what} ({}); clone it again, without --filter", cause(&error));
             };
-            remote.cache.mark_unverified();
+            remote.cache.mark_files_suspect();
             format!("the clone in the cache is {what} ({}); the next fetch repairs it", cause(&error))
         })
     }

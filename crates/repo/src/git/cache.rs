@@ -3,7 +3,7 @@
 //! Ordinary use only adds objects and replaces small files, under a shared lock. Rebuilding and compacting take an
 //! exclusive lock. A damaged clone is deleted only once its replacement is complete.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -24,6 +24,12 @@ use crate::error::{RepoError, unusable};
 /// Long enough for another process to clone a large repository.
 const LOCK_WAIT: Duration = Duration::from_mins(5);
 const LOCK_POLL: Duration = Duration::from_millis(10);
+/// How many bytes of the user's files a fetch reads to find damage. A repository may hold gigabytes that no tree names.
+const CHECKED_BYTES: usize = 256 * 1024;
+/// Each file or folder counts as at least this many bytes.
+const LEAST_ENTRY_SIZE: usize = 1024;
+/// While this file is in the clone, a fetch reads all of the user's files.
+const SUSPECT_FILE: &str = "suspect";
 
 type CacheJob<'a, T> = &'a dyn Fn(&Repository) -> Result<T, RepoError>;
 
@@ -61,6 +67,12 @@ impl GitCache {
     /// Makes the next fetch verify all branches again.
     pub fn mark_unverified(&self) {
         self.verified.lock().clear();
+    }
+
+    /// Makes the next fetch of any process read every file of the user's branch.
+    pub fn mark_files_suspect(&self) {
+        self.mark_unverified();
+        let _ = fs::write(self.path.join(SUSPECT_FILE), "");
     }
 
     /// Runs a fetch, in a new clone if the present one is missing or damaged.
@@ -129,8 +141,14 @@ impl GitCache {
         if checked != Some(tip) {
             // A state branch grows without end and only `history` reads its past, so what an earlier process has
             // verified is not read again.
-            let recorded = || clone.refname_to_id(&name).ok().filter(|_| branch.starts_with(STATE_PREFIX));
-            check(clone, tip, checked.or_else(recorded))?;
+            let (is_state, suspect) = (branch.starts_with(STATE_PREFIX), clone.path().join(SUSPECT_FILE));
+            let recorded = || clone.refname_to_id(&name).ok().filter(|_| is_state);
+            check_history(clone, tip, checked.or_else(recorded))?;
+            let is_suspect = !is_state && suspect.exists();
+            check_files(clone, tip, if is_state || is_suspect { usize::MAX } else { CHECKED_BYTES })?;
+            if is_suspect {
+                let _ = fs::remove_file(suspect);
+            }
             self.verified.lock().insert(branch.to_owned(), tip);
         }
         // A commit that was force-pushed away may still be the last good one.
@@ -163,23 +181,34 @@ impl GitCache {
     }
 }
 
-/// Reads the history since `checked` and every file of `tip`. libgit2 compares each object with its hash.
-fn check(clone: &Repository, tip: Oid, checked: Option<Oid>) -> Result<(), git2::Error> {
+/// Reads the history since `checked`.
+fn check_history(clone: &Repository, tip: Oid, checked: Option<Oid>) -> Result<(), git2::Error> {
     let mut walk = clone.revwalk()?;
     walk.push(tip)?;
     if let Some(checked) = checked.filter(|id| clone.find_commit(*id).is_ok()) {
         walk.hide(checked)?;
     }
-    walk.try_for_each(|id| id.map(drop))?;
+    walk.try_for_each(|id| id.map(drop))
+}
+
+/// Reads the files of `tip` that fit into `budget` bytes, from the top down. libgit2 compares each object with its hash
+/// whenever it is read, so damage to another file is found when a tree names that file.
+fn check_files(clone: &Repository, tip: Oid, mut budget: usize) -> Result<(), git2::Error> {
     let objects = clone.odb()?;
     let mut visited = BTreeSet::new();
-    let mut folders = vec![clone.find_commit(tip)?.tree_id()];
-    while let Some(folder) = folders.pop() {
+    let mut folders = VecDeque::from([clone.find_commit(tip)?.tree_id()]);
+    while let Some(folder) = folders.pop_front() {
         for entry in clone.find_tree(folder)?.iter().filter(|entry| visited.insert(entry.id())) {
+            let Some(left) = budget.checked_sub(LEAST_ENTRY_SIZE) else { return Ok(()) };
+            budget = left;
             match entry.kind() {
-                Some(ObjectType::Tree) => folders.push(entry.id()),
-                Some(ObjectType::Blob) if objects.read_header(entry.id())?.0 as u64 <= LARGEST_FILE => {
-                    objects.read(entry.id())?;
+                Some(ObjectType::Tree) => folders.push_back(entry.id()),
+                Some(ObjectType::Blob) => {
+                    let (size, _) = objects.read_header(entry.id())?;
+                    if size <= budget && size as u64 <= LARGEST_FILE {
+                        objects.read(entry.id())?;
+                        budget -= size.saturating_sub(LEAST_ENTRY_SIZE);
+                    }
                 }
                 _ => {}
             }

@@ -16,6 +16,8 @@ const MAX_PACKS: usize = 50;
 const MAX_LOOSE_PER_FOLDER: usize = 8;
 /// The size of the index of a pack with about 4,000 objects.
 const LARGE_INDEX: u64 = 4000 * 28;
+/// A pack of a few large files has a small index, and takes as long to pack again.
+const LARGE_PACK: u64 = 16 << 20;
 const KEPT_REFS: &str = "refs/kept/*";
 
 fn list(folder: &Path) -> Vec<PathBuf> {
@@ -55,7 +57,10 @@ pub fn compact(clone: &Repository) -> Result<(), RepoError> {
 pub fn keep_if_large(clone: &Repository) -> Result<(), RepoError> {
     let mut indexes = unkept_files(clone.path());
     indexes.retain(|file| file.extension().is_some_and(|extension| extension == "idx"));
-    if indexes.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>() < LARGE_INDEX {
+    let size_of_all = |extension: &str| -> u64 {
+        indexes.iter().filter_map(|index| Some(index.with_extension(extension).metadata().ok()?.len())).sum()
+    };
+    if size_of_all("idx") < LARGE_INDEX && size_of_all("pack") < LARGE_PACK {
         return Ok(());
     }
     // The `.keep` files come first. If the process dies in between, some objects are only packed twice.

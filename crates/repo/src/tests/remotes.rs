@@ -65,6 +65,28 @@ async fn repairs_a_damaged_clone() {
 }
 
 #[tokio::test]
+async fn a_fetch_reads_no_large_file_until_a_read_finds_it_damaged() {
+    let env = TestEnv::new();
+    let large: String = (0..20_000).map(|_| hex::encode(rand::random::<[u8; 16]>())).collect();
+    env.origin.commit_and_push("Large", &[("large", &large)]);
+    env.repository("a").fetch().await.unwrap();
+    let files = files_below(&env.file("a-cache"));
+    let pack = files.iter().find(|file| file.extension() == Some("pack".as_ref())).unwrap();
+    let mut bytes = fs::read(pack).unwrap();
+    let in_large_file = bytes.len() / 2;
+    bytes[in_large_file] ^= 0xff;
+    fs::remove_file(pack).unwrap();
+    fs::write(pack, bytes).unwrap();
+
+    let commit = env.repository("a").fetch().await.unwrap();
+    assert_eq!(orb_yml(&commit), b"one");
+    refused(commit.files.read(&path("large")), "the next fetch repairs it");
+    drop(commit);
+    let repaired = env.repository("a").fetch().await.unwrap();
+    assert!(repaired.files.read(&path("large")).unwrap() == large.as_bytes());
+}
+
+#[tokio::test]
 async fn a_write_succeeds_after_the_cache_is_deleted() {
     let env = TestEnv::new();
     let state = env.state("a").await;
