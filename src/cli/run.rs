@@ -33,11 +33,14 @@ pub struct RunArgs {
 
 /// However short `--timeout` is, the repository gets this long to answer.
 const LEAST_FOR_GIT: Duration = Duration::from_secs(10);
+/// A takeoff that starts this soon after its fetch does not connect to the remote again for the state.
+const FETCH_IS_FRESH_FOR: Duration = Duration::from_secs(1);
 
 /// The branch's tip, checked and ready to act on.
 pub struct PreparedRun<'a> {
     bastion: &'a Bastion,
     tip: Commit,
+    fetched_at: Instant,
     pub loaded: LoadedTree,
     pub state: StateBranch,
 }
@@ -45,6 +48,7 @@ pub struct PreparedRun<'a> {
 impl<'a> PreparedRun<'a> {
     pub async fn prepare(bastion: &'a Bastion) -> anyhow::Result<Self> {
         let tip = bastion.repository.fetch().await?;
+        let fetched_at = Instant::now();
         bastion.repository.require_head_at(&tip).await?;
         if let [first, rest @ ..] = bastion.repository.uncommitted().await?.as_slice() {
             let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
@@ -54,7 +58,7 @@ impl<'a> PreparedRun<'a> {
         // The tree names its state branch, so the last commit applied is known only now.
         let state = bastion.open_state(&loaded).await?;
         bastion.verify(&tip, state.stored().applied.as_deref()).await?;
-        Ok(Self { bastion, tip, loaded, state })
+        Ok(Self { bastion, tip, fetched_at, loaded, state })
     }
 
     /// Like [`Self::prepare`], and the time counts against `--timeout`.
@@ -85,6 +89,9 @@ impl<'a> PreparedRun<'a> {
         let live = (is_watched && global.log_format == LogFormat::Text).then(LiveDisplay::start);
         let mut engine =
             self.bastion.engine(&self.state, live.as_ref().map_or_else(plain::event_sink, LiveDisplay::event_sink));
+        if request.mode == RunMode::Takeoff && self.fetched_at.elapsed() < FETCH_IS_FRESH_FOR {
+            engine.skip_next_refresh();
+        }
 
         let (signalled, left) = (stop_requested()?, args.timeout.0.saturating_sub(args.spent));
         let mut stop = std::pin::pin!(async {

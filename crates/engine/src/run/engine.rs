@@ -51,6 +51,7 @@ pub struct Engine {
     done: Vec<StepLine>,
     caller_errors: Vec<TargetError>,
     has_read_state: bool,
+    is_state_fresh: bool,
     timers: TrialTimers,
     clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
 }
@@ -86,6 +87,7 @@ impl Engine {
             done: Vec::new(),
             caller_errors: Vec::new(),
             has_read_state: false,
+            is_state_fresh: false,
             timers: TrialTimers::default(),
             clock: Box::new(Timestamp::now),
         }
@@ -105,6 +107,12 @@ impl Engine {
     /// back. An error on [`Target::repository`] replaces the engine's own error that the state branch cannot be read.
     pub fn set_caller_errors(&mut self, errors: Vec<TargetError>) {
         self.caller_errors = errors;
+    }
+
+    /// Lets the next round use the state as the store has just read it. If another writer has changed it since, taking the
+    /// lease fails, and the round after reads it.
+    pub fn skip_next_refresh(&mut self) {
+        self.is_state_fresh = true;
     }
 
     /// Whether the last round could read the state branch.
@@ -208,7 +216,7 @@ impl Engine {
     #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
     pub async fn run_round_reusing_probes(&mut self, request: &RunRequest) -> RoundOutcome {
         let (before, last_planned_at) = (self.store.stored(), self.planned_at);
-        let refreshed = self.store.refresh().await;
+        let refreshed = if std::mem::take(&mut self.is_state_fresh) { Ok(false) } else { self.store.refresh().await };
         let (old, new) = (self.last.as_ref().map_or(before, |last| last.state.clone()), self.store.stored());
         let last = self.last.as_ref().map(|last| &last.request);
         let is_new_request = last.is_none_or(|last| !Arc::ptr_eq(&last.orb, &request.orb) || last.mode != request.mode);

@@ -215,6 +215,21 @@ async fn an_older_commit_does_not_undo_a_newer_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_round_that_skips_the_refresh_needs_no_remote_and_undoes_no_newer_commit() {
+    let orb = TestOrb::new().await;
+    let (mut standby, old) = (orb.standby().engine(), setting("one"));
+    standby.skip_next_refresh();
+    orb.store.branch().is_unreachable = true;
+    assert_eq!(standby.run_round(&old).await.report.state, State::Converged);
+    orb.store.branch().is_unreachable = false;
+
+    orb.takeoff(&setting("two")).await;
+    standby.skip_next_refresh();
+    assert_eq!(standby.converge(&old, pending()).await.1, TakeoffEnd::Superseded);
+    assert_eq!(orb.settings(), ["two"; 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lost_lease_stops_running_steps() {
     let orb = TestOrb::new().await;
     let lose = async {
