@@ -1,4 +1,4 @@
-//! Commands after 100,000 state commits, against the same after 100. The orb has no machines, which would hide the cost.
+//! Commands after 100,000 state commits, against the same after 100. The orb has no machines.
 
 use std::fmt::Write as _;
 use std::process::Command;

@@ -109,8 +109,8 @@ impl Engine {
         self.caller_errors = errors;
     }
 
-    /// Lets the next round use the state as the store has just read it. If another writer has changed it since, taking the
-    /// lease fails, and the round after reads it.
+    /// Lets the next round use the state as the store has just read it. If another writer has changed it since, taking
+    /// the lease fails, and the round after reads it.
     pub fn skip_next_refresh(&mut self) {
         self.is_state_fresh = true;
     }
@@ -211,8 +211,8 @@ impl Engine {
         self.run_round_reusing_probes(request).await
     }
 
-    /// Like [`Self::run_round`], but probes only the hosts that the tree's changes or the round's work involve. Drift on
-    /// the others is not noticed, so call [`Self::run_round`] at intervals.
+    /// Like [`Self::run_round`], but probes only the hosts that the tree's changes or the round's work involve. Drift
+    /// on the others is not noticed, so call [`Self::run_round`] at intervals.
     #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
     pub async fn run_round_reusing_probes(&mut self, request: &RunRequest) -> RoundOutcome {
         let (before, last_planned_at) = (self.store.stored(), self.planned_at);
