@@ -32,6 +32,8 @@ use crate::state::{Acquired, StateStore, StateUpdate, StoredState};
 const POLL: Duration = Duration::from_millis(500);
 /// Steps that end at most this far apart share the round that follows.
 const DEBOUNCE: Duration = Duration::from_millis(50);
+/// After this many dropped plans, a round probes every host.
+const TRIES_WITH_REUSE: usize = 2;
 
 pub struct Engine {
     store: Arc<dyn StateStore>,
@@ -49,6 +51,7 @@ pub struct Engine {
     done: Vec<StepLine>,
     caller_errors: Vec<TargetError>,
     has_read_state: bool,
+    is_state_fresh: bool,
     timers: TrialTimers,
     clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
 }
@@ -84,6 +87,7 @@ impl Engine {
             done: Vec::new(),
             caller_errors: Vec::new(),
             has_read_state: false,
+            is_state_fresh: false,
             timers: TrialTimers::default(),
             clock: Box::new(Timestamp::now),
         }
@@ -103,6 +107,12 @@ impl Engine {
     /// back. An error on [`Target::repository`] replaces the engine's own error that the state branch cannot be read.
     pub fn set_caller_errors(&mut self, errors: Vec<TargetError>) {
         self.caller_errors = errors;
+    }
+
+    /// Lets the next round use the state as the store has just read it. If another writer has changed it since, taking
+    /// the lease fails, and the round after reads it.
+    pub fn skip_next_refresh(&mut self) {
+        self.is_state_fresh = true;
     }
 
     /// Whether the last round could read the state branch.
@@ -155,7 +165,27 @@ impl Engine {
         self.summarize(&RoundInput { request, env: &env }, &round, &fleet)
     }
 
+    /// Probes every host.
     async fn round(&mut self, request: &RunRequest, wait: QueryWait) -> (Env, Round, Fleet) {
+        self.querier.reusable.clear();
+        self.query_and_plan(request, wait).await.0
+    }
+
+    /// A plan that involves a host whose probe was reused is dropped, and made again with a new probe of that host.
+    async fn round_reusing_probes(&mut self, request: &RunRequest) -> (Env, Round, Fleet) {
+        for _ in 0..TRIES_WITH_REUSE {
+            let timers = self.timers.clone();
+            match self.query_and_plan(request, QueryWait::Briefly).await {
+                (planned, true) => return planned,
+                // The plan may have ended a trial, which drops its timers.
+                (_, false) => self.timers = timers,
+            }
+        }
+        self.round(request, QueryWait::Briefly).await
+    }
+
+    /// Also returns whether the plan rests on no reused probe.
+    async fn query_and_plan(&mut self, request: &RunRequest, wait: QueryWait) -> ((Env, Round, Fleet), bool) {
         let began = self.executor.now();
         let (env, was_deleted) = (self.env(request), self.store.was_deleted());
         let input = RoundInput { request, env: &env };
@@ -170,14 +200,23 @@ impl Engine {
             let queue = wait.target.machine().and_then(|name| queues.get(&QueueId::Machine(name.clone())));
             queue.is_none_or(|queue| queue.running.is_none() || queue.node != wait.node)
         });
-        (env, round, fleet)
+        self.querier.reusable.keep(&observed, &round.quiet);
+        let is_sound = observed.reused.is_subset(&round.quiet);
+        ((env, round, fleet), is_sound)
     }
 
     /// Reads the state, runs a round and starts its steps. While the state cannot be read, it only observes.
-    #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
     pub async fn run_round(&mut self, request: &RunRequest) -> RoundOutcome {
+        self.querier.reusable.clear();
+        self.run_round_reusing_probes(request).await
+    }
+
+    /// Like [`Self::run_round`], but probes only the hosts that the tree's changes or the round's work involve. Drift
+    /// on the others is not noticed, so call [`Self::run_round`] at intervals.
+    #[instrument(name = "round", level = "debug", skip_all, fields(commit = request.short_commit()))]
+    pub async fn run_round_reusing_probes(&mut self, request: &RunRequest) -> RoundOutcome {
         let (before, last_planned_at) = (self.store.stored(), self.planned_at);
-        let refreshed = self.store.refresh().await;
+        let refreshed = if std::mem::take(&mut self.is_state_fresh) { Ok(false) } else { self.store.refresh().await };
         let (old, new) = (self.last.as_ref().map_or(before, |last| last.state.clone()), self.store.stored());
         let last = self.last.as_ref().map(|last| &last.request);
         let is_new_request = last.is_none_or(|last| !Arc::ptr_eq(&last.orb, &request.orb) || last.mode != request.mode);
@@ -186,13 +225,14 @@ impl Engine {
         }
         if is_new_request {
             self.diagnoser.forget();
+            self.querier.forget_tree();
         }
-        if is_new_request || matches!(refreshed, Ok(true)) {
+        if matches!(refreshed, Ok(true)) {
             self.querier.forget();
         }
         let superseded = self.is_superseded(request, &old, &new);
 
-        let (env, mut round, fleet) = self.round(request, QueryWait::Briefly).await;
+        let (env, mut round, fleet) = self.round_reusing_probes(request).await;
         self.executor.settle(&round.settled);
         let last = LastRound { request: request.clone(), state: env.stored.clone(), records: round.records.clone() };
         self.last = Some(last.clone());
@@ -344,7 +384,7 @@ impl Engine {
         select_all(changes).await;
     }
 
-    /// Waits briefly for more steps to end. A round probes every machine, which would slow those steps down.
+    /// Waits briefly for more steps to end. A round may probe every machine, which would slow those steps down.
     async fn debounce(&self) {
         let latest = Instant::now() + POLL;
         while !self.executor.is_idle() && Instant::now() < latest {
