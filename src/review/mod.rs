@@ -84,7 +84,7 @@ impl<'a> Review<'a> {
             let line = WaitingLine::new(node.clone(), target, reason.as_ref(), format!("{text}: {reason}"), true);
             return self.report.waiting.push(line);
         }
-        let (node, target) = (node.clone(), target.to_owned());
+        let (node, target, diff) = (node.clone(), target.to_owned(), diff.map(Into::into));
         self.report.steps.push(StepLine { node, target, action: text, impact, diff, note: None });
     }
 

@@ -1,5 +1,7 @@
 //! The state of an orb as `--json`, `/status` and the state branch show it. All text in it is scrubbed.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::causes::{RootCause, root_causes};
@@ -74,8 +76,9 @@ pub struct StepLine {
     pub target: String,
     pub action: String,
     pub impact: Impact,
+    /// The copies of a step for many machines share it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub diff: Option<String>,
+    pub diff: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }

@@ -94,8 +94,8 @@ fn check_other_file(
         return None;
     }
     let stems = [path.as_str(), path.as_str().trim_end_matches(".txt")];
-    let is_source = |secret: &&RepoPath| stems.iter().any(|stem| secret.as_str().strip_suffix(".age") == Some(stem));
-    let secret = encrypted.keys().find(is_source)?;
+    let secret_of = |stem: &&str| RepoPath::default().join(&format!("{stem}.age")).ok();
+    let secret = stems.iter().filter_map(secret_of).find(|secret| encrypted.contains_key(secret))?;
     let next = "move it out of the repository, and change the value if it was ever pushed";
     Some(Mistake::new(&place, format!("this seems to be {secret} in clear"), next))
 }

@@ -300,7 +300,7 @@ impl StepLine {
             target: step.target.to_string(),
             action: scrub(&action.text),
             impact: action.impact,
-            diff: action.diff.as_deref().map(scrub),
+            diff: action.diff.as_deref().map(|diff| scrub(diff).into()),
             note: note.take(),
         };
         step.actions.iter().map(line).collect()

@@ -43,6 +43,11 @@ pub fn prepare() {
         let silence = socket::LONGEST_SILENCE.as_millis().try_into().unwrap_or(i32::MAX);
         // SAFETY: this stores one integer for libssh2, and no connection of ours can be open before it has run.
         let _ = unsafe { git2::opts::set_server_timeout_in_milliseconds(silence) };
+        // By default libgit2 caches no folder of over 4 kB, and so inflates, hashes and parses it for each of its files.
+        // SAFETY: this stores one integer, before any thread starts.
+        let _ = unsafe { git2::opts::set_cache_object_limit(git2::ObjectType::Tree, 16 << 20) };
+        // SAFETY: this also stores one integer, before any thread starts.
+        let _ = unsafe { git2::opts::set_cache_max_size(64 << 20) };
         socket::register();
     });
 }
