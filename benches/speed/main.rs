@@ -1,5 +1,6 @@
 //! Orbiter beside its peers, each figure a ratio of medians from one run. `scripts/bench` installs the peers and starts it.
 
+mod build;
 mod chart;
 mod cluster;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -10,8 +11,13 @@ mod figures;
 mod fleet;
 mod hosts;
 mod objects;
+mod offline;
+mod one_machine;
 mod peers;
+mod releases;
 mod scale;
+mod state_log;
+mod unnamed_files;
 
 use std::process::ExitCode;
 
@@ -19,14 +25,21 @@ use figures::Figure;
 
 type Benchmark = fn() -> Vec<Figure>;
 
-const BENCHMARKS: [(&str, Benchmark); 7] = [
+const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("hosts", hosts::few),
     ("fleet", hosts::many),
     ("delay", delay::run),
     ("objects", objects::run),
     ("scale", scale::run),
+    ("releases", releases::run),
+    ("offline", offline::run),
+    ("one-machine", one_machine::run),
+    ("unnamed-files", unnamed_files::run),
+    ("state-log", state_log::run),
     ("cluster", cluster::run),
+    ("upgrade", cluster::upgrade::run),
     ("peers", peers::run),
+    ("build", build::run),
 ];
 
 fn main() -> ExitCode {
@@ -35,7 +48,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let names: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let known = BENCHMARKS.map(|(name, _)| name);
+    let known = BENCHMARKS.iter().map(|(name, _)| *name).collect::<Vec<_>>();
     if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
         eprintln!("There is no benchmark '{unknown}'. Choose from: {}", known.join(" "));
         return ExitCode::from(2);

@@ -6,7 +6,7 @@ export PATH=$tools/bin:$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin
 
 # What it takes to build Orbiter and to run local machines.
 base_packages=(build-essential ca-certificates curl debian-archive-keyring git iproute2 libssl-dev mmdebstrap
-  nftables openssh-client pkg-config util-linux zlib1g-dev)
+  mount nftables openssh-client pkg-config util-linux zlib1g-dev)
 
 as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi

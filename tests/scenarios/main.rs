@@ -10,6 +10,7 @@ mod crashes;
 mod guest;
 mod ha;
 mod inside;
+mod install;
 mod limits;
 mod maintenance;
 mod previous;
