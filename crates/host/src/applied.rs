@@ -6,7 +6,7 @@ use orbiter_engine::model::{DesiredFile, DesiredUser, InheritedAttributes};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::resource;
+use crate::{digests, resource};
 
 /// One thing on a host that the tree describes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl HostResource {
 impl From<&DesiredFile> for FileValue {
     fn from(file: &DesiredFile) -> Self {
         let (owner, group) = (file.owner.clone(), file.group.clone());
-        Self { sha256: sha256(file.content.expose()), mode: file.mode, owner, group, inherits: file.inherits }
+        Self { sha256: digests::of(&file.content), mode: file.mode, owner, group, inherits: file.inherits }
     }
 }
 

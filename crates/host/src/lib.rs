@@ -5,6 +5,7 @@
 
 mod applied;
 mod checks;
+mod digests;
 mod ensure;
 mod interner;
 mod last_good;

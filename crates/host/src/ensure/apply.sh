@@ -17,10 +17,6 @@ put() {
   printf %s "$2" >"$1" || fail "cannot write $1; check that its disk has free space"
 }
 
-put_base64() {
-  printf %s "$2" | base64 -d >"$1" 2>/dev/null || fail "cannot write $1; check that its disk has free space"
-}
-
 put_line() {
   put "$1" "$2
 "
@@ -85,27 +81,44 @@ note() {
 }
 
 drop_notes() {
-  (cd "$notes" && rm -f -d -- "$@")
+  for dropped; do
+    exists "$notes/$dropped" || continue
+    (cd "$notes" && rm -f -d -- "$@")
+    return
+  done
 }
 
-# stage_text KEY TEXT, stage_base64 KEY TEXT
+# receive [STAGED SIZE]...: takes the contents that follow the script. The input ends only if it came whole and under a
+# lease that is still the newest, so the batch waits for that end.
+receive() {
+  umask 077
+  while [ $# != 0 ]; do
+    dd bs=256k iflag=count_bytes,fullblock count="$2" >"$stage/$1" 2>/dev/null ||
+      fail "cannot write $stage/$1; check that its disk has free space"
+    shift 2
+  done
+  umask 022
+  read -r _ || :
+}
+
+# stage_text STAGED TEXT
 stage_text() {
-  put "$stage/.orbiter-$1" "$2"
+  put "$stage/$1" "$2"
 }
 
-stage_base64() {
-  put_base64 "$stage/.orbiter-$1" "$2"
-}
+stage_folders() (
+  cd "$stage" && mkdir -p -- "$@"
+)
 
-# copy_text KEY TEXT, copy_base64 KEY TEXT: keeps a content that is in force, to repair drift while a newer one is failed.
+# copy_text KEY TEXT, copy_received KEY: keeps a content that is in force, to repair drift while a newer one is failed.
 copy_text() {
   umask 077
   put "$notes/copy.$1" "$2"
   umask 022
 }
 
-copy_base64() {
-  (umask 077 && put_base64 "$notes/copy.$1" "$2")
+copy_received() {
+  mv -f -T "$stage/copy.$1" "$notes/copy.$1"
 }
 
 # stage_copy KEY PATH SHA256
@@ -163,7 +176,7 @@ make_folder() {
 
 # drop_folder KEY PATH: if we made it and it is empty.
 drop_folder() {
-  [ ! -d "$2/.orbiter-acl" ] || rm -rf -- "$2/.orbiter-acl"
+  drop_private_folder "$2/"
   if [ -e "$notes/folder.$1" ] && { [ ! -e "$2" ] || rmdir -- "$2" 2>/dev/null; }; then drop_notes "folder.$1"; fi
 }
 
@@ -197,40 +210,75 @@ deliver() (
   kind=$1 folder=$2
   shift 2
   cd "$stage" || exit
-  # shellcheck disable=SC2046
-  set -- $(for name; do [ ! -e "$name" ] || echo "$name"; done)
+  for name; do
+    shift
+    [ ! -e "$name" ] || set -- "$@" "$name"
+  done
   [ $# != 0 ] || exit 0
+  drop_private_folder "$folder"
   if [ "$kind" = plain ] && has_acl "$folder"; then
-    create_under_acl "$folder" "$@"
+    through_private_folder create_here "$stage" "$folder" "$@"
   else
-    mv -f -t "$folder" -- "$@"
-  fi && cd "$folder" && sync -d -- "$@" && exit
+    mv -f -t "$folder" -- "$@" && cd "$folder" && sync -d -- "$@"
+  fi && exit
   # What has arrived in part must not keep a disk full.
   cd "$folder" && rm -rf -- .orbiter-acl "$@"
   exit 1
 )
 
-# create_under_acl FOLDER STAGED...: a file gets a default ACL only when it is created. So it is created anew, in a
-# subfolder that has inherited that ACL and that only root can enter.
-create_under_acl() (
-  folder=$1 private=${1}.orbiter-acl
-  shift
-  rm -rf -- "$private" && mkdir -m 700 -- "$private" && cd -P -- "$private" || exit
-  # shellcheck disable=SC3013
-  case $([ .. -ef "$folder" ] && stat -c '%u %a' .) in
-  "$(id -u) 700" | "$(id -u) 2700") ;;
+# add_files FOLDER STAGED_FOLDER NAME...: for new files that were staged under their own names, so that one mv renames
+# them all into place.
+add_files() (
+  folder=$1 from=$stage/$2
+  shift 2
+  if has_acl "$folder"; then bring=create_here; else bring=move_here; fi
+  through_private_folder "$bring" "$from" "$folder" "$@" && cd "$folder" && relabel "$@" && exit
+  drop_private_folder "$folder"
+  exit 1
+)
+
+drop_private_folder() {
+  if exists "$1.orbiter-acl"; then rm -rf -- "$1.orbiter-acl"; fi
+}
+
+# through_private_folder move_here|create_here FROM FOLDER NAME...: the files reach the disk in a subfolder that only
+# root can enter, and are then renamed into the folder.
+through_private_folder() (
+  bring=$1 from=$2 folder=$3 private=$3.orbiter-acl
+  shift 3
+  drop_private_folder "$folder" && mkdir -m 700 -- "$private" && cd -P -- "$private" || exit
+  # shellcheck disable=SC3013,SC3067
+  case $([ .. -ef "$folder" ] && [ -O . ] && stat -c %a .) in
+  700 | 2700) ;;
   *) fail "$private was replaced while it was in use; see who else writes to $folder" ;;
   esac
+  "$bring" "$from" "$@" && sync -d -- "$@" && mv -f -t .. -- "$@" && rmdir -- "$private"
+)
+
+# move_here FROM NAME...
+move_here() {
+  source=$1
+  shift
   for name; do
-    if has_acl "$stage/$name"; then
-      mv -T "$stage/$name" "$name" || exit
+    shift
+    set -- "$@" "$source/$name"
+  done
+  mv -t . -- "$@"
+}
+
+# create_here FROM NAME...: a file gets a default ACL only when it is created. The subfolder has inherited that ACL.
+create_here() {
+  source=$1
+  shift
+  for name; do
+    if has_acl "$source/$name"; then
+      mv -T "$source/$name" "./$name" || return
     else
-      cat "$stage/$name" >"$name" || exit
-      chown --reference="$stage/$name" "$name" && chmod --reference="$stage/$name" "$name" && rm "$stage/$name" || exit
+      cat "$source/$name" >"./$name" && chown --reference="$source/$name" "./$name" || return
+      chmod --reference="$source/$name" "./$name" && rm "$source/$name" || return
     fi
   done
-  mv -f -t .. -- "$@" && rmdir -- "$private"
-)
+}
 
 # replace KEY PATH
 replace() {

@@ -42,8 +42,7 @@ impl HostJob {
             context.progress("installing packages");
         }
         let timer = batch.needs_timer.then(|| RevertTimer::new(RevertTimer::DEFAULT_LENGTH));
-        let command = script::command_of_parts(render::batch(&batch, &self, context.attempt(), timer.as_ref())?);
-        let command = command.timeout(BATCH_DEADLINE);
+        let command = render::batch(&batch, &self, context.attempt(), timer.as_ref())?.timeout(BATCH_DEADLINE);
         match &timer {
             Some(timer) => timer.run(&*self.shell, command, &context).await?,
             None => self.run(command).await?,

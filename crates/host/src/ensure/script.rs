@@ -26,16 +26,20 @@ pub fn library() -> String {
     rollback::functions() + &own_functions()
 }
 
-pub fn command(script: String) -> ShellCommand {
-    command_of_parts(vec![part(script)])
-}
-
-/// A part of a script is secret, since it holds the contents of files.
-pub fn part(text: String) -> InputPart {
-    InputPart::Raw(Content::Secret(Secret::derived(text)))
-}
-
 /// Sends the script as input. None of it runs until all has arrived.
-pub fn command_of_parts(script: Vec<InputPart>) -> ShellCommand {
-    ShellCommand::new(r#"batch=$(cat); eval "$batch""#).input(ShellInput::Parts(script)).exclusive()
+pub fn command(script: String) -> ShellCommand {
+    command_with_contents(script, Vec::new())
+}
+
+/// Sends `contents` after the script, which must `receive` them. They never pass through the shell's memory.
+pub fn command_with_contents(script: String, contents: Vec<Content>) -> ShellCommand {
+    let command = if contents.is_empty() {
+        ShellCommand::new(r#"batch=$(cat); eval "$batch""#)
+    } else {
+        let read = r#"batch=$(dd bs=256k iflag=count_bytes,fullblock count="$size" status=none); eval "$batch""#;
+        ShellCommand::new(read).var("size", script.len())
+    };
+    // The script is secret, since it holds the contents of small files.
+    let parts = [Content::Secret(Secret::derived(script))].into_iter().chain(contents).map(InputPart::Raw);
+    command.input(ShellInput::Parts(parts.collect())).exclusive()
 }

@@ -143,14 +143,23 @@ read_rpms() {
     sed -e '/^package .* is not installed$/d' -e '/^warning: /d' -e 's/^error: .*/error/' -e 's/=0:/=/'
 }
 
+# as_account PASSWD_LINE COMMAND...: like as_user, without its two lookups.
+as_account() (
+  fields=${1#*:*:}
+  uid=${fields%%:*} fields=${fields#*:}
+  shift
+  exec chroot --userspec="+$uid:+${fields%%:*}" / "$@"
+)
+
 # read_user NAME SUDO_FILE: sections of its own, since the user decides what authorized_keys holds.
 read_user() {
   section "account $1"
   # Status 2 means that there is none.
   account=$(getent passwd "$1") || [ $? = 2 ]
   if [ -n "$account" ]; then
-    expiry=$(getent shadow "$1" | cut -d: -f8)
-    printf '%s\n' "${account##*:}" "$expiry" "$(id -Gn -- "$1" 2>/dev/null)"
+    expiry=$(getent shadow "$1") || expiry=
+    expiry=${expiry#*:*:*:*:*:*:*:}
+    printf '%s\n' "${account##*:}" "${expiry%%:*}" "$(id -Gn -- "$1" 2>/dev/null)"
   fi
   section "sudo $1"
   if [ -f "$2" ]; then cat -- "$2"; fi
@@ -158,8 +167,8 @@ read_user() {
   home=${account%:*}
   keys=${home##*:}/.ssh/authorized_keys
   # Root may be unable to look into a home folder on NFS.
-  if [ -n "$account" ] && { [ -f "$keys" ] || as_user "$1" timeout 5 test -f "$keys" 2>/dev/null; }; then
-    as_user "$1" timeout 5 head -c 1000000 -- "$keys" 2>/dev/null || section "unread $1"
+  if [ -n "$account" ] && { [ -f "$keys" ] || as_account "$account" timeout 5 test -f "$keys" 2>/dev/null; }; then
+    as_account "$account" timeout 5 head -c 1000000 -- "$keys" 2>/dev/null || section "unread $1"
   fi
 }
 

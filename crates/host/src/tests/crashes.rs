@@ -17,8 +17,18 @@ fn version(text: &str) -> DesiredHost {
 }
 
 impl Rig {
+    fn with_fuse() -> Self {
+        let rig = Self::boot(1);
+        rig.machines.write("m1", "/fuse", include_str!("fuse.sh"));
+        rig.run("mkdir /w; printf theirs >/w/old; chmod 600 /w/old; chmod +x /fuse");
+        rig.run(&format!("for name in {PROGRAMS}; do ln -s /fuse /usr/local/bin/$name; done"));
+        rig
+    }
+
     /// Kills the batch before its program of that number, and converges. False if it had fewer programs.
-    async fn survive(&self, program: usize, desired: &DesiredHost, whole: [&str; 2]) -> bool {
+    /// The script `whole` must print one of `states` after the kill.
+    async fn survive(&self, program: usize, desired: &DesiredHost, whole: &str, states: &[&str]) -> bool {
+        println!("before program {program}");
         let steps = self.plan(desired).await.plan.steps;
         self.run(&format!("echo {program} >/run/fuse"));
         for step in steps {
@@ -26,37 +36,79 @@ impl Rig {
                 break;
             }
         }
-        let was_killed = !self.succeeds("/usr/bin/rm /run/fuse");
-        let found = self.run("cat /w/old");
-        assert!(whole.contains(&found.as_str()), "{found:?} before program {program}");
+        let found = self.run(&format!("if /usr/bin/rm /run/fuse; then echo spared; else echo killed; fi; {whole}"));
+        let (fate, found) = found.split_once('\n').unwrap();
+        assert!(states.contains(&found), "{found:?} before program {program}");
         // A restart may have to wait for a plan of its own.
-        self.apply(desired).await.unwrap();
-        self.converge(desired).await;
+        for repairs in 0.. {
+            let plan = self.plan(desired).await.plan;
+            if plan.is_converged() {
+                break;
+            }
+            let errors: Vec<_> = plan.errors.iter().map(|error| &error.text).collect();
+            let next = plan.steps.first().map(|step| &step.actions);
+            assert!(repairs < 2 && errors.is_empty(), "after {repairs} repairs: {errors:?} {next:?}");
+            for step in plan.steps {
+                (step.work)(steps::context()).await.unwrap();
+            }
+        }
+        fate == "killed"
+    }
+
+    async fn survive_version(&self, program: usize, [old, new]: [&str; 2]) -> bool {
+        let was_killed = self.survive(program, &version(new), "cat /w/old", &[old, new]).await;
+        assert_eq!(self.run("cat /w/old /w/new/file /run/started"), new.repeat(3));
         was_killed
     }
 }
 
 #[tokio::test]
-async fn a_batch_that_is_killed_at_any_point_leaves_whole_files_and_converges_later() {
-    let mut rig = Rig::boot(1);
-    rig.machines.write("m1", "/fuse", include_str!("fuse.sh"));
-    rig.run("mkdir /w; printf theirs >/w/old; chmod 600 /w/old; chmod +x /fuse");
-    rig.run(&format!("for name in {PROGRAMS}; do ln -s /fuse /usr/local/bin/$name; done"));
+async fn a_first_batch_and_a_removal_that_are_killed_at_any_point_leave_whole_files_and_converge_later() {
+    let mut rig = Rig::with_fuse();
     let blank = rig.run(LISTING);
     for program in 0.. {
-        println!("before program {program}");
-        let mut was_killed = false;
+        // Each version differs from the last, so that /run/started cannot be left over.
+        let text = program.to_string();
         rig.goal = Goal::Present;
-        for [old, new] in [["theirs", "one"], ["one", "two"]] {
-            was_killed |= rig.survive(program, &version(new), [old, new]).await;
-            assert_eq!(rig.run("cat /w/old /w/new/file /run/started"), new.repeat(3));
-        }
+        let mut was_killed = rig.survive_version(program, ["theirs", &text]).await;
         rig.goal = Goal::Absent;
-        was_killed |= rig.survive(program, &version("two"), ["two", "theirs"]).await;
+        was_killed |= rig.survive(program, &version(&text), "cat /w/old", &[&text, "theirs"]).await;
         assert_eq!(rig.run(LISTING), blank);
         assert!(rig.succeeds("! systemctl is-active app && [ -z \"$(ls -A /var/lib/orbiter)\" ]"));
         if !was_killed {
             return assert!(program > 15, "only {program} programs were counted");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_update_that_is_killed_at_any_point_leaves_whole_files_and_converges_later() {
+    let mut rig = Rig::with_fuse();
+    let blank = rig.run(LISTING);
+    rig.converge(&version("0")).await;
+    let mut program = 0;
+    while rig.survive_version(program, [&program.to_string(), &(program + 1).to_string()]).await {
+        program += 1;
+    }
+    assert!(program > 10, "only {program} programs were counted");
+    rig.goal = Goal::Absent;
+    rig.converge(&version("0")).await;
+    assert_eq!(rig.run(LISTING), blank);
+}
+
+#[tokio::test]
+async fn many_new_files_arrive_whole_from_another_file_system_wherever_the_batch_is_killed() {
+    let rig = Rig::with_fuse();
+    rig.run("mount -t tmpfs -o mode=755 tmpfs /w");
+    let mut desired = DesiredHost::default();
+    desired.files.extend((0..10).map(|number| (format!("/w/{number}"), plain_file("whole"))));
+    rig.converge(&desired).await;
+    for program in 0.. {
+        rig.run("/usr/bin/rm /w/*");
+        let was_killed = rig.survive(program, &desired, "grep -sLx whole /w/* || :", &[""]).await;
+        assert_eq!(rig.run("ls -A /w | tr -d '\\n'"), "0123456789");
+        if !was_killed {
+            return assert!(program > 10, "only {program} programs were counted");
         }
     }
 }

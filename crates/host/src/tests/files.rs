@@ -72,10 +72,12 @@ async fn mounted_files_are_written_in_place_and_acls_are_kept() {
     for path in ["/w/own-secret", "/w/shared/secret"] {
         desired.files.insert(path.to_owned(), DesiredFile::new(Content::Secret(Secret::new("hush-hush"))));
     }
+    desired.files.extend((0..10).map(|number| (format!("/w/shared/many/-{number}"), plain_file("a"))));
     desired.files.values_mut().for_each(|file| file.mode = 0o640);
     rig.converge(&desired).await;
     let readable = "chroot --userspec=daemon:daemon / find /w -type f -readable | sort; find /w -name '.*'";
-    assert_eq!(rig.run(readable), "/w/own\n/w/shared/deep/file\n/w/shared/file\n");
+    let many: String = (0..10).map(|number| format!("/w/shared/many/-{number}\n")).collect();
+    assert_eq!(rig.run(readable), format!("/w/own\n/w/shared/deep/file\n/w/shared/file\n{many}"));
     rig.converge(&DesiredHost::default()).await;
     assert_eq!(rig.run(readable), "/w/own\n/w/own-secret\n");
 }

@@ -26,10 +26,11 @@ impl Shell for LocalShell {
     async fn exec(&self, command: ShellCommand) -> anyhow::Result<ShellOutput> {
         let moved = |text: &str| text.replace(STATE_FOLDER, self.records.to_str().unwrap());
         let ShellInput::Parts(parts) = &command.input else { panic!("a batch travels as input") };
-        let batch: Vec<u8> = parts.iter().flat_map(InputPart::pieces).flatten().collect();
-        assert_eq!(batch.len(), parts.iter().map(InputPart::size).sum::<usize>());
-        let batch = moved(str::from_utf8(&batch).unwrap());
-        let run = run_script(self.program, &moved(&command.script), batch.as_bytes());
+        let bytes = |parts: &[InputPart]| -> Vec<u8> { parts.iter().flat_map(InputPart::pieces).flatten().collect() };
+        let batch = moved(str::from_utf8(&bytes(&parts[..1])).unwrap());
+        let [size, moved_size] = [parts[0].size(), batch.len()].map(|size| format!("size={size}\n"));
+        let input = [batch.into_bytes(), bytes(&parts[1..])].concat();
+        let run = run_script(self.program, &command.script.replace(&size, &moved_size), &input);
         Ok(ShellOutput { status: 0, stdout: run.stdout.into(), stderr: run.stderr.into() })
     }
 
@@ -39,7 +40,9 @@ impl Shell for LocalShell {
 }
 
 fn apply(shell: &Arc<LocalShell>, inventory: &mut HostInventory, operations: Vec<Operation>) {
-    let batch = Batch { operations, inventory: inventory.clone(), ..Batch::default() };
+    let is_new = |path: &&str| fs::symlink_metadata(path).is_err();
+    let new_files = operations.iter().filter_map(Operation::path).filter(is_new).map(str::to_owned).collect();
+    let batch = Batch { operations, inventory: inventory.clone(), new_files, ..Batch::default() };
     batch.operations.iter().for_each(|operation| operation.record(inventory));
     let owner = Owner { id: "0a".parse().unwrap(), name: "test".parse().unwrap() };
     let job = HostJob { shell: shell.clone(), owner, machine: None, check: None };
@@ -51,8 +54,11 @@ fn apply(shell: &Arc<LocalShell>, inventory: &mut HostInventory, operations: Vec
 #[test]
 fn files_of_any_name_and_content_are_written_and_undone() {
     let content = prop_oneof![hostile::text().prop_map(String::into_bytes), hostile::mutated("binary\0")];
-    let files = btree_map(file_name(), (content, proptest::option::of(hostile::text())), 1..6);
-    for_all(12, (proptest::sample::select(&SHELLS[..]), file_name(), files), |(program, folder, files)| {
+    let few = btree_map(file_name(), (content, proptest::option::of(hostile::text())), 1..6);
+    // So many new files of one folder are put in place together.
+    let many = btree_map(file_name(), (hostile::text().prop_map(String::into_bytes), Just(None::<String>)), 12..16);
+    let files = prop_oneof![2 => few, 1 => many];
+    for_all(16, (proptest::sample::select(&SHELLS[..]), file_name(), files), |(program, folder, files)| {
         let root = tempfile::tempdir().unwrap();
         let shell = Arc::new(LocalShell { program, records: root.path().join("records") });
         let folder = root.path().join("files").join(folder);

@@ -4,17 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_engine::model::{DesiredFile, InheritedAttributes};
 use orbiter_engine::secret::Content;
-use orbiter_engine::shell::InputPart;
 
 use super::Script;
-use crate::ensure::{save, script};
+use crate::ensure::save;
 use crate::observe::call_in_parts;
 use crate::plan::{FileEdit, Operation, ServiceVerb};
 use crate::records::{self, key};
 use crate::{checks, resource};
 
-/// Larger contents are encoded while they are sent, so that all hosts share one copy in memory.
+/// Larger contents follow the script as they are, so that all hosts share one copy in memory.
 const LARGEST_INLINED: usize = 4096;
+/// `add_files` starts eight programs and saves one for each file.
+const FEWEST_ADDED_TOGETHER: usize = 9;
+const LONGEST_NAME: usize = 255;
 
 type Written<'a> = (&'a str, &'a DesiredFile, &'a FileEdit);
 
@@ -39,7 +41,8 @@ impl Script<'_> {
             ));
         }
         // All that can be refused comes before the first change.
-        self.stage(&written);
+        let together = self.added_together(&written);
+        self.stage(&written, &together);
         let notes = self.follow_up_notes(&changed);
         for (path, ..) in undone.iter().chain(&kept) {
             self.save(|| save::file(path));
@@ -70,20 +73,39 @@ impl Script<'_> {
             }
         }
         self.record(kept.iter().map(|(_, _, operation)| *operation))?;
-        self.replace(&written);
+        self.replace(&written, &together);
         Ok(())
     }
 
-    pub(super) fn put(&mut self, place: &str, path: &str, content: &Content) {
-        let inlined = Some(content.expose()).filter(|bytes| bytes.len() <= LARGEST_INLINED);
-        match inlined.map(str::from_utf8) {
-            Some(Ok(text)) if !text.contains('\0') => self.call(&format!("{place}_text"), [&key(path), text]),
-            _ => {
-                self.text += &format!("{place}_base64 {} ", key(path));
-                self.parts.push(script::part(std::mem::replace(&mut self.text, "\n".to_owned())));
-                self.parts.push(InputPart::Base64(content.clone()));
+    pub(super) fn keep_copy(&mut self, path: &str, content: &Content) {
+        if let Some(text) = inlined(content) {
+            self.call("copy_text", [key(path).as_str(), text]);
+        } else {
+            self.contents.push((format!("copy.{}", key(path)), content.clone()));
+            self.call("copy_received", [key(path)]);
+        }
+    }
+
+    /// The plain new files that one `mv` per folder puts in place.
+    ///
+    /// One file of each folder is left out, and is written after the others. So a batch that is killed is followed by
+    /// another for that folder, which removes the private subfolder.
+    fn added_together<'f>(&self, files: &[Written<'f>]) -> BTreeSet<&'f str> {
+        // A package may bring a file that was not there at the probe.
+        if self.batch.operations.iter().any(Operation::is_install) {
+            return BTreeSet::new();
+        }
+        let mut by_folder: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for &(path, file, edit) in files {
+            let (folder, name) = split(path);
+            let is_new = self.batch.new_files.contains(path) && matches!(edit, FileEdit::Write(_));
+            let is_plain = !file.content.is_secret() && inlined(&file.content).is_some() && !edit.has_check(path);
+            if is_new && is_plain && name.len() <= LONGEST_NAME && !name.starts_with(".orbiter-") {
+                by_folder.entry(folder).or_default().push(path);
             }
         }
+        let many = by_folder.into_values().filter(|paths| paths.len() > FEWEST_ADDED_TOGETHER);
+        many.flat_map(|paths| paths.into_iter().skip(1)).collect()
     }
 
     /// Saves what an undo needs where a file becomes a folder, or a folder a file.
@@ -102,15 +124,23 @@ impl Script<'_> {
         }
     }
 
-    fn stage(&mut self, files: &[Written<'_>]) {
+    fn stage(&mut self, files: &[Written<'_>], together: &BTreeSet<&str>) {
+        let staged_folders: BTreeSet<_> = together.iter().map(|path| staged_folder(split(path).0)).collect();
+        if !staged_folders.is_empty() {
+            self.text += &call_in_parts("stage_folders", &[], staged_folders);
+        }
         let mut by_attributes: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (path, file, edit) in files {
-            match edit {
-                FileEdit::WriteCopy(_, sha256) => self.call("stage_copy", [&key(path), *path, sha256]),
-                _ => self.put("stage", path, &file.content),
+            let (folder, name) = split(path);
+            let staged =
+                if together.contains(path) { format!("{}/{name}", staged_folder(folder)) } else { staged_name(path) };
+            match (edit, inlined(&file.content)) {
+                (FileEdit::WriteCopy(_, sha256), _) => self.call("stage_copy", [&key(path), *path, sha256]),
+                (_, Some(text)) => self.call("stage_text", [staged.as_str(), text]),
+                (_, None) => self.contents.push((staged.clone(), file.content.clone())),
             }
             let attributes = [format!("{}:{}", file.owner, file.group), format!("{:04o}", file.mode)];
-            by_attributes.entry(attributes).or_default().push(staged_name(path));
+            by_attributes.entry(attributes).or_default().push(staged);
         }
         for ([owner, mode], names) in by_attributes {
             self.text += &call_in_parts("set_attributes", &[&owner, &mode], names);
@@ -177,7 +207,7 @@ impl Script<'_> {
         Ok(())
     }
 
-    fn replace(&mut self, files: &[Written<'_>]) {
+    fn replace(&mut self, files: &[Written<'_>], together: &BTreeSet<&str>) {
         let secret_notes = |secret: bool| {
             let matching = files.iter().filter(move |(_, file, _)| file.content.is_secret() == secret);
             matching.map(|(path, ..)| format!("secret.{}", key(path)))
@@ -187,16 +217,23 @@ impl Script<'_> {
             self.call("make_folder", [&key(folder), folder]);
         }
         let mut by_folder: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (path, file, _) in files {
+        let singly = || files.iter().filter(|(path, ..)| !together.contains(path));
+        for (path, file, _) in singly() {
             let kind = if file.content.is_secret() { "secret" } else { "plain" };
             self.call("fit_to_target", [&key(path), *path, kind]);
-            let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
-            by_folder.entry((kind, format!("{folder}/"))).or_default().push(staged_name(path));
+            by_folder.entry((kind, split(path).0)).or_default().push(staged_name(path));
         }
         for ((kind, folder), names) in by_folder {
-            self.text += &call_in_parts("deliver", &[kind, &folder], names);
+            self.text += &call_in_parts("deliver", &[kind, folder], names);
         }
-        for (path, ..) in files {
+        let mut added: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (folder, name) in together.iter().map(|path| split(path)) {
+            added.entry(folder).or_default().push(name);
+        }
+        for (folder, names) in added {
+            self.text += &call_in_parts("add_files", &[folder, &staged_folder(folder)], names);
+        }
+        for (path, ..) in singly() {
             self.call("replace", [&key(path), *path]);
         }
         self.drop_notes(secret_notes(false));
@@ -208,6 +245,21 @@ impl Script<'_> {
             self.text += &call_in_parts("drop_notes", &[], notes);
         }
     }
+}
+
+/// The content as text, if it can be part of the script.
+fn inlined(content: &Content) -> Option<&str> {
+    let bytes = Some(content.expose()).filter(|bytes| bytes.len() <= LARGEST_INLINED && !bytes.contains(&0))?;
+    str::from_utf8(bytes).ok()
+}
+
+/// The file's folder, which ends with a slash, and its name.
+fn split(path: &str) -> (&str, &str) {
+    path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
+}
+
+fn staged_folder(folder: &str) -> String {
+    format!("new.{}", key(folder))
 }
 
 fn staged_name(path: &str) -> String {

@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use orbiter_engine::names::MachineId;
 use orbiter_engine::rollback::{self, RevertTimer, UndoOrder};
-use orbiter_engine::shell::InputPart;
+use orbiter_engine::secret::Content;
+use orbiter_engine::shell::ShellCommand;
 
-use super::script::{library, own_functions, part};
+use super::script::{command_with_contents, library, own_functions};
 use super::undo::EarlierRecords;
 use super::{HostJob, save};
 use crate::applied::HostResource;
@@ -23,17 +24,17 @@ pub fn batch(
     job: &HostJob,
     attempt: Option<&str>,
     timer: Option<&RevertTimer>,
-) -> anyhow::Result<Vec<InputPart>> {
+) -> anyhow::Result<ShellCommand> {
     let saves = attempt.is_some() || timer.is_some();
     let text = if saves { rollback::library("host", &own_functions()) } else { library() };
     let earlier_records = attempt.map(|_| earlier_records(batch)).transpose()?;
     let mut script =
-        Script { parts: Vec::new(), text, inventory: batch.inventory.clone(), batch, saves, earlier_records };
+        Script { contents: Vec::new(), text, inventory: batch.inventory.clone(), batch, saves, earlier_records };
     if batch.operations.iter().any(|operation| matches!(operation, Operation::Mark)) {
         let mark = MarkRecord { owner: job.owner.clone(), machine: MachineId::random(), since: Timestamp::now() };
         script.call("set_mark", [serde_json::to_string(&mark)?]);
     }
-    script.text += &job.expect_mark();
+    let mut whole = std::mem::take(&mut script.text) + &job.expect_mark();
     if let Some(timer) = timer {
         // No other step runs while the timer is armed, so its journal can hold the inventory whole.
         script.text += &(timer.arm() + &rollback::save_files(&[records::INVENTORY]));
@@ -56,8 +57,12 @@ pub fn batch(
     if let Some(timer) = timer {
         script.text += &timer.finish();
     }
-    script.parts.push(part(script.text));
-    Ok(script.parts)
+    if !script.contents.is_empty() {
+        let sizes = script.contents.iter().map(|(name, content)| [name.clone(), content.expose().len().to_string()]);
+        whole += &call("receive", sizes.flatten());
+    }
+    let contents = script.contents.into_iter().map(|(_, content)| content).collect();
+    Ok(command_with_contents(whole + &script.text, contents))
 }
 
 /// The line that adds the batch's [`EarlierRecords`] to the journal.
@@ -71,8 +76,8 @@ fn earlier_records(batch: &Batch) -> anyhow::Result<String> {
 
 struct Script<'a> {
     batch: &'a Batch,
-    /// The script up to `text`.
-    parts: Vec<InputPart>,
+    /// The contents that follow the script, each with its name in the stage folder.
+    contents: Vec<(String, Content)>,
     text: String,
     /// The host's inventory at this point of the script.
     inventory: HostInventory,
@@ -214,7 +219,7 @@ impl Script<'_> {
             let Operation::Record { resource: HostResource::File(path), copy, .. } = operation else { continue };
             self.save(|| save::file(path));
             match copy {
-                Some(content) => self.put("copy", path, content),
+                Some(content) => self.keep_copy(path, content),
                 None => self.call("drop_notes", [format!("copy.{}", key(path))]),
             }
         }
