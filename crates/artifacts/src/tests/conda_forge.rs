@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use orbiter_testkit::artifacts::read_image;
+use orbiter_testkit::artifacts::{read_image, sha256};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -102,12 +102,28 @@ async fn an_image_of_conda_packages_gets_their_libraries() {
 #[tokio::test]
 async fn the_same_packages_give_the_same_image() {
     let pause = image(&catalog(SOURCE, "1.34.3"), "pause");
-    let mut digests = BTreeSet::new();
-    for _ in 0..2 {
-        let (_folder, cache) = empty_cache();
-        digests.insert(cache.fetch(&pause, &drop).await.unwrap().sha256);
+    let (folder, cache) = empty_cache();
+    let first = cache.fetch(&pause, &drop).await.unwrap();
+    fs::remove_dir_all(first.path.parent().unwrap()).unwrap();
+
+    // A second download would differ from the first only in the times of its files.
+    let entries = fs::read_dir(folder.path().join("artifacts")).unwrap().map(|entry| entry.unwrap().path());
+    let [packages] = &entries.collect::<Vec<_>>()[..] else { panic!("the image has one set of packages") };
+    let mut later = tar::Builder::new(Vec::new());
+    let mut archive = tar::Archive::new(fs::File::open(packages.join("file")).unwrap());
+    for entry in archive.entries().unwrap().raw(true) {
+        let entry = entry.unwrap();
+        let mut header = entry.header().clone();
+        header.set_mtime(header.mtime().unwrap() + 60);
+        header.set_cksum();
+        later.append(&header, entry).unwrap();
     }
-    assert_eq!(digests.len(), 1);
+    let later = later.into_inner().unwrap();
+    fs::write(packages.join("sha256"), sha256(&later)).unwrap();
+    fs::write(packages.join("file"), &later).unwrap();
+
+    assert_eq!(cache.fetch(&pause, &drop).await.unwrap().sha256, first.sha256);
+    assert!(fs::read(packages.join("file")).unwrap() == later, "the packages were downloaded again");
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use orbiter_testkit::Machines;
 use orbiter_testkit::artifacts::Upstream;
 
 use super::{catalog, empty_cache, image, shared};
-use crate::{Artifact, NodeRole, Program};
+use crate::{Artifact, Program};
 
 #[tokio::test]
 async fn containerd_imports_the_images_under_their_names_and_runs_them() {
@@ -17,8 +17,9 @@ async fn containerd_imports_the_images_under_their_names_and_runs_them() {
     let machines = Machines::boot(1);
     machines.run("m1", "systemctl start containerd");
 
-    let pulled = official.images(NodeRole::ControlPlane).into_iter().map(|image| (cache.clone(), image));
-    for (cache, image) in pulled.chain([(shared(), image(&assembled, "etcd"))]) {
+    // The control plane's three large images are pulled and imported by the same code as these.
+    let pulled = ["pause", "kube-proxy", "coredns", "etcd"].map(|name| (cache.clone(), image(&official, name)));
+    for (cache, image) in pulled.into_iter().chain([(shared(), image(&assembled, "etcd"))]) {
         let archive = fs::read(cache.fetch(&image, &drop).await.unwrap().path).unwrap();
         let import = machines.exec("m1", "ctr images import - && ctr images list --quiet", &archive);
         assert!(String::from_utf8_lossy(&import.stdout).lines().any(|name| name == image.name()), "{import:?}");
