@@ -44,7 +44,7 @@ pub fn few() -> Vec<Figure> {
     });
     daemon.stop();
     vec![
-        Figure::ratio("converged takeoff on 20 hosts / ssh true", converged, ssh, Target::AtMost(1.5)),
+        Figure::ratio("converged takeoff on 20 hosts / ssh true", converged, ssh, Target::AtMost(1.1)),
         Figure::ratio("first takeoff on 20 hosts / ssh true", first, ssh_before_first, Target::None),
         Figure::ratio("push until changed on 20 hosts / ssh true", push, ssh_before_push, Target::AtMost(1.0)),
     ]
@@ -115,7 +115,7 @@ pub fn round(daemon: &Daemon) -> f64 {
 }
 
 /// The time that this computer's processors have worked, on average.
-fn busy_seconds() -> f64 {
+pub fn busy_seconds() -> f64 {
     let stat = std::fs::read_to_string("/proc/stat").expect("Linux");
     let ticks: Vec<f64> = stat.split_whitespace().skip(1).map_while(|ticks| ticks.parse().ok()).collect();
     let [user, nice, system, _idle, _waiting, interrupts, soft_interrupts, ..] = ticks[..] else { panic!("{stat}") };

@@ -1,6 +1,8 @@
 //! Hosts with a real sshd each, and the work that every tool gets on them: 20 files and 5 packages.
 
+use std::fs::File;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use orbiter_testkit::Machines;
@@ -22,7 +24,7 @@ pub fn files(count: usize, revision: usize) -> Vec<(String, String)> {
         let settings: String = (0..40).map(|line| format!("setting_{number}_{line} = some value\n")).collect();
         format!("# revision {}\n{settings}", if number == 0 { revision } else { 0 })
     };
-    (0..count).map(|number| (format!("{number:03}.conf"), content(number))).collect()
+    (0..count).map(|number| (format!("{number:04}.conf"), content(number))).collect()
 }
 
 pub struct Fleet {
@@ -57,17 +59,28 @@ impl Fleet {
 
     /// The time of `ssh HOST true` to all these hosts at once.
     pub fn ssh_true(&self, hosts: &[SocketAddr]) -> f64 {
+        self.ssh(hosts, "true", Path::new("/dev/null"), "")
+    }
+
+    /// The time of `ssh HOST COMMAND <INPUT` to all these hosts at once. Each must print `output`.
+    pub fn ssh(&self, hosts: &[SocketAddr], command: &str, input: &Path, output: &str) -> f64 {
         let (key, known_hosts) = (self.machines.key_file(), self.machines.key_file().with_file_name("known_hosts"));
         let start = |host: &SocketAddr| {
             let mut ssh = Command::new("ssh");
             ssh.args(["-F", "none", "-o", "BatchMode=yes", "-o", "IdentityAgent=none", "-c", "aes128-gcm@openssh.com"]);
             ssh.arg(format!("-oUserKnownHostsFile={}", known_hosts.display())).arg("-i").arg(&key);
-            ssh.args([&format!("-p{}", host.port()), &format!("root@{}", host.ip()), "true"]);
-            ssh.stdin(Stdio::null()).spawn().expect("ssh is installed")
+            ssh.args([&format!("-p{}", host.port()), &format!("root@{}", host.ip()), command]);
+            ssh.stdin(File::open(input).expect("the input exists"))
+                .stdout(Stdio::piped())
+                .spawn()
+                .expect("ssh is installed")
         };
         seconds(|| {
             let running: Vec<_> = hosts.iter().map(start).collect();
-            running.into_iter().for_each(|mut ssh| assert!(ssh.wait().expect("it is our child").success()));
+            for ssh in running {
+                let ended = ssh.wait_with_output().expect("it is our child");
+                assert!(ended.status.success() && ended.stdout == output.as_bytes(), "{command}: {ended:?}");
+            }
         })
     }
 

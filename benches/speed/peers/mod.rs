@@ -14,27 +14,32 @@ use crate::figures::{Figure, Target, medians, timed};
 use crate::fleet::{FOLDER, Fleet, MACHINE, MODE, PACKAGES, files};
 use crate::hosts::{converged_takeoff, takeoff};
 
-pub fn run() -> Vec<Figure> {
+pub fn pyinfra() -> Vec<Figure> {
     let fleet = Fleet::start(20);
     let peers = Peers::set_up(&fleet);
-    let first_and_again = |tool: &dyn Fn(bool) -> f64| {
-        fleet.wipe();
-        let (first, written) = (tool(false), fleet.last_change());
-        fleet.assert_done(20, &files(20, 0));
-        let again = tool(true);
-        assert_eq!(fleet.last_change(), written, "a converged run has changed a file");
-        [first, again]
-    };
-    let [ssh, first, again, pyinfra_first, pyinfra, mitogen_first, mitogen] = medians(3, |_| {
-        let repo = Repo::new(&fleet.tree(&fleet.hosts, &files(20, 0)).to_string());
-        let orbiter = |is_converged| if is_converged { converged_takeoff(&repo) } else { takeoff(&repo) };
-        let tools: [&dyn Fn(bool) -> f64; 3] = [&orbiter, &|_| peers.pyinfra(), &|_| peers.ansible("mitogen_free")];
-        let times = [&[fleet.ssh_true(&fleet.hosts)], tools.map(first_and_again).as_flattened()].concat();
-        eprintln!("{times:.2?}");
-        <[f64; 7]>::try_from(times).expect("seven times")
+    let [first, again, pyinfra_first, pyinfra] = medians(3, |_| {
+        let [first, again] = orbiter(&fleet);
+        let [pyinfra_first, pyinfra] = first_and_again(&fleet, "pyinfra", |_| peers.pyinfra());
+        [first, again, pyinfra_first, pyinfra]
     });
-    // Plain Ansible runs only once: it takes minutes, in which noise evens out.
-    let [ansible_first, ansible] = first_and_again(&|_| peers.ansible("free"));
+    vec![
+        Figure::ratio("converged: pyinfra / Orbiter", pyinfra, again, Target::AtLeast(10.0)),
+        Figure::ratio("first: pyinfra / Orbiter", pyinfra_first, first, Target::AtLeast(10.0)),
+    ]
+}
+
+/// Also draws the chart of all peers. Each peer runs only once: Ansible takes minutes, in which noise evens out.
+pub fn ansible() -> Vec<Figure> {
+    let fleet = Fleet::start(20);
+    install_python(&fleet);
+    let peers = Peers::set_up(&fleet);
+    let [ssh, first, again] = medians(3, |_| {
+        let [first, again] = orbiter(&fleet);
+        [fleet.ssh_true(&fleet.hosts), first, again]
+    });
+    let [_, pyinfra] = first_and_again(&fleet, "pyinfra", |_| peers.pyinfra());
+    let [mitogen_first, mitogen] = first_and_again(&fleet, "Mitogen", |_| peers.ansible("mitogen_free"));
+    let [ansible_first, ansible] = first_and_again(&fleet, "Ansible", |_| peers.ansible("free"));
     crate::chart::write(&[
         ("ssh HOST true", ssh),
         ("Orbiter", again),
@@ -43,13 +48,40 @@ pub fn run() -> Vec<Figure> {
         ("Ansible with pipelining", ansible),
     ]);
     vec![
-        Figure::ratio("converged: pyinfra / Orbiter", pyinfra, again, Target::AtLeast(10.0)),
         Figure::ratio("converged: Mitogen / Orbiter", mitogen, again, Target::AtLeast(10.0)),
         Figure::ratio("converged: Ansible / Orbiter", ansible, again, Target::AtLeast(50.0)),
-        Figure::ratio("first: pyinfra / Orbiter", pyinfra_first, first, Target::AtLeast(10.0)),
         Figure::ratio("first: Mitogen / Orbiter", mitogen_first, first, Target::AtLeast(10.0)),
         Figure::ratio("first: Ansible / Orbiter", ansible_first, first, Target::AtLeast(10.0)),
     ]
+}
+
+fn orbiter(fleet: &Fleet) -> [f64; 2] {
+    let repo = Repo::new(&fleet.tree(&fleet.hosts, &files(20, 0)).to_string());
+    first_and_again(
+        fleet,
+        "Orbiter",
+        |is_converged| if is_converged { converged_takeoff(&repo) } else { takeoff(&repo) },
+    )
+}
+
+/// The times of a tool on blank hosts, and then on converged ones. Its argument says which.
+fn first_and_again(fleet: &Fleet, name: &str, tool: impl Fn(bool) -> f64) -> [f64; 2] {
+    fleet.wipe();
+    let (first, written) = (tool(false), fleet.last_change());
+    fleet.assert_done(20, &files(20, 0));
+    let again = tool(true);
+    assert_eq!(fleet.last_change(), written, "a converged run of {name} has changed a file");
+    eprintln!("{name}: {first:.2} s, then {again:.2} s");
+    [first, again]
+}
+
+/// Only Ansible needs Python on the hosts.
+fn install_python(fleet: &Fleet) {
+    let python = fs::read(shared_cache_dir().expect("a cache").join("python.tar")).expect("scripts/bench fetches it");
+    let install =
+        "tar -x -C / --skip-old-files --keep-directory-symlink; python3 -m compileall -q -j 0 /usr/lib/python3*";
+    let installed = fleet.machines.exec(MACHINE, install, &python);
+    assert!(installed.status.success(), "{installed:?}");
 }
 
 /// A folder with the peers' settings and work.
@@ -62,13 +94,6 @@ struct Peers<'a> {
 
 impl<'a> Peers<'a> {
     fn set_up(fleet: &'a Fleet) -> Self {
-        let python =
-            fs::read(shared_cache_dir().expect("a cache").join("python.tar")).expect("scripts/bench fetches it");
-        let install =
-            "tar -x -C / --skip-old-files --keep-directory-symlink; python3 -m compileall -q -j 0 /usr/lib/python3*";
-        let installed = fleet.machines.exec(MACHINE, install, &python);
-        assert!(installed.status.success(), "{installed:?}");
-
         let folder = TempDir::new().expect("a temp folder");
         let write = |name: &str, content: &str| fs::write(folder.path().join(name), content).expect("a new file");
         fs::create_dir(folder.path().join("files")).expect("a new folder");
