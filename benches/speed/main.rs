@@ -10,6 +10,7 @@ mod delay;
 mod figures;
 mod fleet;
 mod hosts;
+mod many_files;
 mod objects;
 mod offline;
 mod one_machine;
@@ -17,6 +18,7 @@ mod peers;
 mod releases;
 mod scale;
 mod state_log;
+mod transfers;
 mod unnamed_files;
 
 use std::process::ExitCode;
@@ -28,6 +30,8 @@ type Benchmark = fn() -> Vec<Figure>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("hosts", hosts::few),
     ("fleet", hosts::many),
+    ("files", many_files::run),
+    ("transfers", transfers::run),
     ("delay", delay::run),
     ("objects", objects::run),
     ("scale", scale::run),
@@ -38,7 +42,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("state-log", state_log::run),
     ("cluster", cluster::run),
     ("upgrade", cluster::upgrade::run),
-    ("peers", peers::run),
+    ("peers", peers::pyinfra),
+    ("ansible", peers::ansible),
     ("build", build::run),
 ];
 
