@@ -13,7 +13,7 @@ use super::gather::QueryAnswer;
 use super::{Observation, Planner};
 use crate::disruption::{Availability, Disruption, Trials};
 use crate::kind::ObservedHost;
-use crate::model::{BALANCER_MEMBERS, FactsRequest, Host, Machine};
+use crate::model::{BALANCER_MEMBERS, FactsRequest, Host, Machine, ProbeResult};
 use crate::names::{Name, PoolRef, TreePath};
 use crate::plan::{Plan, Target};
 
@@ -113,6 +113,11 @@ impl Planner<'_> {
         availability: &Availability,
         trials: &Trials,
     ) -> BTreeSet<Name> {
+        // Only new probes of the other hosts tell a change that cut its machine off from a bastion that is cut off.
+        let mut trying = self.input.state().trials.attempts.keys().filter_map(|name| self.fleet.hosts.get(name));
+        if trying.any(|host| matches!(host.probe_result, ProbeResult::Unreachable)) {
+            return BTreeSet::new();
+        }
         plan.waiting.iter().for_each(|wait| involved.add(&wait.message.node, &wait.message.target));
         plan.errors.iter().for_each(|error| involved.add(&error.node, &error.target));
         let is_quiet = |host: &&Host| {

@@ -59,6 +59,22 @@ async fn a_restart_is_not_admitted_by_the_reused_probes_of_its_pool() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn reused_probes_do_not_hide_from_a_trial_that_the_bastion_is_cut_off() {
+    let (orb, mut engine) = converged(&two_providers("one", "one")).await;
+    let request = two_providers("one", "two");
+    for second in 0..180 {
+        if second == 5 {
+            assert_eq!(orb.hosts.with("far", |far| far.setting.clone()), "two");
+            MACHINES.into_iter().for_each(|name| orb.hosts.with(name, |machine| machine.is_dead = true));
+        }
+        engine.run_round_reusing_probes(&request).await;
+        sleep(Duration::from_secs(1)).await;
+    }
+    let trials = orb.store.branch().state.trials.clone();
+    assert_eq!((trials.attempts.len(), trials.failed.len()), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_probe_is_reused_after_another_writer_or_for_a_member_of_a_cluster() {
     let plain = two_providers("one", "one");
     let (orb, mut engine) = converged(&plain).await;
