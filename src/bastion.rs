@@ -195,7 +195,8 @@ impl Bastion {
             }
         }
         ensure!(mistakes.is_empty(), LoadError::Invalid(mistakes));
-        if !has_passed && let Some(record) = record {
+        // A workload that could not be rendered may show its mistake once its chart is in the cache.
+        if let Some(record) = record.filter(|_| !has_passed && unchecked == 0) {
             record.write();
         }
         Ok(LoadedTree { orb: Arc::new(orb), workloads, recipients, notices, unchecked })
