@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use git2::{ErrorCode, FileMode, ObjectType, Oid};
 use jiff::Timestamp;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::error::{RepoError, cause, one_line};
 use crate::files::{self, RawTree, SUBMODULE, TreeEntry};
-use crate::git::GitRemote;
+use crate::repository::Repository;
 
 pub(crate) type ObjectDatabase = Arc<Mutex<git2::Repository>>;
 
@@ -31,20 +32,20 @@ pub struct Commit {
 }
 
 impl Commit {
-    pub(crate) fn load(remote: &Arc<GitRemote>, oid: Oid) -> Result<Self, RepoError> {
-        Self::read(&Arc::new(Mutex::new(remote.cache.open()?)), Some(remote), oid)
+    pub(crate) fn load(repository: &Repository, oid: Oid) -> Result<Self, RepoError> {
+        Self::read(&Arc::new(Mutex::new(repository.remote().cache.open()?)), Some(repository), oid)
     }
 
-    /// `cached` is the remote whose cached clone `objects` is, or `None` if `objects` is a checkout.
-    pub(crate) fn read(objects: &ObjectDatabase, cached: Option<&Arc<GitRemote>>, oid: Oid) -> Result<Self, RepoError> {
+    /// `cached` is the repository whose cached clone `objects` is, or `None` if `objects` is a checkout.
+    pub(crate) fn read(objects: &ObjectDatabase, cached: Option<&Repository>, oid: Oid) -> Result<Self, RepoError> {
         let clone = objects.lock();
         let commit = clone.find_commit(oid)?;
         let subject = one_line(&String::from_utf8_lossy(commit.summary_bytes().unwrap_or_default()));
         let time = Timestamp::from_second(commit.time().seconds()).unwrap_or_default();
         let author = one_line(&String::from_utf8_lossy(commit.author().name_bytes()));
         let parents = commit.parent_ids().map(|id| id.to_string()).collect();
-        let root = commit.tree_id();
-        let files = Arc::new(CommitFiles { cached: cached.cloned(), clone: objects.clone(), root });
+        let (cached, root, has_refetched) = (cached.cloned(), commit.tree_id(), AtomicBool::new(false));
+        let files = Arc::new(CommitFiles { cached, clone: objects.clone(), commit: oid, root, has_refetched });
         Ok(Self { id: oid.to_string(), subject, author, parents, time, files, oid })
     }
 }
@@ -56,9 +57,11 @@ impl fmt::Debug for Commit {
 }
 
 struct CommitFiles {
-    cached: Option<Arc<GitRemote>>,
+    cached: Option<Repository>,
     clone: ObjectDatabase,
+    commit: Oid,
     root: Oid,
+    has_refetched: AtomicBool,
 }
 
 impl CommitFiles {
@@ -68,24 +71,39 @@ impl CommitFiles {
         path: &RepoPath,
         read: impl Fn(&git2::Repository, Oid, i32) -> Result<T, git2::Error>,
     ) -> Result<Option<T>, String> {
-        let clone = self.clone.lock();
-        let mut found = (self.root, i32::from(FileMode::Tree));
-        let mut descend = || {
+        let descend = |clone: &git2::Repository| -> Result<Option<T>, git2::Error> {
+            let mut found = (self.root, i32::from(FileMode::Tree));
             for part in Path::new(path.as_str()) {
                 let folder = clone.find_tree(found.0)?;
                 let Some(entry) = folder.get_name_bytes(part.as_encoded_bytes()) else { return Ok(None) };
                 found = (entry.id(), entry.filemode());
             }
-            read(&clone, found.0, found.1).map(Some)
+            read(clone, found.0, found.1).map(Some)
         };
-        descend().map_err(|error| {
+        let mut clone = self.clone.lock();
+        let mut outcome = descend(&clone);
+        if outcome.is_err()
+            && let Some(repaired) = self.refetch()
+        {
+            *clone = repaired;
+            outcome = descend(&clone);
+        }
+        outcome.map_err(|error| {
             let what = if error.code() == ErrorCode::NotFound { "incomplete" } else { "damaged" };
-            let Some(remote) = &self.cached else {
+            let Some(repository) = &self.cached else {
                 return format!("the checkout is {what} ({}); clone it again, without --filter", cause(&error));
             };
-            remote.cache.mark_files_suspect();
+            repository.remote().cache.mark_files_suspect(self.commit);
             format!("the clone in the cache is {what} ({}); the next fetch repairs it", cause(&error))
         })
+    }
+
+    /// A fetch checks only some files, so the first read that meets damage has the clone fetched again.
+    fn refetch(&self) -> Option<git2::Repository> {
+        let repository = self.cached.as_ref().filter(|_| !self.has_refetched.swap(true, Ordering::Relaxed))?;
+        let cache = &repository.remote().cache;
+        cache.mark_files_suspect(self.commit);
+        repository.fetch_tip().and_then(|_| cache.open()).ok()
     }
 }
 

@@ -156,7 +156,7 @@ impl Repository {
     /// once.
     pub async fn fetch(&self) -> Result<Commit, RepoError> {
         let this = self.clone();
-        off_thread(move || Commit::load(&this.0.remote, this.fetch_tip()?)).await
+        off_thread(move || Commit::load(&this, this.fetch_tip()?)).await
     }
 
     pub(crate) fn fetch_tip(&self) -> Result<Oid, RepoError> {
@@ -183,9 +183,9 @@ impl Repository {
 
     /// An earlier commit, from the cache alone. It stays there even after a force-push has dropped it.
     pub async fn commit(&self, id: &str) -> Result<Commit, RepoError> {
-        let (remote, id) = (self.0.remote.clone(), id.to_owned());
+        let (this, id) = (self.clone(), id.to_owned());
         off_thread(move || {
-            let loaded = Oid::from_str(&id).ok().and_then(|oid| Commit::load(&remote, oid).ok());
+            let loaded = Oid::from_str(&id).ok().and_then(|oid| Commit::load(&this, oid).ok());
             loaded.ok_or_else(|| unusable!("commit {id:.7} is not in the cache; push a good commit to take its place"))
         })
         .await

@@ -28,7 +28,7 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 const CHECKED_BYTES: usize = 256 * 1024;
 /// Each file or folder counts as at least this many bytes.
 const LEAST_ENTRY_SIZE: usize = 1024;
-/// While this file is in the clone, a fetch reads all of the user's files.
+/// This file in the clone names a commit, of which the next fetch reads all files.
 const SUSPECT_FILE: &str = "suspect";
 
 type CacheJob<'a, T> = &'a dyn Fn(&Repository) -> Result<T, RepoError>;
@@ -69,10 +69,10 @@ impl GitCache {
         self.verified.lock().clear();
     }
 
-    /// Makes the next fetch of any process read every file of the user's branch.
-    pub fn mark_files_suspect(&self) {
+    /// Makes the next fetch of any process read every file of this commit of the user's branch.
+    pub fn mark_files_suspect(&self, commit: Oid) {
         self.mark_unverified();
-        let _ = fs::write(self.path.join(SUSPECT_FILE), "");
+        let _ = fs::write(self.path.join(SUSPECT_FILE), commit.to_string());
     }
 
     /// Runs a fetch, in a new clone if the present one is missing or damaged.
@@ -141,13 +141,12 @@ impl GitCache {
         if checked != Some(tip) {
             // A state branch grows without end and only `history` reads its past, so what an earlier process has
             // verified is not read again.
-            let (is_state, suspect) = (branch.starts_with(STATE_PREFIX), clone.path().join(SUSPECT_FILE));
+            let is_state = branch.starts_with(STATE_PREFIX);
             let recorded = || clone.refname_to_id(&name).ok().filter(|_| is_state);
             check_history(clone, tip, checked.or_else(recorded))?;
-            let is_suspect = !is_state && suspect.exists();
-            check_files(clone, tip, if is_state || is_suspect { usize::MAX } else { CHECKED_BYTES })?;
-            if is_suspect {
-                let _ = fs::remove_file(suspect);
+            check_files(clone, tip, if is_state { usize::MAX } else { CHECKED_BYTES })?;
+            if !is_state {
+                check_suspect(clone)?;
             }
             self.verified.lock().insert(branch.to_owned(), tip);
         }
@@ -189,6 +188,17 @@ fn check_history(clone: &Repository, tip: Oid, checked: Option<Oid>) -> Result<(
         walk.hide(checked)?;
     }
     walk.try_for_each(|id| id.map(drop))
+}
+
+/// Reads all files of the commit that is marked as suspect, unless it has left the clone.
+fn check_suspect(clone: &Repository) -> Result<(), git2::Error> {
+    let mark = clone.path().join(SUSPECT_FILE);
+    let Ok(id) = fs::read_to_string(&mark) else { return Ok(()) };
+    if let Some(commit) = Oid::from_str(&id).ok().filter(|id| clone.find_commit(*id).is_ok()) {
+        check_files(clone, commit, usize::MAX)?;
+    }
+    let _ = fs::remove_file(mark);
+    Ok(())
 }
 
 /// Reads the files of `tip` that fit into `budget` bytes, from the top down. libgit2 compares each object with its hash

@@ -64,11 +64,10 @@ async fn repairs_a_damaged_clone() {
     }
 }
 
-#[tokio::test]
-async fn a_fetch_reads_no_large_file_until_a_read_finds_it_damaged() {
-    let env = TestEnv::new();
+/// Pushes and fetches the file `large`, and damages it in the cache. Returns the commit and the file's content.
+async fn with_a_damaged_large_file(env: &TestEnv) -> (String, String) {
     let large: String = (0..20_000).map(|_| hex::encode(rand::random::<[u8; 16]>())).collect();
-    env.origin.commit_and_push("Large", &[("large", &large)]);
+    let id = env.origin.commit_and_push("Large", &[("large", &large)]);
     env.repository("a").fetch().await.unwrap();
     let files = files_below(&env.file("a-cache"));
     let pack = files.iter().find(|file| file.extension() == Some("pack".as_ref())).unwrap();
@@ -77,12 +76,37 @@ async fn a_fetch_reads_no_large_file_until_a_read_finds_it_damaged() {
     bytes[in_large_file] ^= 0xff;
     fs::remove_file(pack).unwrap();
     fs::write(pack, bytes).unwrap();
+    (id, large)
+}
 
+#[tokio::test]
+async fn the_read_that_meets_damage_repairs_it_also_in_an_earlier_commit() {
+    for is_tip in [true, false] {
+        let env = TestEnv::new();
+        let (id, large) = with_a_damaged_large_file(&env).await;
+        if !is_tip {
+            env.origin.commit_and_push("Small", &[("large", "small")]);
+        }
+        let repository = env.repository("a");
+        repository.fetch().await.unwrap();
+        let commit = repository.commit(&id).await.unwrap();
+        assert!(commit.files.read(&path("large")).unwrap() == large.as_bytes(), "{is_tip}");
+    }
+}
+
+#[tokio::test]
+async fn a_fetch_reads_no_large_file_until_a_read_finds_it_damaged() {
+    let (env, away) = (TestEnv::new(), TempDir::new().unwrap());
+    let (_, large) = with_a_damaged_large_file(&env).await;
     let commit = env.repository("a").fetch().await.unwrap();
     assert_eq!(orb_yml(&commit), b"one");
+    fs::rename(env.origin.bare(), away.path().join("remote")).unwrap();
     refused(commit.files.read(&path("large")), "the next fetch repairs it");
     drop(commit);
+
+    fs::rename(away.path().join("remote"), env.origin.bare()).unwrap();
     let repaired = env.repository("a").fetch().await.unwrap();
+    fs::remove_dir_all(env.origin.bare()).unwrap();
     assert!(repaired.files.read(&path("large")).unwrap() == large.as_bytes());
 }
 
