@@ -32,7 +32,8 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     orbiter_engine::tree::isolate_templates();
-    orbiter_repo::prepare();
+    // SAFETY: no other thread runs yet.
+    unsafe { orbiter_repo::prepare_without_system_cas() };
     raise_descriptor_limit();
     #[cfg(target_env = "gnu")]
     return_large_allocations();

@@ -76,6 +76,17 @@ fn over_https_it_takes_the_token_and_the_ca_from_variables() {
 }
 
 #[test]
+fn without_https_it_does_not_read_the_systems_cas() {
+    let (bastion, origin) = bastion_and_origin();
+    // Opening a pipe without a writer blocks for ever.
+    let pipe = bastion.scratch("cas");
+    finish(Command::new("mkfifo").arg(&pipe), b"").exits(0);
+    let mut command = bastion.command(&["takeoff"]);
+    let mut takeoff = bastion.start(command.arg("--repo").arg(origin.bare()).env("SSL_CERT_FILE", &pipe));
+    assert_eq!(takeoff.wait(Duration::from_mins(1)), Some(0), "{}", takeoff.log());
+}
+
+#[test]
 fn with_allowed_signers_the_right_to_push_changes_nothing() {
     let ((bastion, origin), key) = (bastion_and_origin(), SshKey::generate("ed25519"));
     let (signers, repo) = (bastion.scratch("signers"), origin.bare());

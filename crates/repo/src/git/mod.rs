@@ -13,6 +13,7 @@ mod network;
 mod packs;
 mod ref_lock;
 mod socket;
+mod system_cas;
 
 use std::path::Path;
 use std::sync::Once;
@@ -29,14 +30,15 @@ pub use cache::{GitCache, keep_commit, write_file};
 pub use credentials::{GitCredentials, token_from_file};
 pub use disk_deadline::DiskDeadline;
 pub use local::open_error;
+pub use system_cas::{load_system_cas, prepare_without_system_cas};
 
 use crate::error::RepoError;
 
 /// The time limit of one push or fetch. For a fetch it starts again with each mebibyte received.
 const DEADLINE: Duration = Duration::from_mins(1);
 
-/// Sets libgit2's sockets and time-out, which are global. Call it first in `main`, before any thread starts: libgit2's
-/// start-up also sets environment variables. Later calls do nothing.
+/// Sets libgit2's sockets and time-out, which are global. `main` calls it through [`prepare_without_system_cas`], before
+/// any thread starts: libgit2's start-up also sets environment variables. Later calls do nothing.
 pub fn prepare() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {

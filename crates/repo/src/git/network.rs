@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::access::RemoteCall;
 use super::branches::{BranchSelector, Branches, CompareAndSwap, HEADS};
 use super::known_hosts::ServerKeys;
-use super::{cache, deadline};
+use super::{cache, deadline, load_system_cas};
 use crate::error::{RepoError, cause, one_line, unusable};
 
 /// Falls back to fetching without the tree's proxy, so that a wrong proxy cannot block the commit that corrects it.
@@ -129,6 +129,8 @@ type HomeGuard = RwLockReadGuard<'static, Option<PathBuf>>;
 fn configure(call: &RemoteCall<'_>, clone: &Repository) -> Result<Option<HomeGuard>, RepoError> {
     let (server, credentials) = (call.server, call.credentials);
     let Some(host) = &server.ssh_host else {
+        // Plain HTTP may meet TLS too, at a proxy or after a redirect.
+        load_system_cas();
         if let Some(path) = &credentials.ca_file {
             once_for(path.as_os_str().as_bytes(), || load_cas(path))?;
         }
