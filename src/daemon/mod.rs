@@ -6,6 +6,7 @@
 mod board;
 mod debounce;
 mod faults;
+mod fetch_requests;
 mod follow;
 mod http;
 mod limiter;
@@ -23,6 +24,7 @@ use anyhow::anyhow;
 use board::StatusBoard;
 use debounce::{Publish, StatusDebouncer};
 use faults::RecentFaults;
+use fetch_requests::FetchRequests;
 use follow::BranchFollower;
 pub use follow::{refusal_error, repository_error, state_error};
 use notify::Notifier;
@@ -32,7 +34,7 @@ use record::StatusRecorder;
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 use url::Url;
@@ -68,12 +70,12 @@ pub async fn run(bastion: &Bastion, settings: DaemonSettings) -> anyhow::Result<
     })?;
     info!("listening on http://{}", listener.local_addr()?);
 
-    let (board, fetch_now) = (StatusBoard::new(bastion.repository.address()), Arc::new(Notify::new()));
+    let (board, fetch_now) = (StatusBoard::new(bastion.repository.address()), Arc::new(FetchRequests::default()));
     tokio::spawn(http::serve(listener, http::router(&settings, bastion, board.clone(), fetch_now.clone())));
     let on_hangup = fetch_now.clone();
     tokio::spawn(async move {
         while hangup.recv().await.is_some() {
-            on_hangup.notify_one();
+            on_hangup.add(true);
         }
     });
     let egress = bastion.repository.egress().clone();
@@ -119,7 +121,7 @@ struct Daemon<'a> {
     recorder: StatusRecorder,
     notifier: Notifier,
     board: StatusBoard,
-    fetch_now: Arc<Notify>,
+    fetch_now: Arc<FetchRequests>,
     interval: Duration,
     heartbeat: Duration,
     fetched_at: Instant,
@@ -144,10 +146,9 @@ impl Daemon<'_> {
     async fn pass(&mut self) -> Option<Instant> {
         let (start, mut probes_all) = (Instant::now(), false);
         if start >= self.next_fetch {
-            let before = self.follower.commit_in_force();
+            let (before, is_asked) = (self.follower.commit_in_force(), self.fetch_now.take_probes_all());
             self.follower.fetch().await;
-            // A webhook or a SIGHUP that brings no commit asks for a look at everything.
-            probes_all = start >= self.next_probe_of_all || self.follower.commit_in_force() == before;
+            probes_all = start >= self.next_probe_of_all || (is_asked && self.follower.commit_in_force() == before);
             if probes_all {
                 // The jitter only shortens the interval, which is documented as the longest time between two fetches.
                 self.next_probe_of_all = start + self.interval.mul_f64(rand::random_range(0.8..=1.0));
@@ -204,7 +205,7 @@ impl Daemon<'_> {
             notify_systemd(&[NotifyState::Watchdog]);
             tokio::select! {
                 biased;
-                () = self.fetch_now.notified() => {}
+                () = self.fetch_now.arrived() => {}
                 () = sleep_until(self.next_fetch) => return,
                 () = &mut woken => return,
                 () = sleep(self.heartbeat) => continue,

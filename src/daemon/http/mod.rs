@@ -30,13 +30,13 @@ use jiff::Timestamp;
 use serde_json::json;
 use throttle::Throttle;
 use tokio::net::TcpListener;
-use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use webhook::Webhook;
 
 use super::DaemonSettings;
 use super::board::StatusBoard;
+use super::fetch_requests::FetchRequests;
 use crate::bastion::Bastion;
 
 /// Keeps clients from using up the file descriptors that the connections to machines need.
@@ -46,7 +46,7 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(15);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-pub fn router(settings: &DaemonSettings, bastion: &Bastion, board: StatusBoard, fetch_now: Arc<Notify>) -> Router {
+pub fn router(settings: &DaemonSettings, bastion: &Bastion, board: StatusBoard, fetch_now: Arc<FetchRequests>) -> Router {
     let access =
         Access { token: settings.status_token.clone(), is_loopback: settings.listen.ip().to_canonical().is_loopback() };
     let webhook = Webhook { secret: settings.webhook_secret.clone(), fetch_now };

@@ -1,4 +1,4 @@
-//! `POST /webhook`. A delivery is only a hint to fetch: its body is hashed as it comes, and neither kept nor parsed.
+//! `POST /webhook`. A delivery is only a hint to fetch: its body is hashed as it comes, and never parsed.
 
 use std::sync::Arc;
 
@@ -11,12 +11,15 @@ use futures::StreamExt;
 use hmac::{Hmac, KeyInit, Mac};
 use orbiter_engine::secret::Secret;
 use sha2::Sha256;
-use tokio::sync::Notify;
 
 use super::access::is_same;
+use crate::daemon::fetch_requests::FetchRequests;
 
 /// The most that GitHub sends.
 const LARGEST_BODY: usize = 25 << 20;
+/// Each forge names the ref that was pushed within this many bytes of the body.
+const START_OF_BODY: usize = 512;
+const STATE_REF: &str = "\"refs/heads/orbiter/state/";
 
 type WebhookReply = (StatusCode, &'static str);
 const UNAUTHORIZED: WebhookReply =
@@ -25,7 +28,7 @@ const UNAUTHORIZED: WebhookReply =
 #[derive(Clone)]
 pub struct Webhook {
     pub secret: Option<Secret>,
-    pub fetch_now: Arc<Notify>,
+    pub fetch_now: Arc<FetchRequests>,
 }
 
 enum WebhookAuth {
@@ -40,9 +43,10 @@ pub async fn receive(State(webhook): State<Webhook>, headers: HeaderMap, body: B
         return (StatusCode::FORBIDDEN, "webhooks are off; start the daemon with ORBITER_WEBHOOK_SECRET\n");
     };
     let Some(mut auth) = authenticate(&headers, secret) else { return UNAUTHORIZED };
-    let (mut chunks, mut size) = (body.into_data_stream(), 0);
+    let (mut chunks, mut size, mut start) = (body.into_data_stream(), 0, Vec::<u8>::new());
     while let Some(chunk) = chunks.next().await {
         let Ok(chunk) = chunk else { return (StatusCode::BAD_REQUEST, "the body broke off; send it again\n") };
+        start.extend(chunk.iter().take(START_OF_BODY - start.len()));
         size += chunk.len();
         if size > LARGEST_BODY {
             return (StatusCode::PAYLOAD_TOO_LARGE, "the body is over 25 MiB; send less\n");
@@ -56,7 +60,8 @@ pub async fn receive(State(webhook): State<Webhook>, headers: HeaderMap, body: B
     {
         return UNAUTHORIZED;
     }
-    webhook.fetch_now.notify_one();
+    // Each write of the state causes a delivery, which is no reason to probe every host.
+    webhook.fetch_now.add(!String::from_utf8_lossy(&start).contains(STATE_REF));
     (StatusCode::ACCEPTED, "fetching\n")
 }
 

@@ -8,7 +8,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use orbiter_testkit::project::{finish, holds_within};
 
-use super::support::{DEADLINE, Daemon, EMPTY, Repo};
+use super::support::{DEADLINE, Daemon, EMPTY, Repo, has, motd};
 
 const SECRET: &str = "marker-of-a-credential";
 const HEAD: &[u8] = b"GET /healthz HTTP/1.1\r\nCookie: ";
@@ -31,6 +31,20 @@ fn with_webhook(repo: &Repo, secret: &str) -> Daemon {
     repo.launch_converged(
         repo.prepare("bastion").envs([("ORBITER_INTERVAL", "1h"), ("ORBITER_WEBHOOK_SECRET", secret)]),
     )
+}
+
+#[test]
+fn a_webhook_without_a_commit_finds_drift_unless_it_is_for_the_state_branch() {
+    let (machines, repo) = Repo::on_machines(1, motd("managed"));
+    let daemon = with_webhook(&repo, SECRET);
+    let post = |body: &str| assert_eq!(daemon.webhook(&[("X-Gitlab-Token", SECRET)], body), 202);
+    machines.run("m1", "echo drift > /etc/motd");
+    let rounds = daemon.rounds();
+    post(r#"{"ref": "refs/heads/orbiter/state/test"}"#);
+    daemon.wait_for("a round", || daemon.rounds() > rounds);
+    assert!(daemon.status()["state"] == "converged" && has(&machines, "m1", "/etc/motd", "drift"));
+    post(BODY);
+    daemon.wait_for("the repair", || has(&machines, "m1", "/etc/motd", "managed"));
 }
 
 #[test]
