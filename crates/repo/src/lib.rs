@@ -25,7 +25,7 @@ pub use commit::Commit;
 pub use commit_log::CommitSummary;
 pub use error::RepoError;
 pub use files::WorkTree;
-pub use git::{GitCredentials, load_system_cas, prepare_without_system_cas, token_from_file};
+pub use git::{GitCredentials, prepare_without_system_cas, token_from_file};
 pub use init::init;
 pub use repository::{Repository, RepositoryOptions, default_cache_dir};
 pub use secret_history::{Exposure, SecretHistory};

@@ -46,7 +46,12 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(15);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-pub fn router(settings: &DaemonSettings, bastion: &Bastion, board: StatusBoard, fetch_now: Arc<FetchRequests>) -> Router {
+pub fn router(
+    settings: &DaemonSettings,
+    bastion: &Bastion,
+    board: StatusBoard,
+    fetch_now: Arc<FetchRequests>,
+) -> Router {
     let access =
         Access { token: settings.status_token.clone(), is_loopback: settings.listen.ip().to_canonical().is_loopback() };
     let webhook = Webhook { secret: settings.webhook_secret.clone(), fetch_now };

@@ -30,7 +30,7 @@ pub use cache::{GitCache, keep_commit, write_file};
 pub use credentials::{GitCredentials, token_from_file};
 pub use disk_deadline::DiskDeadline;
 pub use local::open_error;
-pub use system_cas::{load_system_cas, prepare_without_system_cas};
+pub use system_cas::prepare_without_system_cas;
 
 use crate::error::RepoError;
 

@@ -14,7 +14,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::access::RemoteCall;
 use super::branches::{BranchSelector, Branches, CompareAndSwap, HEADS};
 use super::known_hosts::ServerKeys;
-use super::{cache, deadline, load_system_cas};
+use super::system_cas::load_system_cas;
+use super::{cache, deadline};
 use crate::error::{RepoError, cause, one_line, unusable};
 
 /// Falls back to fetching without the tree's proxy, so that a wrong proxy cannot block the commit that corrects it.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 /// The file of CAs that libgit2 has not loaded yet.
 static DEFERRED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-/// Starts libgit2 without the system's file of CAs. A connection that may use TLS must follow [`load_system_cas`].
+/// Starts libgit2 without the system's file of CAs. Call `load_system_cas` before any use of TLS.
 ///
 /// # Safety
 ///

@@ -118,7 +118,6 @@ impl Source {
 /// A .sourceignore has the rules of a .gitignore, so an empty git repository is asked.
 fn without_ignored(tree: &WorkTree, mut paths: Vec<RepoPath>, ignore: Option<&str>) -> anyhow::Result<Vec<RepoPath>> {
     let folder = private_folder()?;
-    orbiter_repo::load_system_cas();
     let git = git2::Repository::init(folder.path())?;
     git.config()?.set_str("core.excludesFile", "/dev/null")?;
     let defaults = if ignore.is_some() { String::new() } else { IGNORED_BY_DEFAULT.replace(' ', "\n") };
