@@ -223,6 +223,12 @@ fn validate_refuses_a_broken_chart_and_a_version_that_would_lose_a_digit() {
     orb.file("chart/templates/all.yaml", "{{ if }}");
     release(&orb, "");
     orb.run(&["validate"]).exits(2).says("missing value for if");
+
+    // A run that could not render the chart must not spare the next one the check.
+    std::fs::create_dir_all(orb.cache_dir()).expect("a new folder");
+    let mut without_helm = orb.command(&["plan"]);
+    orbiter_testkit::project::finish(without_helm.env("PATH", "/nonexistent"), b"").never_says("missing value for if");
+    orb.run(&["plan"]).exits(2).says("missing value for if");
 }
 
 #[test]
