@@ -56,6 +56,10 @@ fn the_demo_comes_up_stays_put_and_leaves_nothing() {
     let steps = cluster.converge("a chart, with the API in reach through SSH only");
     assert_eq!(steps.last().unwrap(), ": record revision 1 as good");
 
+    // Another account has a default folder of its own, which lacks the newest backup.
+    let mut restore = project.command(&["restore", "--yes"]);
+    finish(restore.env("XDG_STATE_HOME", project.scratch("other")), b"").exits(1).says("the newest backup, ");
+
     let lab = machines.labs().remove(0);
     project.run(&["destroy", "--yes"]).exits(0);
     cluster.note("destroyed");

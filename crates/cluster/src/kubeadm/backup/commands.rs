@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::Seek;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use async_trait::async_trait;
 use orbiter_engine::kind::{BackupLine, Backups, Cluster, Env, RestoreRequest};
 
 use super::archive;
+use super::last::LastBackup;
 use super::name::{BackupName, Series};
 use super::plan::RestoreParams;
 use super::policy::BackupPolicy;
@@ -44,6 +45,14 @@ impl KubernetesCluster {
             Some(from) => from,
             None => {
                 let newest = self.list(env).await?.into_iter().rfind(|line| line.own);
+                // The default folder is each account's own, so the daemon may have newer backups than this one lists.
+                if let Some(last) = LastBackup::recorded(&env.stored, &self.config.path)
+                    && let Some(place) = last.place.as_ref()
+                    && self.policy()?.place.as_ref() != Some(place)
+                    && last.name().is_some_and(|name| newest.as_ref().is_none_or(|it| it.taken_at < name.taken))
+                {
+                    bail!("the newest backup, {}, is in {place}; {NEXT}", last.name);
+                }
                 newest.with_context(|| format!("the store has no backup of this cluster; {NEXT}"))?.name
             }
         };

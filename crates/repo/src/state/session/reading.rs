@@ -86,7 +86,7 @@ impl StateSession {
         }
         let Some((files, header)) = files.zip(header) else {
             if let Some(checkout) = repository.checkout_with_branch(branch)? {
-                bail!("it is in {} but not in its upstream; push it there with `git push`", checkout.display());
+                bail!("it is in {} but not in its upstream; push it there with `git push --all`", checkout.display());
             }
             return Ok(StateSnapshot::blank(self.fresh_id.clone()));
         };
