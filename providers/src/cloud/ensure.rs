@@ -13,6 +13,7 @@ use orbiter_engine::secret::Secret;
 use orbiter_engine::state::StoredState;
 use serde_json::Value;
 
+use super::faults::FailedResource;
 use super::http::{CloudErrorKind, if_found};
 use super::journal::{self, Journal, RequestVerb};
 use super::launches::FailedLaunch;
@@ -146,6 +147,21 @@ impl CloudExecutor {
             failure.add_to(journal.failed_launches.entry(machine.clone()).or_default())
         })
         .await
+    }
+
+    pub async fn note_failed_resource(&self, context: &StepContext, subject: String, failure: FailedResource) -> anyhow::Result<()> {
+        let why = format!("Note that the {subject} has failed");
+        let note = move |journal: &mut Journal| {
+            let failures = journal.failed_resources.entry(subject.clone()).or_default();
+            failures.retain(|it| it.id != failure.id);
+            failures.push(failure.clone());
+        };
+        self.edit(context, &why, note).await
+    }
+
+    pub async fn forget_failed_resource(&self, context: &StepContext, subject: String) -> anyhow::Result<()> {
+        let why = format!("Forget the failures of the {subject}");
+        self.edit(context, &why, move |journal| journal.failed_resources.retain(|key, _| *key != subject)).await
     }
 
     /// `subject` stands for this change in the journal.

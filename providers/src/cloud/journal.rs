@@ -12,6 +12,7 @@ use orbiter_engine::state::StoredState;
 use serde::{Deserialize, Serialize};
 
 use super::Server;
+use super::faults::FailedResource;
 use super::launches::FailedLaunch;
 
 /// How long after a start a machine that does not answer is taken to be booting.
@@ -40,6 +41,9 @@ pub struct Journal {
     pub launched: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub failed_launches: BTreeMap<Name, Vec<FailedLaunch>>,
+    /// By the key of the resource, oldest first.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub failed_resources: BTreeMap<String, Vec<FailedResource>>,
     /// The last request for each subject, which is a [`machine`] or the key of a resource.
     pub asked: BTreeMap<String, (RequestVerb, Timestamp)>,
 }

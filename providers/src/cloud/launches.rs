@@ -10,8 +10,8 @@ use super::observed::ObservedCloud;
 use super::{CreateRequest, Server, ServerState};
 use crate::pools::{PoolChange, PoolsDecision};
 
-const MAX_LAUNCHES: usize = 3;
-const LONGEST_REASON: usize = 300;
+pub const MAX_LAUNCHES: usize = 3;
+pub const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FailedLaunch {
@@ -47,8 +47,8 @@ impl FailedLaunch {
 pub enum LaunchWait {
     #[error("is made again, as it died at launch: {0}")]
     DiedAtLaunch(String),
-    #[error("died at launch {MAX_LAUNCHES} times: {0}; mend the cause, then change the pool or set its `retryAfter`")]
-    KeepsDying(String),
+    #[error("died at launch {MAX_LAUNCHES} times: {0}; mend the cause, then {1}")]
+    KeepsDying(String, &'static str),
     #[error("does not run: {0}; mend it in the cloud's console, or delete it there to have it replaced")]
     InstanceBroken(String),
 }
@@ -93,7 +93,7 @@ impl ObservedCloud {
             let deaths: Vec<_> = failures.into_iter().filter(|failure| failure.id.is_some()).collect();
             let is_requested = self.recent.get(&journal::machine(name)) == Some(&RequestVerb::Create);
             let reason = match deaths.last() {
-                Some(last) if deaths.len() >= MAX_LAUNCHES => LaunchWait::KeepsDying(last.reason.clone()),
+                Some(last) if deaths.len() >= MAX_LAUNCHES => LaunchWait::KeepsDying(last.reason.clone(), "change the pool or set its `retryAfter`"),
                 Some(last) if is_requested && *change != PoolChange::Start => {
                     LaunchWait::DiedAtLaunch(last.reason.clone())
                 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
+use super::faults::FailedResource;
 use super::journal::Journal;
 use super::{CloudResources, ResourceKey, Server};
 
@@ -24,8 +25,8 @@ pub struct CloudListing {
     /// Machines that have the tags of one in `servers`, and were never logged in to. They are left alone.
     pub duplicates: Vec<Server>,
     pub resources: CloudResources,
-    /// The cloud's reason for each resource that it has failed to create.
-    pub faults: BTreeMap<ResourceKey, String>,
+    /// The latest failure of each resource that the cloud has failed to create.
+    pub faults: BTreeMap<ResourceKey, FailedResource>,
     /// The host keys that are published and not stored yet, by server id.
     pub new_host_keys: BTreeMap<String, String>,
     /// See [`super::Listed::outage`].

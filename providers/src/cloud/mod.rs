@@ -5,6 +5,7 @@
 
 mod account;
 mod ensure;
+mod faults;
 mod health;
 pub mod http;
 mod ingress;

@@ -13,6 +13,7 @@ use orbiter_engine::model::{DesiredHost, FactsRequest, ProviderOffer};
 use orbiter_engine::names::Name;
 
 use super::ensure::CloudExecutor;
+use super::faults::FailedResource;
 use super::ingress::Ingress;
 use super::journal::{self, BOOT_TIME, Journal, RequestVerb};
 use super::listing::{CloudListing, ListingCache};
@@ -52,7 +53,8 @@ impl CloudProvider {
 
         for resource in resources.items {
             if let Some(fault) = &resource.fault {
-                listing.faults.insert(resource.key.clone(), fault.clone());
+                let failure = FailedResource { id: resource.id.clone(), reason: fault.clone(), at: now };
+listing.faults.insert(resource.key.clone(), failure);
                 continue;
             }
             let id = resource.id.clone();

@@ -132,6 +132,7 @@ impl ObservedProvider for ObservedCloud {
         if ingress.is_some() {
             self.plan_account(&changes, &mut plan);
             self.plan_tags(&changes, input, &mut plan);
+self.forget_failures(&mut plan);
         }
         for (key, change) in changes {
             self.plan_resource(&mut plan, key, change, input.goal);
@@ -296,7 +297,7 @@ impl ObservedCloud {
         let tier = key.kind.tier;
         let path = &if tier >= Tier::Address { provider.child(balancer::KEY) } else { provider.clone() };
         let target = Target::part(key.to_string());
-        let fault = self.listing.faults.get(&key);
+        let fault = self.listing.faults.get(&key).map(|fault| &fault.reason);
         match (change, self.listing.resources.get(&key).cloned()) {
             (ResourceChange::Wait(ResourceWait::NotListedYet), _) => {
                 let reason = fault.cloned().map_or(ResourceWait::NotListedYet, ResourceWait::Failed);
@@ -306,6 +307,9 @@ impl ObservedCloud {
             // The SSH key's step also stores the orb's id and the region, without which no resource is found again.
             (ResourceChange::Create(_), _) if self.key.is_none() => plan.wait(path, target, &CloudWait::NoNetwork),
             (ResourceChange::Create(body), _) => {
+                if self.hold_failed(path, &key, plan) {
+                    return;
+                }
                 let create = |context| async move { executor.create(&context, &key, &body).await };
                 let again = fault.map(|fault| format!(" again, as it has failed: {fault}")).unwrap_or_default();
                 plan.step(path, target, [Action::safe(format!("create it{again}"))], create);

@@ -11,6 +11,7 @@ use orbiter_engine::secret::Secret;
 use serde_json::json;
 
 use super::ensure::CloudExecutor;
+use super::faults::FailedResource;
 use super::ingress::Ingress;
 use super::journal::{Journal, RequestVerb};
 use super::listing::CloudListing;
@@ -447,6 +448,27 @@ fn leftovers_in_another_account_do_not_pass_for_the_pinned_one_and_no_machine_pr
     let mut case = Case::new(1);
     (case.observed.journal.account, case.demand) = (None, PoolDemand::Cluster(need(2)));
     assert_eq!(case.outcome(), "pin account, wait 2");
+}
+
+#[test]
+fn a_resource_that_keeps_failing_is_tried_three_times_until_a_retry_is_asked_for() {
+    let mut case = Case::new(1);
+    let key = case.listing().resources.keys().find(|key| key.kind.tier == Tier::Rule).unwrap().clone();
+    let resource = case.listing().resources.remove(&key).unwrap();
+    let verb = |case: &Case| case.outcome().split(' ').next().unwrap().to_owned();
+    for (id, next) in [("a", "create"), ("b", "create"), ("c", "wait")] {
+        let failure = FailedResource { id: id.to_owned(), reason: "no room".to_owned(), at: case.env.now };
+        case.listing().faults.insert(key.clone(), failure.clone());
+        assert_eq!(verb(&case), "note");
+        case.observed.journal.failed_resources.entry(key.to_string()).or_default().push(failure);
+        assert_eq!(verb(&case), next);
+    }
+    case.listing().faults.clear();
+    assert!(case.plan().waiting[0].message.text.contains("3 times: no room"));
+    case.edit(&TREE.replace("  project", "  retryAfter: 2020-01-01T00:00:00Z\n  project"));
+    assert_eq!(verb(&case), "create");
+    case.listing().resources.insert(key, resource);
+    assert_eq!(verb(&case), "forget");
 }
 
 #[test]
