@@ -4,9 +4,10 @@ mod ensure;
 pub mod lab;
 mod observe;
 mod plan;
+mod review;
 mod spec;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ipnet::Ipv4Net;
@@ -26,6 +27,7 @@ struct Local {
     name: Name,
     path: TreePath,
     flags: Flags,
+    discards: BTreeSet<String>,
     network: Option<Ipv4Net>,
     image: lab::LocalImage,
     pools: BTreeMap<Name, Pool>,

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
-use orbiter_engine::kind::{ChangedKey, EditEffect, Env, ObservedProvider, Provider, Reviewable};
+use orbiter_engine::kind::{Env, ObservedProvider, Provider};
 use orbiter_engine::model::{DesiredHost, FactsRequest, MaintenanceRequests, Power, ProviderOffer};
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::Plan;
 use orbiter_engine::secret::Secret;
-use orbiter_engine::tree::Orb;
-use serde_json::Value;
 
 use super::Local;
 use super::lab::{self, Lab};
@@ -34,20 +31,6 @@ pub(super) struct ObservedLab {
     pub network: Option<Ipv4Net>,
     pub is_up: bool,
     pub has_other_orb_of_same_name: bool,
-}
-
-impl Reviewable for LocalProvider {
-    fn baseline(&self, _: &Orb) -> Value {
-        self.0.traffic.baseline()
-    }
-
-    fn check_edit(&self, orb: &Orb, baseline: &Value, review: &mut Plan) {
-        self.0.traffic.check_edit(orb, baseline, review);
-    }
-
-    fn effect_of(&self, changed: &ChangedKey<'_>) -> Option<EditEffect> {
-        crate::review::effect_of(changed, |_| None)
-    }
 }
 
 #[async_trait]

@@ -5,6 +5,7 @@
 mod ensure;
 mod plan;
 mod requests;
+mod review;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use ensure::add_steps;
 pub use plan::{PoolChange, PoolsDecision, decide, serves};
 pub use requests::PerMachine;
+pub use review::CountedPools;
 pub use spec::{Pool, PoolSpec, offer, read};
 
 /// Each call is safe to repeat and to interrupt.

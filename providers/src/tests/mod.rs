@@ -19,7 +19,7 @@ use orbiter_engine::names::{Name, OrbId, Owner};
 use orbiter_engine::plan::{Goal, Plan};
 use orbiter_engine::shell::{Shell, ShellCommand, ShellOutput, ShellStream};
 use orbiter_engine::state::StoredState;
-use orbiter_engine::tree::{self, Adapter, LoadError, Registry, TreeSource};
+use orbiter_engine::tree::{self, Adapter, LoadError, Orb, Registry, TreeSource};
 use serde_json::{Value, json};
 
 pub fn name(text: &str) -> Name {
@@ -75,6 +75,10 @@ fn load(provider: &str) -> Result<Arc<dyn Provider>, LoadError> {
 
 /// `probe` adapts the kind `Probe`.
 pub fn load_with(provider: &str, probe: Adapter<dyn Provider>) -> Result<Arc<dyn Provider>, LoadError> {
+    Ok(load_orb(provider, probe)?.providers["dc"].node.clone())
+}
+
+fn load_orb(provider: &str, probe: Adapter<dyn Provider>) -> Result<Orb, LoadError> {
     let orb = "{kind: Orb, name: test, spec: {vars: {zone: a}}, providers: {dc: {include: dc.yml}}}";
     let files = MemoryFiles::default().with("orb.yml", orb).with("dc.yml", provider);
     let files = files.with("motd.j2", "zone {{ zone }}\n").with("logo.bin", [0, 255]);
@@ -84,8 +88,7 @@ pub fn load_with(provider: &str, probe: Adapter<dyn Provider>) -> Result<Arc<dyn
     let registry = registry.provider("LocalProvider", crate::local::adapt).provider("Probe", probe);
     let registry = registry.provider("GceProvider", crate::gce::adapt);
     let registry = registry.provider("CloudscaleProvider", crate::cloudscale::adapt);
-    let orb = tree::load(&registry, &TreeSource { files, dir: RepoPath::default(), vault: None })?;
-    Ok(orb.providers["dc"].node.clone())
+    tree::load(&registry, &TreeSource { files, dir: RepoPath::default(), vault: None })
 }
 
 fn observe(provider: &str) -> Arc<dyn ObservedProvider> {

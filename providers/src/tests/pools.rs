@@ -7,9 +7,9 @@ use orbiter_engine::kind::ProviderInput;
 use orbiter_engine::model::Power::{Off, On};
 use orbiter_engine::model::{Fleet, PoolDemand, PoolNeed, PoolOffer, Power};
 use orbiter_engine::names::TreePath;
-use orbiter_engine::plan::Goal;
+use orbiter_engine::plan::{Goal, Plan};
 
-use super::{env, name};
+use super::{env, load_orb, name};
 use crate::pools::{Instance, Pool, PoolChange, decide};
 
 /// The pool `p` of the provider `dc`.
@@ -116,4 +116,19 @@ fn destroying_deletes_what_no_cluster_holds_orphans_included() {
     assert_eq!(outcome(Case { count: None, ..destroyed() }), "delete 1, delete 2");
     assert_eq!(outcome(Case { demand: cluster(2, &[2]), ..destroyed() }), "delete 2, NotReleased 1");
     assert_eq!(outcome(Case { demand: PoolDemand::Frozen, ..destroyed() }), "ClusterUnknown 1, ClusterUnknown 2");
+}
+
+#[test]
+fn an_offline_plan_asks_for_consent_to_shrink_a_local_pool() {
+    let orb = |count: u32, discard: &str| {
+        let provider = format!("kind: LocalProvider\n{discard}spec: {{pools: {{p: {{count: {count}}}}}}}");
+        load_orb(&provider, crate::local::adapt).unwrap_or_else(|error| panic!("{error}"))
+    };
+    let old = orb(2, "");
+    let baseline = old.providers["dc"].node.baseline(&old);
+    for (count, discard, losses) in [(1, "", 1), (1, "discard: [machine dc-p-2]\n", 0), (3, "", 0), (0, "", 0)] {
+        let (new, mut review) = (orb(count, discard), Plan::default());
+        new.providers["dc"].node.check_edit(&new, &baseline, &mut review);
+        assert_eq!(review.steps.iter().flat_map(|step| step.losses()).count(), losses, "{count} {discard}");
+    }
 }
