@@ -29,3 +29,8 @@ impl Site<'_> {
 pub fn cluster_networks(need: &PoolNeed) -> Vec<IpNet> {
     need.openings.iter().filter_map(|it| if let OpenPort::From(network) = it { Some(*network) } else { None }).collect()
 }
+
+/// Whether a pool's cluster is paused or unknown, so that it may need anything that is there.
+pub fn has_frozen_pool(input: &ProviderInput<'_>) -> bool {
+    input.demands.values().any(|demand| *demand == PoolDemand::Frozen)
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use orbiter_engine::kind::ProviderInput;
-use orbiter_engine::model::{DesiredHost, Endpoint, FactsRequest, PoolDemand, ProviderOffer};
+use orbiter_engine::model::{DesiredHost, Endpoint, FactsRequest, ProviderOffer};
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::plan::{Plan, Target};
 use orbiter_engine::tree::{Adapt, Orb};
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::balancer::services::{self, ServiceAddresses};
 use crate::balancer::{self, Balancer, BalancerDecision, Frontend, Revisions};
 use crate::firewall::{self, Firewall, FirewallPolicy, FirewallSpec};
-use crate::site::Site;
+use crate::site::{Site, has_frozen_pool};
 
 pub struct Traffic {
     provider: Name,
@@ -84,7 +84,7 @@ impl Traffic {
     fn decide_services(&self, site: &Site<'_>, plan: &mut Plan) -> Option<BTreeMap<Name, DesiredHost>> {
         match self.services() {
             Some(services) => services.decide(&TreePath::provider(&self.provider).child(balancer::KEY), site, plan),
-            None => site.input.demands.values().all(|demand| *demand != PoolDemand::Frozen).then(BTreeMap::new),
+            None => (!has_frozen_pool(site.input)).then(BTreeMap::new),
         }
     }
 
@@ -134,7 +134,7 @@ impl Traffic {
         let mut desired = BTreeMap::from([(path.child("firewall"), of_firewall)]);
         if let Some(decision) = self.decide_balancer(&revisions, &site) {
             desired.insert(path.child(balancer::KEY), decision.desired);
-        } else if !revisions.is_refused() && input.demands.values().all(|demand| *demand != PoolDemand::Frozen) {
+        } else if !revisions.is_refused() && !has_frozen_pool(input) {
             // A balancer that left the tree is removed, unless a paused or unknown cluster may still rely on it.
             desired.insert(path.child(balancer::KEY), BTreeMap::new());
         }

@@ -62,7 +62,7 @@ impl ObservedCloud {
         }
     }
 
-    /// Whether the listing may be empty once the resource is deleted. Those of one rank are deleted side by side.
+    /// Whether the listing may be empty once the resource is deleted. Resources of one rank are deleted at once.
     pub(super) fn may_be_last(&self, resource: &CloudResource) -> bool {
         self.live().next().is_none() && self.listing.resources.keys().all(|it| it.kind.rank >= resource.key.kind.rank)
     }

@@ -149,7 +149,12 @@ impl CloudExecutor {
         .await
     }
 
-    pub async fn note_failed_resource(&self, context: &StepContext, subject: String, failure: FailedResource) -> anyhow::Result<()> {
+    pub async fn note_failed_resource(
+        &self,
+        context: &StepContext,
+        subject: String,
+        failure: FailedResource,
+    ) -> anyhow::Result<()> {
         let why = format!("Note that the {subject} has failed");
         let note = move |journal: &mut Journal| {
             let failures = journal.failed_resources.entry(subject.clone()).or_default();

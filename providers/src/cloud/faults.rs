@@ -1,4 +1,4 @@
-//! Resources that the cloud accepts and then fails to create. Each is tried three times, and then waits for `retryAfter`.
+//! Resources that the cloud accepts and then fails to create. After three tries, each waits for `retryAfter`.
 
 use jiff::Timestamp;
 use orbiter_engine::names::TreePath;
@@ -25,7 +25,8 @@ impl ObservedCloud {
         let target = Target::part(subject.as_str());
         let noted = self.journal.failed_resources.get(&subject).map(Vec::as_slice).unwrap_or_default();
         if let Some(fault) = self.listing.faults.get(key).filter(|fault| noted.iter().all(|it| it.id != fault.id)) {
-            let failure = FailedResource { reason: fault.reason.chars().take(LONGEST_REASON).collect(), ..fault.clone() };
+            let failure =
+                FailedResource { reason: fault.reason.chars().take(LONGEST_REASON).collect(), ..fault.clone() };
             let (executor, action) = (self.executor.clone(), format!("note that it has failed: {}", failure.reason));
             let note = async move |context| executor.note_failed_resource(&context, subject, failure).await;
             plan.step(path, target, [Action::safe(action)], note);

@@ -1,7 +1,6 @@
 //! Whether each endpoint has a back end that the cloud's load balancer finds healthy.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use orbiter_engine::kind::ProviderInput;
 use orbiter_engine::model::PoolDemand;
@@ -15,17 +14,11 @@ use crate::balancer::{self, API_PORT};
 
 const SUBJECT: &str = "the endpoints that have been healthy";
 
-#[derive(strum::AsRefStr)]
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 enum HealthWait {
+    #[error("no back end is healthy; start what is to listen on port {port}, or correct `healthCheck`")]
     NoHealthyBackend { port: u16, was_up: bool, may_be_starting: bool, backends: Vec<Name> },
-}
-
-impl fmt::Display for HealthWait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::NoHealthyBackend { port, .. } = self;
-        write!(f, "no back end is healthy; start what is to listen on port {port}, or correct `healthCheck`")
-    }
 }
 
 impl WaitReason for HealthWait {

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use backon::{ExponentialBuilder, Retryable};
-use orbiter_engine::egress::{SharedEgress, read_reply};
+use orbiter_engine::egress::{SharedEgress, is_loopback, read_reply};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode};
 use url::Url;
 
 use self::CloudErrorKind::{Busy, Missing, NoCapacity, Refused, Unsure};
+use super::Region;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Google holds a wait for an operation for up to two minutes.
@@ -54,7 +55,7 @@ impl From<StatusCode> for CloudErrorKind {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub struct CloudError {
     pub kind: CloudErrorKind,
     pub message: String,
@@ -72,8 +73,6 @@ impl fmt::Display for CloudError {
         write!(f, "{}; {next_step}", message.trim().trim_end_matches('.'))
     }
 }
-
-impl std::error::Error for CloudError {}
 
 /// Turns "not found" into `None`.
 pub fn if_found<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
@@ -104,6 +103,11 @@ pub struct CloudHttp {
 impl CloudHttp {
     pub fn new(parse_error: ErrorParser, egress: &SharedEgress, direct: bool) -> Self {
         Self { client: OnceLock::new(), parse_error, egress: egress.clone(), direct }
+    }
+
+    /// The client for a cloud's API. An `api.url` on the loopback address is reached without the proxy.
+    pub fn for_api(parse_error: ErrorParser, region: &Region) -> Self {
+        Self::new(parse_error, &region.egress, region.api_url.as_ref().is_some_and(is_loopback))
     }
 
     /// The client is built on first use, since loading a tree must not depend on the system's certificates.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use orbiter_engine::kind::ProviderInput;
-use orbiter_engine::model::{Endpoint, PoolDemand};
+use orbiter_engine::model::Endpoint;
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Plan, Target};
 use orbiter_engine::state::StoredState;
@@ -16,6 +16,7 @@ use super::{CloudResources, Tier};
 use crate::balancer::{RefusedEdit, api_endpoints};
 use crate::firewall::Ports;
 use crate::firewall::widening::{DroppedKey, dropped_key};
+use crate::site::has_frozen_pool;
 use crate::spec::limits;
 
 const SUBJECT: &str = "the endpoints and firewall rules";
@@ -80,7 +81,7 @@ impl Ingress {
     ) -> Option<Self> {
         let mut tree = Self::of_tree(cloud);
         tree.apis.extend(api_endpoints(input.demands).map(|api| (api.address.clone(), api.port, api.backend_port)));
-        if input.demands.values().any(|demand| *demand == PoolDemand::Frozen) {
+        if has_frozen_pool(input) {
             tree.apis.extend(accepted.iter().flat_map(|accepted| accepted.apis.clone()));
         }
         if let Some(refusal) = tree.moved_api(resources).or_else(|| tree.widened(accepted?)) {

@@ -93,7 +93,9 @@ impl ObservedCloud {
             let deaths: Vec<_> = failures.into_iter().filter(|failure| failure.id.is_some()).collect();
             let is_requested = self.recent.get(&journal::machine(name)) == Some(&RequestVerb::Create);
             let reason = match deaths.last() {
-                Some(last) if deaths.len() >= MAX_LAUNCHES => LaunchWait::KeepsDying(last.reason.clone(), "change the pool or set its `retryAfter`"),
+                Some(last) if deaths.len() >= MAX_LAUNCHES => {
+                    LaunchWait::KeepsDying(last.reason.clone(), "change the pool or set its `retryAfter`")
+                }
                 Some(last) if is_requested && *change != PoolChange::Start => {
                     LaunchWait::DiedAtLaunch(last.reason.clone())
                 }

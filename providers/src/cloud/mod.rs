@@ -41,10 +41,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use needs::{CloudNeeds, Listener};
-pub use resources::{CloudResource, CloudResources, Layout, References, ResourceKey, ResourceKind, TargetHealth, Tier};
+pub use resources::{
+    CloudResource, CloudResources, Layout, MAIN, References, ResourceKey, ResourceKind, TargetHealth, Tier,
+};
 pub use scope::{TagScope, Tags, digest};
 pub use spec::{CloudBalancerSpec, CloudProfile, CloudSpec, Credentials, MachineShape, Region, TagRules};
-pub use tags::{TagChange, Tagged};
+pub use tags::{TagChange, Tagged, made_for};
 
 pub fn adapt(adapt: &mut Adapt<'_>, profile: &CloudProfile) -> Option<Arc<dyn Provider>> {
     Some(Arc::new(observe::CloudProvider::new(spec::read(adapt, profile)?)))

@@ -54,7 +54,7 @@ impl CloudProvider {
         for resource in resources.items {
             if let Some(fault) = &resource.fault {
                 let failure = FailedResource { id: resource.id.clone(), reason: fault.clone(), at: now };
-listing.faults.insert(resource.key.clone(), failure);
+                listing.faults.insert(resource.key.clone(), failure);
                 continue;
             }
             let id = resource.id.clone();
@@ -204,7 +204,8 @@ impl Provider for CloudProvider {
             listing,
             journal,
         };
-        // A listing that lacks a creation could outlast the journal's entry, and the creation would be repeated.
+        // A listing that lacks a requested resource is not cached. If it outlasted the journal's entry for the
+        // request, the resource would be created twice.
         if observed.unlisted().next().is_none() {
             self.cache.put(generation, &observed.listing, &observed.journal, observed.is_at_rest(), env.now);
         }

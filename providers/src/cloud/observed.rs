@@ -16,7 +16,7 @@ use super::journal::{self, Journal, RecentRequests, RequestVerb};
 use super::listing::CloudListing;
 use super::spec::Cloud;
 use super::template::Template;
-use super::{ResourceKey, Server, ServerState, Tier};
+use super::{CloudResource, ResourceKey, Server, ServerState, Tier};
 
 pub struct ObservedCloud {
     pub executor: CloudExecutor,
@@ -44,6 +44,11 @@ impl ObservedCloud {
     pub fn is_deleting(&self, server: &Server) -> bool {
         server.state == ServerState::Deleting
             || self.recent.get(&journal::machine(&server.tags.name)) == Some(&RequestVerb::Delete)
+    }
+
+    /// Whether the resource was deleted, and is listed only until it has drained or the listing has caught up.
+    pub fn is_being_deleted(&self, resource: &CloudResource) -> bool {
+        resource.is_draining() || self.recent.get(&resource.key.to_string()) == Some(&RequestVerb::Delete)
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Server> {
@@ -101,15 +106,10 @@ impl ObservedCloud {
 
     /// Whether the listing shows the result of every request, and nothing in it is still changing.
     pub fn is_at_rest(&self) -> bool {
-        let is_deleted = |key: &ResourceKey| self.recent.get(&key.to_string()) == Some(&RequestVerb::Delete);
         let is_up = |it: &Server| it.state == ServerState::Running && self.is_offered(it) && !self.is_deleting(it);
         self.unlisted().next().is_none()
             && self.listing.servers.iter().all(is_up)
-            && self
-                .listing
-                .resources
-                .values()
-                .all(|resource| !resource.is_changing && !resource.is_draining() && !is_deleted(&resource.key))
+            && self.listing.resources.values().all(|resource| !resource.is_changing && !self.is_being_deleted(resource))
     }
 
     pub fn machine(&self, server: &Server) -> Option<Arc<Machine>> {

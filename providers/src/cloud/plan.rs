@@ -1,7 +1,6 @@
 //! Plans a cloud provider: first the SSH key, then the network, then machines, rules and load balancers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::sync::Arc;
 
 use orbiter_engine::kind::{ObservedProvider, ProviderInput};
@@ -18,54 +17,29 @@ use super::resources::{ResourceChange, ResourceWait};
 use super::{CloudNeeds, Layout, ResourceKey, Server, ServerState, Tier};
 use crate::balancer;
 use crate::pools::{self, Instance, PoolChange, PoolDriver, PoolsDecision};
+use crate::site::has_frozen_pool;
 
-#[derive(strum::AsRefStr)]
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 enum CloudWait {
     /// A wait of one resource or machine for the cloud.
+    #[error("{0}")]
     #[strum(serialize = "cloud-resource")]
     Resource(ResourceWait),
+    #[error("to be created once its network and its SSH key are there")]
     NoNetwork,
+    #[error("boots, and has not published its host key yet")]
     NoHostKey,
-    /// The boot time has passed without a host key.
+    #[error("has published no host key; check its console and its image, then delete it")]
     HostKeyOverdue,
+    #[error("waits until the cloud lists all machines that were asked for")]
     OthersNotListed,
+    #[error("the state has no SSH key for the machines; restore it, or destroy them")]
     KeyLost,
-    DuplicateInstance {
-        machine: Name,
-        zone: String,
-    },
+    #[error("is a second machine with the tags of {machine}, in {zone}; delete it, or remove its tags")]
+    DuplicateInstance { machine: Name, zone: String },
+    #[error("is listed again, as the trial of a machine template has ended")]
     TrialEnded,
-}
-
-impl fmt::Display for CloudWait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Resource(ResourceWait::Lacks(key)) => write!(f, "waits for the {key}"),
-            Self::Resource(ResourceWait::StillUsed(key)) => write!(f, "to be deleted after the work on the {key}"),
-            Self::Resource(ResourceWait::Changing) => f.write_str("the cloud is at work on it"),
-            Self::Resource(ResourceWait::Draining) => f.write_str("the load balancer drains its connections"),
-            Self::Resource(ResourceWait::NotListedYet) => {
-                f.write_str("was asked for, and the cloud does not list it yet")
-            }
-            Self::Resource(ResourceWait::Failed(fault)) => write!(f, "is made again, as it has failed: {fault}"),
-            Self::Resource(ResourceWait::StillListed) => f.write_str("was deleted, and the cloud still lists it"),
-            Self::Resource(ResourceWait::Kept) => f.write_str(
-                "to be recreated once all machines are listed, and no cluster is paused, orphaned or not observed",
-            ),
-            Self::NoNetwork => f.write_str("to be created once its network and its SSH key are there"),
-            Self::NoHostKey => f.write_str("boots, and has not published its host key yet"),
-            Self::HostKeyOverdue => {
-                f.write_str("has published no host key; check its console and its image, then delete it")
-            }
-            Self::OthersNotListed => f.write_str("waits until the cloud lists all machines that were asked for"),
-            Self::TrialEnded => f.write_str("is listed again, as the trial of a machine template has ended"),
-            Self::DuplicateInstance { machine, zone } => {
-                write!(f, "is a second machine with the tags of {machine}, in {zone}; delete it, or remove its tags")
-            }
-            Self::KeyLost => f.write_str("the state has no SSH key for the machines; restore it, or destroy them"),
-        }
-    }
 }
 
 impl WaitReason for CloudWait {
@@ -132,7 +106,7 @@ impl ObservedProvider for ObservedCloud {
         if ingress.is_some() {
             self.plan_account(&changes, &mut plan);
             self.plan_tags(&changes, input, &mut plan);
-self.forget_failures(&mut plan);
+            self.forget_failures(&mut plan);
         }
         for (key, change) in changes {
             self.plan_resource(&mut plan, key, change, input.goal);
@@ -165,7 +139,7 @@ impl ObservedCloud {
     fn decide(&self, input: &ProviderInput<'_>) -> PoolsDecision {
         let mut demands = input.demands.clone();
         for (pool, demand) in &mut demands {
-            // A cluster cannot release what it was never offered.
+            // A cluster does not know the machines that have no host key, so the surplus of those is released here.
             let PoolDemand::Cluster(need) = demand else { continue };
             let members = self.live().filter(|it| it.tags.pool == *pool && !need.released.contains(&it.tags.name));
             let (offered, unknown): (Vec<_>, Vec<_>) = members.partition(|server| self.is_offered(server));
@@ -194,7 +168,7 @@ impl ObservedCloud {
     }
 
     fn plan_templates(&self, input: &ProviderInput<'_>, decision: &mut PoolsDecision, plan: &mut Plan) {
-        // The templates predate the end of a trial. Acting on them would delete a working machine, not the failed one.
+        // A trial has ended since the query. Its templates would have a working machine deleted, not the failed one.
         if self.templates.values().any(|template| template.is_stale(input.env)) {
             decision.changes.clear();
             plan.wait(&self.cloud().path, Target::whole(), &CloudWait::TrialEnded);
@@ -258,8 +232,7 @@ impl ObservedCloud {
             (_, Tier::Member) if !has_unlisted() => {
                 self.served_by(key).and_then(|server| input.demands.get(&server.tags.pool)).is_some_and(is_frozen)
             }
-            // A cluster whose needs are unknown may need anything that is there.
-            _ if input.demands.values().any(is_frozen) || has_unlisted() => true,
+            _ if has_frozen_pool(input) || has_unlisted() => true,
             (_, Tier::Network) => self.listing.servers.iter().any(|server| {
                 let is_older = self.templates.get(&server.tags.pool).is_some_and(|it| !it.has_desired_shape(server));
                 is_older || self.is_outdated(server) || self.is_deleting(server)

@@ -10,6 +10,9 @@ use serde_json::Value;
 use super::Tagged;
 use super::journal::{RecentRequests, RequestVerb};
 
+/// The name of a resource of which a provider has only one.
+pub const MAIN: &str = "main";
+
 /// One type of resource of one cloud.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResourceKind {
@@ -36,6 +39,11 @@ impl ResourceKind {
 
     pub const fn with_fixed(self, fixed: &'static [&'static str]) -> Self {
         Self { fixed, ..self }
+    }
+
+    /// The `watched` fields of `body`.
+    pub fn watched_in(&self, body: &Value) -> Value {
+        self.watched.iter().map(|field| (*field, body[field].clone())).collect()
     }
 
     pub fn key(&'static self, name: impl Into<String>) -> ResourceKey {
@@ -159,17 +167,23 @@ pub enum ResourceChange {
     Wait(ResourceWait),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ResourceWait {
+    #[error("waits for the {0}")]
     Lacks(ResourceKey),
+    #[error("to be deleted after the work on the {0}")]
     StillUsed(ResourceKey),
+    #[error("the cloud is at work on it")]
     Changing,
+    #[error("the load balancer drains its connections")]
     Draining,
+    #[error("was asked for, and the cloud does not list it yet")]
     NotListedYet,
-    /// Like `NotListedYet`, with the cloud's reason why the last attempt has failed.
+    #[error("is made again, as it has failed: {0}")]
     Failed(String),
+    #[error("was deleted, and the cloud still lists it")]
     StillListed,
-    /// The resource has to be recreated, and may not be deleted now.
+    #[error("to be recreated once all machines are listed, and no cluster is paused, orphaned or not observed")]
     Kept,
 }
 

@@ -53,7 +53,7 @@ impl Reviewable for CloudProvider {
             firewall.check_edit(orb, &old.host_firewall, review);
         }
         counted_pools(cloud, orb).check_edit(&cloud.name, &old.counted, review);
-let addresses: BTreeSet<_> = old.ingress.frontends.values().map(|frontend| &frontend.address).collect();
+        let addresses: BTreeSet<_> = old.ingress.frontends.values().map(|frontend| &frontend.address).collect();
         for address in addresses.into_iter().filter(|old| cloud.frontends.values().all(|new| new.address != **old)) {
             let action = Action::new(Impact::Destructive, format!("release the address {address}"));
             let loss = address_loss(address.as_str(), String::new());

@@ -10,7 +10,7 @@ use super::observed::ObservedCloud;
 use super::resources::ResourceChanges;
 use super::{Tags, digest, journal};
 
-/// The keys that the tree has set. Only those are ever removed.
+/// The subject under which the state keeps the tag keys that the tree has set. No other tag is ever removed.
 const SUBJECT: &str = "the keys of the tags";
 
 /// The tags that a machine or a resource has.
@@ -30,6 +30,15 @@ impl TagChange {
     pub fn applied_to(&self, tags: &Tags) -> Tags {
         let kept = tags.iter().filter(|(key, _)| !self.remove.contains(*key));
         kept.chain(&self.set).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+}
+
+/// The claim or the Service for which a cloud's controller has made a resource. `tag` looks up one of its tags.
+pub fn made_for<'a>(tag: impl Fn(&str) -> Option<&'a str>) -> Option<String> {
+    let of_claim = |part: &str| tag(&format!("kubernetes.io/created-for/pvc/{part}"));
+    match of_claim("namespace").zip(of_claim("name")) {
+        Some((namespace, name)) => Some(format!("the claim {namespace}/{name}")),
+        None => tag("kubernetes.io/service-name").map(|service| format!("the Service {service}")),
     }
 }
 

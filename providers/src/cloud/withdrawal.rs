@@ -8,29 +8,18 @@ use orbiter_engine::model::PoolDemand;
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Impact, Plan, WaitKind, WaitReason, WaitSubject};
 
-use super::journal::RequestVerb;
 use super::observed::ObservedCloud;
 use super::{CloudResource, Listener, ResourceKey, Server};
 use crate::balancer::API_PORT;
 use crate::pools::PoolsDecision;
 
-#[derive(strum::AsRefStr)]
+#[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 enum WithdrawalWait {
+    #[error("serves on until the endpoint {endpoint} finds {machine} healthy; if that lasts, check what listens there")]
     TargetNotHealthy { machine: Name, endpoint: Name, may_be_starting: bool },
+    #[error("to be deleted once the load balancer has drained its connections")]
     Draining,
-}
-
-impl std::fmt::Display for WithdrawalWait {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::TargetNotHealthy { machine, endpoint, .. } => write!(
-                f,
-                "serves on until the endpoint {endpoint} finds {machine} healthy; if that lasts, check what listens there"
-            ),
-            Self::Draining => f.write_str("to be deleted once the load balancer has drained its connections"),
-        }
-    }
 }
 
 impl WaitReason for WithdrawalWait {
@@ -115,11 +104,9 @@ impl ObservedCloud {
         false
     }
 
-    /// The step needs the same turn and consent as the machine's deletion, so a machine that must stay serves on.
+    /// The step needs the same disruption budget and consent as the deletion, so a machine that stays serves on.
     fn withdraw(&self, machine: &Name, members: &[&CloudResource], decision: &PoolsDecision, plan: &mut Plan) {
-        let is_deleted = |it: &CloudResource| self.recent.get(&it.key.to_string()) == Some(&RequestVerb::Delete);
-        let serving: Vec<_> =
-            members.iter().copied().filter(|it| !it.is_draining() && !is_deleted(it)).cloned().collect();
+        let serving: Vec<_> = members.iter().copied().filter(|it| !self.is_being_deleted(it)).cloned().collect();
         if serving.is_empty() {
             plan.wait(&self.cloud().path, machine, &WithdrawalWait::Draining);
             return;

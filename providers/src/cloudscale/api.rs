@@ -1,7 +1,6 @@
 //! Calls to cloudscale's API. Its lists come whole, in one reply.
 
 use anyhow::Context;
-use orbiter_engine::egress::is_loopback;
 use orbiter_engine::secret::Secret;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
@@ -19,9 +18,11 @@ pub struct CloudscaleApi {
 
 impl CloudscaleApi {
     pub fn new(region: &Region, credentials: Credentials) -> Self {
-        let url = region.api_url.as_ref();
-        let base = format!("{}/v1/", url.map_or(URL, |url| url.as_str().trim_end_matches('/')));
-        Self { base, http: CloudHttp::new(parse_error, &region.egress, url.is_some_and(is_loopback)), credentials }
+        Self {
+            base: format!("{}/v1/", region.api_root(URL)),
+            http: CloudHttp::for_api(parse_error, region),
+            credentials,
+        }
     }
 
     async fn call(&self, retry: RetryPolicy, verb: Method, path: &str, body: Option<&Value>) -> anyhow::Result<Value> {

@@ -18,8 +18,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::cloud::{
-    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, Region,
-    ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
+    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
+    Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
 };
 
 const PROFILE: CloudProfile = CloudProfile {
@@ -39,7 +39,6 @@ const PROFILE: CloudProfile = CloudProfile {
     driver: |region, credentials| Arc::new(Cloudscale { api: api::CloudscaleApi::new(&region, credentials), region }),
 };
 
-const MAIN: &str = "main";
 const LONGEST_NAME: usize = 63;
 
 static NETWORK: ResourceKind = ResourceKind::new(0, "network", Tier::Network, "networks");
@@ -145,7 +144,7 @@ impl CloudDriver for Cloudscale {
     }
 
     async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
-        let changed: Value = resource.key.kind.watched.iter().map(|field| (*field, body[field].clone())).collect();
+        let changed = resource.key.kind.watched_in(body);
         self.api.change(Method::PATCH, &format!("{}/{}", resource.key.kind.api, resource.id), Some(&changed)).await
     }
 

@@ -5,7 +5,6 @@ use std::time::SystemTime;
 
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
-use orbiter_engine::egress::is_loopback;
 use reqwest::StatusCode;
 use serde_json::Value;
 
@@ -43,7 +42,7 @@ pub struct Ec2Api {
 
 impl Ec2Api {
     pub fn new(region: Arc<Region>, credentials: Credentials) -> Self {
-        let http = CloudHttp::new(parse_error, &region.egress, region.api_url.as_ref().is_some_and(is_loopback));
+        let http = CloudHttp::for_api(parse_error, &region);
         Self { keyring: Keyring::new(credentials, region.clone()), region, http }
     }
 

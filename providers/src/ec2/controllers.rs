@@ -72,10 +72,6 @@ pub async fn leftovers(api: &Ec2Api, scope: &TagScope, user_tags: &Tags) -> anyh
 }
 
 fn described(noun: &str, id: &str, tags: &Tags) -> String {
-    let of_claim = |part| tags.get(&format!("kubernetes.io/created-for/pvc/{part}"));
-    match (of_claim("namespace").zip(of_claim("name")), tags.get("kubernetes.io/service-name")) {
-        (Some((namespace, name)), _) => format!("the {noun} {id} of the claim {namespace}/{name}"),
-        (_, Some(service)) => format!("the {noun} {id} of the Service {service}"),
-        _ => format!("the {noun} {id}"),
-    }
+    let owner = cloud::made_for(|key| tags.get(key).map(String::as_str));
+    format!("the {noun} {id}{}", owner.map(|owner| format!(" of {owner}")).unwrap_or_default())
 }

@@ -24,8 +24,8 @@ use serde_json::{Value, json};
 use self::api::{AwsService, Ec2Api, items};
 use crate::cloud::http::{CloudErrorKind, request_id};
 use crate::cloud::{
-    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, Region,
-    ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
+    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
+    Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
 };
 
 const PROFILE: CloudProfile = CloudProfile {
@@ -47,8 +47,6 @@ const PROFILE: CloudProfile = CloudProfile {
     drops_foreign_sources: true,
     driver: |region, credentials| Arc::new(Ec2 { api: Ec2Api::new(region.clone(), credentials), region }),
 };
-
-const MAIN: &str = "main";
 
 static VPC: ResourceKind = ResourceKind::new(0, "VPC", Tier::Network, "Vpc");
 static GATEWAY: ResourceKind = ResourceKind::new(1, "internet gateway", Tier::Network, "InternetGateway");

@@ -107,7 +107,7 @@ pub fn plan(
     }
 }
 
-/// Deleting a key must not open the ports of a machine that stays, so that needs consent.
+/// Removing the firewall from a machine that stays opens its ports, so it counts as a loss and needs consent.
 fn loss(provider: &Name) -> Loss {
     Loss { name: format!("firewall {provider}"), id: SUBJECT.to_owned() }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use orbiter_engine::egress::is_loopback;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
@@ -24,9 +23,7 @@ pub struct GceApi {
 
 impl GceApi {
     pub fn new(region: &Region, credentials: Credentials) -> Self {
-        let url = region.api_url.as_ref();
-        let base = format!("{}{ROOT}", url.map_or(URL, |url| url.as_str().trim_end_matches('/')));
-        let http = CloudHttp::new(parse_error, &region.egress, url.is_some_and(is_loopback));
+        let (base, http) = (format!("{}{ROOT}", region.api_root(URL)), CloudHttp::for_api(parse_error, region));
         Self { base, region: region.name.clone(), http, tokens: Tokens::new(credentials, region.egress.clone()) }
     }
 

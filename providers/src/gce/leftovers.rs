@@ -31,11 +31,7 @@ fn names(links: &Value) -> Vec<String> {
 /// `None` for a resource that is not for a claim or a Service.
 fn described(noun: &str, resource: &Value) -> Option<String> {
     let notes: Value = serde_json::from_str(resource["description"].as_str()?).ok()?;
-    let of_claim = |part| notes[format!("kubernetes.io/created-for/pvc/{part}")].as_str();
-    let owner = match (of_claim("namespace").zip(of_claim("name")), notes["kubernetes.io/service-name"].as_str()) {
-        (Some((namespace, name)), _) => format!("the claim {namespace}/{name}"),
-        (_, Some(service)) => format!("the Service {service}"),
-        _ => notes["storage.gke.io/created-by"].as_str()?.to_owned(),
-    };
+    let owner = cloud::made_for(|key| notes[key].as_str());
+    let owner = owner.or_else(|| notes["storage.gke.io/created-by"].as_str().map(str::to_owned))?;
     Some(format!("the {noun} {} of {owner}", resource["name"].as_str()?))
 }

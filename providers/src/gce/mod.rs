@@ -19,8 +19,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::cloud::{
-    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, Region,
-    ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
+    self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
+    Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
 };
 
 pub(crate) const PROFILE: CloudProfile = CloudProfile {
@@ -43,7 +43,6 @@ pub(crate) const PROFILE: CloudProfile = CloudProfile {
     driver: |region, credentials| Arc::new(Gce { api: api::GceApi::new(&region, credentials), region }),
 };
 
-const MAIN: &str = "main";
 const LONGEST_NAME: usize = 63;
 
 static NETWORK: ResourceKind = ResourceKind::new(0, "network", Tier::Network, "global/networks");
@@ -105,7 +104,7 @@ impl Gce {
         self.api.change(Method::POST, &format!("{}/{method}", on.as_str().unwrap_or_default()), Some(&body)).await
     }
 
-    /// A rule's priority stands for its content. New rules come first, so no source that stays is ever shut out.
+    /// A rule's priority is a digest of its ranges. New rules are added first, so no source that stays is shut out.
     async fn replace_rules(&self, policy: &CloudResource, body: &Value) -> anyhow::Result<()> {
         let [old, new] = [&policy.body, body].map(|it| it["rules"].as_array().map(Vec::as_slice).unwrap_or_default());
         let find = |rules: &[Value], rule: &Value| rules.iter().any(|it| it["priority"] == rule["priority"]);
@@ -231,7 +230,7 @@ impl CloudDriver for Gce {
 
     async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
         let kind = resource.key.kind;
-        let mut changed: Value = kind.watched.iter().map(|field| (*field, body[field].clone())).collect();
+        let mut changed = kind.watched_in(body);
         if *kind == GUARD {
             return self.call_method(GUARD.api, body).await;
         } else if *kind == POLICY {

@@ -40,7 +40,7 @@ fn ports((protocol, first, last): (&str, u16, u16)) -> Value {
     json!({"IPProtocol": protocol, "ports": [if first == last { first.to_string() } else { format!("{first}-{last}") }]})
 }
 
-/// The order of rules that all allow means nothing, so a priority can stand for a rule's ranges.
+/// A digest of the ranges. All rules but the last one allow traffic, so their order does not matter.
 fn priority_of(ranges: &Value) -> i32 {
     i32::from_str_radix(&digest(&ranges.to_string())[..7], 16).unwrap_or_default()
 }

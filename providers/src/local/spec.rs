@@ -75,7 +75,7 @@ pub(super) fn read(adapt: &mut Adapt<'_>) -> Option<Local> {
         name,
         path,
         flags: adapt.flags(),
-discards: adapt.discards(),
+        discards: adapt.discards(),
         network,
         image: spec.image,
         pools,

@@ -1,7 +1,6 @@
 //! Decides which machines to create, start and delete.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use orbiter_engine::disruption;
 use orbiter_engine::kind::ProviderInput;
@@ -19,10 +18,12 @@ pub enum PoolChange {
 }
 
 /// Why a machine that should go stays for now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::AsRefStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum RemovalWait {
+    #[error("its cluster has not released it")]
     NotReleased,
+    #[error("its cluster is paused, orphaned or not observed, and releases nothing; resume or destroy that cluster")]
     ClusterUnknown,
 }
 
@@ -30,17 +31,6 @@ impl RemovalWait {
     pub fn on(machine: &Name, demand: &PoolDemand) -> Option<Self> {
         let reason = if *demand == PoolDemand::Frozen { Self::ClusterUnknown } else { Self::NotReleased };
         (!demand.has_released(machine)).then_some(reason)
-    }
-}
-
-impl fmt::Display for RemovalWait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NotReleased => "its cluster has not released it",
-            Self::ClusterUnknown => {
-                "its cluster is paused, orphaned or not observed, and releases nothing; resume or destroy that cluster"
-            }
-        })
     }
 }
 

@@ -62,6 +62,11 @@ impl Region {
         format!("{} {}, network {network}", self.project, self.name).trim_start().to_owned()
     }
 
+    /// The URL of the cloud's API, without a final `/`.
+    pub fn api_root<'a>(&'a self, default: &'a str) -> &'a str {
+        self.api_url.as_ref().map_or(default, |url| url.as_str().trim_end_matches('/'))
+    }
+
     pub fn check_place(&self, recorded: &str) -> Result<(), RefusedEdit> {
         if recorded == self.place() { Ok(()) } else { Err(RefusedEdit::PlaceChanged(recorded.to_owned())) }
     }
