@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use http::Method;
 use serde_json::Value;
 
+use crate::objects::JSON;
 use crate::{ApiConnection, Json};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
@@ -105,7 +106,7 @@ impl ApiConnection {
 
     /// The server's `gitVersion`, such as `v1.34.3`.
     pub async fn server_version(&self) -> anyhow::Result<String> {
-        let reply = self.call::<Value>(Method::GET, "/version", ("accept", "application/json"), None).await;
+        let reply = self.call::<Value>(Method::GET, "/version", ("accept", JSON), None).await;
         let version = reply.map_err(crate::explain)?["gitVersion"].as_str().map(str::to_owned);
         version.context("the reply is not that of a Kubernetes API server")
     }

@@ -4,7 +4,7 @@ use http::{Method, Request};
 use kube::client::Body;
 use serde_json::Value;
 
-use crate::objects::escape;
+use crate::objects::{JSON, escape};
 use crate::{ApiConnection, Json, explain};
 
 const MOST_EVENTS: usize = 200;
@@ -18,7 +18,7 @@ impl ApiConnection {
         let namespace = escape(object["metadata"]["namespace"].as_str().unwrap_or("default"));
         let selector = escape(&format!("involvedObject.uid={}", object["metadata"]["uid"].text()));
         let path = format!("/api/v1/namespaces/{namespace}/events?limit={MOST_EVENTS}&fieldSelector={selector}");
-        let list: Value = self.call(Method::GET, &path, ("accept", "application/json"), None).await.map_err(explain)?;
+        let list: Value = self.call(Method::GET, &path, ("accept", JSON), None).await.map_err(explain)?;
         let mut events = list["items"].items().to_vec();
         events.sort_by_cached_key(|it| it["lastTimestamp"].as_str().or(it["eventTime"].as_str()).map(str::to_owned));
         Ok(events)

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::nodes::Nodes;
-use crate::object::health::condition;
+use crate::object::health::{condition, has_pod_ended};
 use crate::object::{Json, is_terminating};
 
 const PULL_FAILURES: [&str; 5] =
@@ -39,8 +39,7 @@ pub enum PodTrouble<'a> {
 impl<'a> PodTrouble<'a> {
     pub fn of(pod: &'a Value, nodes: &Nodes) -> Option<Self> {
         let (status, node) = (&pod["status"], pod["spec"]["nodeName"].text());
-        let has_ended = matches!(status["phase"].text(), "Succeeded" | "Failed");
-        if !has_ended && nodes.is_down(node) {
+        if !has_pod_ended(pod) && nodes.is_down(node) {
             return Some(Self::NodeDown(node));
         }
         if status["phase"] == "Succeeded" || is_terminating(pod) || condition(pod, "Ready", "True").is_some() {

@@ -1,17 +1,18 @@
-//! Edits the manifests of stored revisions, for which Helm has no command.
+//! Edits stored revisions, for which Helm has no command.
 //!
 //! Helm deletes whatever the last revision lists and the next does not, and refuses to work on a revision that names an
 //! API version which the cluster no longer serves.
 
 use std::collections::BTreeSet;
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_kube::{ApiConnection, Discovery};
 use serde_json::{Value, json};
 
-use super::observe::{INCOMPLETE, content, revisions, store};
+use super::observe::{INCOMPLETE, address, content, revisions};
 use super::plan::ReleaseId;
 use super::program::manifests;
-use crate::object::{Json, Object, ObjectKey, Scopes};
+use crate::object::{Json, Object, ObjectKey, Scopes, marks, packed};
 
 pub enum Edit {
     Keep,
@@ -116,4 +117,31 @@ pub fn edit_manifest(
         edited.push('\n');
     }
     Ok((edited, has_removed))
+}
+
+/// Marks as failed a revision that a killed helm left pending.
+pub async fn mark_interrupted(cluster: &ApiConnection, id: &ReleaseId, revision: u64) -> anyhow::Result<()> {
+    let (secret, mut release) = content(cluster, id, revision).await?;
+    if matches!(secret.label("status"), Some("deployed" | "failed" | "superseded")) {
+        return Ok(());
+    }
+    release.put(&["info", "status"], "failed");
+    release.put(&["info", "description"], "Interrupted");
+    store(cluster, id, revision, &secret, &release, json!({"status": "failed"})).await
+}
+
+/// Writes a revision back, unless its Secret has changed since it was read.
+pub async fn store(
+    cluster: &ApiConnection,
+    id: &ReleaseId,
+    revision: u64,
+    secret: &Value,
+    release: &Value,
+    labels: Value,
+) -> anyhow::Result<()> {
+    let patch = json!({
+        "metadata": {"resourceVersion": secret["metadata"]["resourceVersion"], "labels": labels},
+        "data": {"release": BASE64_STANDARD.encode(packed::pack(release)?)},
+    });
+    cluster.patch(&address(id, revision), marks::MANAGER, &patch).await
 }

@@ -12,7 +12,8 @@ use orbiter_engine::yaml;
 use orbiter_kube::ApiConnection;
 use serde_json::{Value, json};
 
-use super::observe::{address, content, namesakes, release_in, store};
+use super::edit::store;
+use super::observe::{address, content, namesakes, release_in};
 use super::plan::{ReleaseHistory, ReleaseId};
 use super::schema::{LARGEST_UNPACKED, unpack};
 use super::spec::merge;

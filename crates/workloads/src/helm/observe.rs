@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_kube::{ApiConnection, Detail, Discovery, ObjectAddress, ServedResource};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::flux::{self, FluxRelease};
 use super::plan::{ReleaseHistory, ReleaseId, ReleaseProgress, ReleaseRevision};
@@ -153,31 +153,4 @@ pub async fn content(cluster: &ApiConnection, id: &ReleaseId, revision: u64) -> 
     let release = release_in(&secret)
         .with_context(|| format!("cannot read revision {revision} of the release {id}; check `helm history`"))?;
     Ok((secret, release))
-}
-
-/// Marks as failed a revision that a killed helm left pending. Helm has no command for this.
-pub async fn mark_interrupted(cluster: &ApiConnection, id: &ReleaseId, revision: u64) -> anyhow::Result<()> {
-    let (secret, mut release) = content(cluster, id, revision).await?;
-    if matches!(secret.label("status"), Some("deployed" | "failed" | "superseded")) {
-        return Ok(());
-    }
-    release.put(&["info", "status"], "failed");
-    release.put(&["info", "description"], "Interrupted");
-    store(cluster, id, revision, &secret, &release, json!({"status": "failed"})).await
-}
-
-/// Writes a revision back, unless its Secret has changed since it was read.
-pub async fn store(
-    cluster: &ApiConnection,
-    id: &ReleaseId,
-    revision: u64,
-    secret: &Value,
-    release: &Value,
-    labels: Value,
-) -> anyhow::Result<()> {
-    let patch = json!({
-        "metadata": {"resourceVersion": secret["metadata"]["resourceVersion"], "labels": labels},
-        "data": {"release": BASE64_STANDARD.encode(packed::pack(release)?)},
-    });
-    cluster.patch(&address(id, revision), marks::MANAGER, &patch).await
 }

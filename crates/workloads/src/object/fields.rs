@@ -7,6 +7,7 @@ use orbiter_engine::plan::Action;
 use serde_json::{Map, Value};
 
 use self::PathSegment::{Item, Key};
+use super::managers::{entries_of, has_key, is_apply_of};
 use super::{Json, Quantity, marks};
 
 /// Defaults inside values that are owned as a whole, which would otherwise read as fields to remove.
@@ -37,8 +38,12 @@ impl<'a> OwnedFields<'a> {
     }
 
     fn by(manager: &str, live: &'a Value) -> Self {
-        let is_it = |entry: &&Value| entry["manager"] == manager && entry["operation"] == "Apply";
-        Self::of(live["metadata"]["managedFields"].items().iter().find(is_it).map(|entry| &entry["fieldsV1"]))
+        Self::of(entries_of(live).iter().find(|entry| is_apply_of(entry, manager)).map(|entry| &entry["fieldsV1"]))
+    }
+
+    /// The fields of one entry of `managedFields`. An entry without fields owns nothing.
+    fn of_entry(entry: &'a Value) -> Self {
+        Self::of(Some(&entry["fieldsV1"]).filter(|fields| fields.pairs().next().is_some()))
     }
 
     fn step(self, step: PathSegment<'_>) -> Self {
@@ -47,8 +52,7 @@ impl<'a> OwnedFields<'a> {
             Key(key) => parts.get(&format!("f:{key}")),
             Item(_, item) if !item.is_object() => parts.get(&format!("v:{item}")),
             Item(_, item) => parts.get(&format!("k:{{\"name\":{}}}", item["name"])).or_else(|| {
-                // A part of the key, such as a port's protocol, may be left to its default.
-                let fits = |key: Value| key.pairs().all(|(name, value)| item.get(name).is_none_or(|own| own == value));
+                let fits = |key: Value| has_key(item, &key);
                 let key = |text: &str| serde_json::from_str(text.strip_prefix("k:")?).ok();
                 parts.iter().find(|(text, _)| key(text).is_some_and(fits)).map(|(_, fields)| fields)
             }),
@@ -114,7 +118,7 @@ impl<'a> FieldComparison<'a> {
 
     fn is_owned_whole_by_anyone(&self) -> bool {
         let owned = |entry| self.path.iter().fold(OwnedFields::of(Some(entry)), |owned, step| owned.step(*step));
-        let managers = self.live["metadata"]["managedFields"].items().iter();
+        let managers = entries_of(self.live).iter();
         managers.map(|entry| owned(&entry["fieldsV1"])).any(|owned| matches!(owned, OwnedFields::Whole))
     }
 
@@ -272,7 +276,7 @@ pub fn without_fields_of(manifest: &Value, entry: &Value) -> Value {
             _ => value.clone(),
         }
     }
-    rest(manifest, OwnedFields::of(Some(&entry["fieldsV1"]).filter(|fields| fields.pairs().next().is_some())))
+    rest(manifest, OwnedFields::of_entry(entry))
 }
 
 /// What to send in place of `manifest`, so that the fields of an entry of `managedFields` stay as they are. An apply
@@ -302,7 +306,7 @@ pub fn sparing_fields_of(manifest: &Value, live: &Value, entry: &Value, is_patch
             _ => Some(want.clone()),
         }
     }
-    let owned = OwnedFields::of(Some(&entry["fieldsV1"]).filter(|fields| fields.pairs().next().is_some()));
+    let owned = OwnedFields::of_entry(entry);
     part(manifest, live, owned, is_patch).unwrap_or_default()
 }
 

@@ -173,6 +173,14 @@ fn is_stuck(live: &Value, now: Timestamp) -> bool {
     writes.max().is_some_and(|last| now.duration_since(last) > PROGRESS_DEADLINE)
 }
 
+pub fn has_pod_ended(pod: &Value) -> bool {
+    matches!(pod["status"]["phase"].text(), "Succeeded" | "Failed")
+}
+
+pub fn has_job_ended(job: &Value) -> bool {
+    ["Complete", "Failed"].iter().any(|name| condition(job, name, "True").is_some())
+}
+
 pub fn condition<'a>(live: &'a Value, name: &str, status: &str) -> Option<&'a Value> {
     live["status"]["conditions"].items().iter().find(|it| it["type"] == name && it["status"] == status)
 }

@@ -1,4 +1,4 @@
-//! Edits an object's `managedFields` before an apply, where server-side apply alone would do the wrong thing.
+//! Reads an object's `managedFields`, and edits them where server-side apply alone would do the wrong thing.
 //!
 //! An apply removes a field that left the manifest only if the applier was its one owner. So a field stays if
 //! `kubectl apply` once set it too, a default stays although it no longer fits, and `replicas` falls back to 1.
@@ -8,12 +8,38 @@ use serde_json::{Map, Value, json};
 
 use super::{DEPLOYMENT, Json, Object, marks, stateful_set};
 
+pub fn entries_of(live: &Value) -> &[Value] {
+    live["metadata"]["managedFields"].items()
+}
+
+pub fn is_apply_of(entry: &Value, manager: &str) -> bool {
+    entry["manager"] == manager && entry["operation"] == "Apply"
+}
+
+/// The entries, with the fields that `from` has applied in place of those of `to`. `None` if `from` has applied none.
+pub fn transferred(live: &Value, from: &str, to: &str) -> Option<Vec<Value>> {
+    let mut entries = entries_of(live).to_vec();
+    if !entries.iter().any(|entry| is_apply_of(entry, from)) {
+        return None;
+    }
+    entries.retain(|entry| !is_apply_of(entry, to));
+    for entry in entries.iter_mut().filter(|entry| is_apply_of(entry, from)) {
+        entry.put(&["manager"], to);
+    }
+    Some(entries)
+}
+
+/// Whether a list item has this key of `fieldsV1`. A part of it, such as a port's protocol, may be left to its default.
+pub fn has_key(item: &Value, key: &Value) -> bool {
+    key.pairs().all(|(name, value)| item.get(name).is_none_or(|own| own == value))
+}
+
 /// The merge patch that must precede the apply of `object`, if one is needed.
 pub fn preparation(object: &Object, live: &Value, is_autoscaled: bool) -> Option<Value> {
     let manager = object.manager();
-    let before = live["metadata"]["managedFields"].items();
+    let before = entries_of(live);
     let mut entries = before.to_vec();
-    let mut ours = match entries.iter().position(|it| it["manager"] == manager && it["operation"] == "Apply") {
+    let mut ours = match entries.iter().position(|it| is_apply_of(it, manager)) {
         Some(index) => entries.remove(index),
         None => json!({
             "manager": manager, "operation": "Apply", "apiVersion": object.api_version(), "fieldsType": "FieldsV1",
@@ -41,7 +67,7 @@ pub fn preparation(object: &Object, live: &Value, is_autoscaled: bool) -> Option
 pub fn drops_replicas(object: &Object, live: &Value) -> bool {
     let owns_replicas =
         |entry: &Value| entry["manager"] == object.manager() && !entry["fieldsV1"]["f:spec"]["f:replicas"].is_null();
-    object.body["spec"]["replicas"].is_null() && live["metadata"]["managedFields"].items().iter().any(owns_replicas)
+    object.body["spec"]["replicas"].is_null() && entries_of(live).iter().any(owns_replicas)
 }
 
 /// The name of the strategy field, if it gets a type that forbids the `rollingUpdate` which the server has filled in.
@@ -72,7 +98,7 @@ pub fn controllers(live: &Value, until: Option<Timestamp>) -> Vec<&Value> {
         }
         _ => false,
     };
-    live["metadata"]["managedFields"].items().iter().filter(counts).collect()
+    entries_of(live).iter().filter(counts).collect()
 }
 
 /// Takes out of `theirs` what is also in `ours` and not in `manifest`, together with the defaults inside it.
@@ -109,8 +135,6 @@ fn part_of<'a>(value: &'a Value, name: &str) -> &'a Value {
         return &value[text];
     }
     let key: Value = serde_json::from_str(text).unwrap_or_default();
-    // A part of an item's key, such as a port's protocol, may be left to its default.
-    let has_key = |item: &Value| key.pairs().all(|(name, value)| item.get(name).is_none_or(|own| own == value));
-    let is_it = |item: &&Value| if sort == "k" { has_key(item) } else { **item == key };
+    let is_it = |item: &&Value| if sort == "k" { has_key(item, &key) } else { **item == key };
     value.items().iter().find(is_it).unwrap_or(&Value::Null)
 }

@@ -3,6 +3,7 @@
 use orbiter_engine::names::OrbId;
 use serde_json::{Value, json};
 
+use super::managers::{entries_of, transferred};
 use super::{Json, marks};
 
 const HELM_CONTROLLER: &str = "helm-controller";
@@ -56,14 +57,10 @@ impl OtherTool {
     }
 }
 
-fn managers(live: &Value) -> &[Value] {
-    live["metadata"]["managedFields"].items()
-}
-
 /// The tool that manages the object, if one does.
 pub fn tool(live: &Value, manifest: &Value) -> Option<&'static str> {
     let keeps = |tool: &&OtherTool| {
-        let is_manager = tool.is_known_by_manager && managers(live).iter().any(|entry| tool.has_applied(entry));
+        let is_manager = tool.is_known_by_manager && entries_of(live).iter().any(|entry| tool.has_applied(entry));
         is_manager || !tool.marks(live, manifest).is_empty()
     };
     TOOLS.iter().find(keeps).map(|tool| tool.name)
@@ -77,7 +74,7 @@ pub fn adoption(live: &Value, manifest: &Value, orb: &OrbId) -> Value {
         patch.put(&["metadata", "labels", marks::ORB], orb.as_str());
     }
     // A field that another tool's manager shares with us would outlast its removal from the manifest.
-    let others = managers(live).iter().filter(|entry| !TOOLS.iter().any(|tool| tool.has_applied(entry)));
+    let others = entries_of(live).iter().filter(|entry| !TOOLS.iter().any(|tool| tool.has_applied(entry)));
     set_managers(&mut patch, others.cloned().collect());
     patch
 }
@@ -85,8 +82,8 @@ pub fn adoption(live: &Value, manifest: &Value, orb: &OrbId) -> Value {
 /// Makes an [`adoption`] give the fields of Flux's helm-controller to the helm program, whose next upgrade then
 /// removes those that the chart no longer has.
 pub fn pass_fields_to_helm(patch: &mut Value, live: &Value) {
-    let mut entries: Vec<_> = managers(patch).iter().filter(|entry| entry["manager"].is_string()).cloned().collect();
-    for entry in managers(live).iter().filter(|it| it["manager"] == HELM_CONTROLLER && it["subresource"].is_null()) {
+    let mut entries: Vec<_> = entries_of(patch).iter().filter(|entry| entry["manager"].is_string()).cloned().collect();
+    for entry in entries_of(live).iter().filter(|it| it["manager"] == HELM_CONTROLLER && it["subresource"].is_null()) {
         let is_replaced = |it: &Value| it["manager"] == "helm" && it["operation"] == entry["operation"];
         entries.retain(|it| it != entry && !is_replaced(it));
         let mut renamed = entry.clone();
@@ -98,19 +95,11 @@ pub fn pass_fields_to_helm(patch: &mut Value, live: &Value) {
 
 /// A merge patch that takes our marks off, and hands our fields to kubectl, so that its apply meets no conflict.
 pub fn detachment(live: &Value) -> Value {
-    const NEW_MANAGER: &str = "kubectl";
     let mut patch = json!({"metadata": {"labels": {marks::ORB: null}}});
     for (name, _) in live["metadata"]["annotations"].pairs().filter(|(name, _)| name.starts_with("orbiter/")) {
         patch.put(&["metadata", "annotations", name], Value::Null);
     }
-    let is_apply_of = |entry: &Value, manager: &str| entry["manager"] == manager && entry["operation"] == "Apply";
-    let mut entries = managers(live).to_vec();
-    if entries.iter().any(|entry| is_apply_of(entry, marks::MANAGER)) {
-        entries.retain(|entry| !is_apply_of(entry, NEW_MANAGER));
-    }
-    for entry in entries.iter_mut().filter(|entry| is_apply_of(entry, marks::MANAGER)) {
-        entry["manager"] = NEW_MANAGER.into();
-    }
+    let mut entries = transferred(live, marks::MANAGER, "kubectl").unwrap_or_else(|| entries_of(live).to_vec());
     entries.retain(|entry| entry["manager"] != marks::MANAGER);
     set_managers(&mut patch, entries);
     patch

@@ -1,52 +1,28 @@
-//! Whether workloads fit the quotas of their namespaces: from the tree alone, and against what really runs.
+//! The quota rules of a namespace, and whether the workloads of a tree fit them, judged from the tree alone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use orbiter_engine::mistake::Mistake;
 use orbiter_engine::words::table;
 use serde_json::Value;
 
 use super::Amounts;
-use super::demand::{DemandContext, has_ended};
+use super::demand::DemandContext;
 use super::pod::PodDefaults;
 use crate::object::{HOOK, Json, Object, ObjectKey, ObjectRole, Quantity, pod_spec};
 
 const RUNTIME_CLASS: &str = "RuntimeClass.node.k8s.io";
-const UNSET_ADVICE: &str = "set it, or give the Workspace `defaultRequests`";
-
-/// What the cluster holds that bears on quotas.
-#[derive(Default)]
-pub struct QuotaState {
-    /// ResourceQuotas, LimitRanges and RuntimeClasses.
-    pub policies: BTreeMap<ObjectKey, Value>,
-    /// By namespace, where there is a quota.
-    pub pods: BTreeMap<String, Vec<Value>>,
-    pub nodes: Vec<Value>,
-}
-
-impl QuotaState {
-    pub const POLICIES: [&str; 3] = ["ResourceQuota", "LimitRange", RUNTIME_CLASS];
-}
-
-/// One object of the tree.
-#[derive(Clone)]
-pub struct QuotaClaim<'a> {
-    pub workload: &'a str,
-    pub object: &'a Object,
-    pub live: Option<&'a Value>,
-    /// Whether it is yet to be applied.
-    pub changes: bool,
-    /// Whether applying it replaces its pods.
-    pub replaces_pods: bool,
-}
+/// The kinds that bear on a quota.
+pub const POLICY_KINDS: [&str; 3] = ["ResourceQuota", "LimitRange", RUNTIME_CLASS];
+pub(super) const UNSET_ADVICE: &str = "set it, or give the Workspace `defaultRequests`";
 
 /// The rules of one namespace.
-struct NamespaceRules<'a> {
-    hard: Amounts,
-    demand: DemandContext<'a>,
+pub(super) struct NamespaceRules<'a> {
+    pub(super) hard: Amounts,
+    pub(super) demand: DemandContext<'a>,
 }
 
-type QuotaPolicies<'a> = BTreeMap<&'a ObjectKey, &'a Value>;
+pub(super) type QuotaPolicies<'a> = BTreeMap<&'a ObjectKey, &'a Value>;
 
 fn of_kind<'a>(policies: &QuotaPolicies<'a>, kind: &str, namespace: &str) -> impl Iterator<Item = &'a Value> {
     let found = policies.iter().filter(move |(key, _)| key.kind == kind && key.namespace == namespace);
@@ -56,7 +32,7 @@ fn of_kind<'a>(policies: &QuotaPolicies<'a>, kind: &str, namespace: &str) -> imp
 }
 
 impl<'a> NamespaceRules<'a> {
-    fn of(namespace: &str, policies: &QuotaPolicies<'_>, nodes: &'a [Value]) -> Option<Self> {
+    pub(super) fn of(namespace: &str, policies: &QuotaPolicies<'_>, nodes: &'a [Value]) -> Option<Self> {
         let limits =
             of_kind(policies, "ResourceQuota", namespace).map(|quota| Amounts::read_quota(&quota["spec"]["hard"]));
         let hard = limits.reduce(|all, one| all.merged(&one, Ord::min))?;
@@ -65,13 +41,13 @@ impl<'a> NamespaceRules<'a> {
         Some(Self { hard, demand: DemandContext { defaults, nodes } })
     }
 
-    fn refusal(&self, object: &Object) -> Option<String> {
+    pub(super) fn refusal(&self, object: &Object) -> Option<String> {
         let cause = self.demand.defaults.refusal(pod_spec(&object.key.kind, &object.body)?, &self.hard)?;
         Some(format!("the quota would refuse the pods of {}: {cause}", object.key))
     }
 
     /// A row for each resource that `is_over`. `shares` are what each workload asks for.
-    fn table(
+    pub(super) fn table(
         &self,
         used: &Amounts,
         needed: &Amounts,
@@ -92,17 +68,17 @@ impl<'a> NamespaceRules<'a> {
     }
 }
 
-fn desired_policies<'a>(objects: impl Iterator<Item = &'a Object>) -> QuotaPolicies<'a> {
-    let policies = objects.filter(|object| QuotaState::POLICIES.contains(&object.key.kind.as_str()));
+pub(super) fn desired_policies<'a>(objects: impl Iterator<Item = &'a Object>) -> QuotaPolicies<'a> {
+    let policies = objects.filter(|object| POLICY_KINDS.contains(&object.key.kind.as_str()));
     policies.map(|object| (&object.key, &*object.body)).collect()
 }
 
-fn add<'a>(shares: &mut BTreeMap<&'a str, Amounts>, workload: &'a str, amounts: &Amounts) {
+pub(super) fn add<'a>(shares: &mut BTreeMap<&'a str, Amounts>, workload: &'a str, amounts: &Amounts) {
     let share = shares.entry(workload).or_default();
     *share = std::mem::take(share).plus(amounts);
 }
 
-fn sum<'a>(amounts: impl Iterator<Item = &'a Amounts>) -> Amounts {
+pub(super) fn sum<'a>(amounts: impl Iterator<Item = &'a Amounts>) -> Amounts {
     amounts.fold(Amounts::default(), Amounts::plus)
 }
 
@@ -163,151 +139,4 @@ fn uncounted(object: &Object, defaults: &PodDefaults) -> Option<&'static str> {
         Some(spec) => (!defaults.knows_overhead(spec)).then_some("the overhead of its RuntimeClass is not in the tree"),
         None => (object.key.is_custom() && may_run_pods()).then_some("its controller may make pods"),
     }
-}
-
-/// Admits workloads one by one and reserves their demand, so that those of one round cannot overrun a quota together.
-#[derive(Clone)]
-pub struct QuotaTracker<'a> {
-    state: &'a QuotaState,
-    claims: Vec<QuotaClaim<'a>>,
-    policies: QuotaPolicies<'a>,
-    admitted: BTreeSet<&'a str>,
-}
-
-/// What a workload takes in one namespace.
-#[derive(Default)]
-struct Totals {
-    /// The demand of the live specs.
-    before: Amounts,
-    after: Amounts,
-    peak: Amounts,
-}
-
-impl<'a> QuotaTracker<'a> {
-    pub fn new(state: &'a QuotaState, claims: Vec<QuotaClaim<'a>>) -> Self {
-        let mut policies: QuotaPolicies<'a> = state.policies.iter().collect();
-        policies.extend(desired_policies(claims.iter().filter(|claim| claim.changes).map(|claim| claim.object)));
-        Self { state, claims, policies, admitted: BTreeSet::new() }
-    }
-
-    /// The error says what does not fit, and what to do.
-    pub fn check(&self, workload: &str) -> Result<(), String> {
-        let changing = || self.claims.iter().filter(|claim| claim.workload == workload && claim.changes);
-        for namespace in changing().map(|claim| claim.object.key.namespace.as_str()).collect::<BTreeSet<_>>() {
-            let Some(rules) = NamespaceRules::of(namespace, &self.policies, &self.state.nodes) else { continue };
-            let new_pods = changing().filter(|claim| {
-                claim.object.key.namespace == namespace && (claim.replaces_pods || claim.live.is_none())
-            });
-            if let Some(cause) = new_pods.filter_map(|claim| rules.refusal(claim.object)).next() {
-                return Err(format!("{cause}; {UNSET_ADVICE}"));
-            }
-            if let Some(table) = self.overrun(workload, namespace, &rules) {
-                let advice = "ask for less, raise the quota, or lower the rollout's surge";
-                return Err(format!("it does not fit the quota of the namespace {namespace}; {advice}\n{table}"));
-            }
-        }
-        Ok(())
-    }
-
-    /// The tracker as it would be if `objects` were applied in place of those that have their keys.
-    pub fn supposing(&self, objects: &'a [Object]) -> Self {
-        let mut this = self.clone();
-        for claim in &mut this.claims {
-            if let Some(object) = objects.iter().find(|object| object.key == claim.object.key) {
-                let has_other_pods = object.body["spec"]["template"] != claim.object.body["spec"]["template"];
-                claim.replaces_pods |= has_other_pods && claim.live.is_some();
-                (claim.object, claim.changes) = (object, true);
-            }
-        }
-        this
-    }
-
-    pub fn reserve(&mut self, workload: &'a str) {
-        self.admitted.insert(workload);
-    }
-
-    fn overrun(&self, workload: &str, namespace: &str, rules: &NamespaceRules<'_>) -> Option<String> {
-        let mut held = self.held(namespace);
-        let in_pods = sum(held.values());
-        let is_quota = |key: &ObjectKey| key.kind == "ResourceQuota" && key.namespace == namespace;
-        let used = self.state.policies.iter().filter(|(key, _)| is_quota(key)).map(|(_, it)| &it["status"]["used"]);
-        let reported = used.fold(Amounts::default(), |all, used| all.max(&Amounts::read_quota(used)));
-        let (mut shares, mut own, mut stored) = (BTreeMap::new(), Totals::default(), Amounts::default());
-        let mut hooks = BTreeMap::new();
-        for claim in self.claims.iter().filter(|claim| claim.object.key.namespace == namespace) {
-            let (kind, body) = (&claim.object.key.kind, &*claim.object.body);
-            let before = claim.live.map(|live| rules.demand.steady(kind, live, None)).unwrap_or_default();
-            let holds = held.remove(&claim.object.key).unwrap_or_default();
-            stored = stored.plus(&before);
-            if !claim.changes || claim.workload != workload && !self.admitted.contains(claim.workload) {
-                add(&mut shares, claim.workload, &holds.max(&before));
-                continue;
-            }
-            let replicas = claim.live.and_then(|live| live["spec"]["replicas"].as_u64());
-            let after = rules.demand.steady(kind, body, replicas);
-            let peak = rules.demand.extra(kind, body, replicas, claim.replaces_pods).plus(&after);
-            if claim.object.role == ObjectRole::Hook {
-                // Helm runs them one at a time.
-                let largest: &mut Amounts = hooks.entry(claim.workload).or_default();
-                *largest = peak.max(largest);
-                continue;
-            }
-            add(&mut shares, claim.workload, &peak);
-            if claim.workload == workload {
-                own.before = own.before.plus(&before);
-                own.after = own.after.plus(&after);
-                own.peak = own.peak.plus(&peak);
-            }
-        }
-        hooks.iter().for_each(|(workload, largest)| add(&mut shares, workload, largest));
-        own.peak = own.peak.plus(&hooks.remove(workload).unwrap_or_default());
-        // Pods are counted from the list, since the quota's status lags. For other objects there is only the status.
-        let mut others = sum(held.values());
-        for (name, amount) in reported.0.iter().filter(|(name, _)| !is_of_pods(name)) {
-            others = others.plus(&Amounts::one(name, amount.minus(stored.get(name))));
-        }
-        let needed = sum(shares.values()).plus(&others);
-        shares.insert("(others)", others);
-
-        let shrinks = |name: &str| own.after.get(name) < own.before.get(name);
-        let grows = |name: &str| own.after.get(name) > own.before.get(name);
-        let only_shrinks =
-            rules.hard.0.keys().any(|name| shrinks(name)) && !rules.hard.0.keys().any(|name| grows(name));
-        let is_over = |name: &str| !only_shrinks && !shrinks(name) && own.peak.get(name) > own.before.get(name);
-        rules.table(&in_pods.or(&reported).or(&rules.hard.times(0)), &needed, &shares, is_over)
-    }
-
-    /// What the running pods are charged, by the object that made them.
-    fn held(&self, namespace: &str) -> BTreeMap<ObjectKey, Amounts> {
-        let desired: BTreeSet<_> = self.claims.iter().map(|claim| &claim.object.key).collect();
-        let mut held = BTreeMap::<ObjectKey, Amounts>::new();
-        for pod in self.state.pods.get(namespace).into_iter().flatten().filter(|pod| !has_ended(pod)) {
-            let maker = makers(pod).into_iter().find(|key| desired.contains(key));
-            let amounts = held.entry(maker.unwrap_or_else(|| ObjectKey::listed("Pod", pod))).or_default();
-            *amounts = PodDefaults::default().charge(&pod["spec"]).plus(amounts);
-        }
-        held
-    }
-}
-
-fn is_of_pods(resource: &str) -> bool {
-    resource == "pods"
-        || resource.starts_with("limits.")
-        || resource.starts_with("requests.") && resource != "requests.storage"
-}
-
-/// A pod's controller, and that one's own, whose name is the controller's up to the last `-`.
-fn makers(pod: &Value) -> Vec<ObjectKey> {
-    let namespace = pod["metadata"]["namespace"].text();
-    let owners = pod["metadata"]["ownerReferences"].items().iter().filter(|owner| owner["controller"] == true);
-    let lineage = |owner: &Value| {
-        let key = ObjectKey::new(&crate::object::kind_of(owner), namespace, owner["name"].text());
-        let parent = match (key.kind.as_str(), key.name.rsplit_once('-')) {
-            ("ReplicaSet.apps", Some((name, _))) => Some(ObjectKey::new("Deployment.apps", namespace, name)),
-            ("Job.batch", Some((name, _))) => Some(ObjectKey::new("CronJob.batch", namespace, name)),
-            _ => None,
-        };
-        std::iter::once(key).chain(parent)
-    };
-    owners.flat_map(lineage).collect()
 }

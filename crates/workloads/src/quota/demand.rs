@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::pod::PodDefaults;
 use super::{Amounts, canonical, nodes};
-use crate::object::health::condition;
+use crate::object::health::{has_job_ended, has_pod_ended};
 use crate::object::{CLAIM, Json, Quantity, pod_spec};
 
 /// What the count depends on, beside the object.
@@ -42,9 +42,9 @@ impl DemandContext<'_> {
         let parallel =
             |job: &Value| job["parallelism"].as_u64().unwrap_or(1).min(job["completions"].as_u64().unwrap_or(u64::MAX));
         match kind {
-            "Pod" => u64::from(!has_ended(body)),
+            "Pod" => u64::from(!has_pod_ended(body)),
             "Job.batch" | "CronJob.batch" if spec["suspend"] == true => 0,
-            "Job.batch" if ["Complete", "Failed"].iter().any(|end| condition(body, end, "True").is_some()) => 0,
+            "Job.batch" if has_job_ended(body) => 0,
             "Job.batch" => parallel(spec),
             "CronJob.batch" => parallel(&spec["jobTemplate"]["spec"]),
             "DaemonSet.apps" => {
@@ -71,10 +71,6 @@ pub fn faults(kind: &str, body: &Value) -> Vec<String> {
     let entries = maps.into_iter().flat_map(Json::pairs).filter(|(_, value)| !value.is_null());
     let unread = entries.filter_map(|(name, value)| Some(format!("{name}: {}", Quantity::from_json(value).err()?)));
     unread.chain(pod_spec(kind, body).map(super::pod::faults).unwrap_or_default()).collect()
-}
-
-pub fn has_ended(pod: &Value) -> bool {
-    matches!(pod["status"]["phase"].text(), "Succeeded" | "Failed")
 }
 
 fn surge(strategy: &Value, pods: u64) -> Option<u64> {

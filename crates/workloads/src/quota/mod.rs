@@ -7,12 +7,14 @@ mod nodes;
 mod pod;
 #[cfg(test)]
 mod tests;
+mod tracker;
 
 pub use amounts::{Amounts, COMPUTE, canonical};
-pub use check::{QuotaClaim, QuotaState, QuotaTracker, Usage, check_offline, usage};
+pub use check::{POLICY_KINDS, Usage, check_offline, usage};
 pub use demand::faults;
 pub use nodes::is_eligible;
 pub use pod::PodDefaults;
+pub use tracker::{QuotaClaim, QuotaState, QuotaTracker};
 
 pub const GPU: &str = "nvidia.com/gpu";
 /// A count of MiB.

@@ -178,9 +178,10 @@ pub fn restore_routes(routing: &Routing) -> (Vec<RolloutEdit>, Option<StrategyWa
 }
 
 fn autoscaler_edits(routing: &Routing, record: &RolloutRecord, now: Timestamp) -> Vec<RolloutEdit> {
-    match record.attempt.as_ref().is_some_and(|attempt| attempt.idles_stable(now)) {
-        true => routing.autoscalers.suspend(),
-        false => routing.autoscalers.resume(),
+    if record.attempt.as_ref().is_some_and(|attempt| attempt.idles_stable(now)) {
+        routing.autoscalers.suspend()
+    } else {
+        routing.autoscalers.resume()
     }
 }
 

@@ -138,7 +138,7 @@ impl ObservedRollout {
     pub fn advance(&self, record: &mut RolloutRecord) -> Transition {
         let Some(attempt) = &mut record.attempt else { return self.begin(record) };
         let (name, id) = (&self.app.deployment.key.name, attempt.revision.id.clone());
-        // After its trial the copy has the app's size, which serves for a record that names none.
+        // A record of 0.1.0 has no `stable_replicas`. Once the trial is over, the copy has the size of the app.
         if attempt.stable_replicas == 0 && matches!(attempt.phase, Promoting | Restoring) {
             attempt.stable_replicas = attempt.replicas;
         }
@@ -318,7 +318,7 @@ impl ObservedRollout {
         }
     }
 
-    /// A copy that never got past its start had no traffic, whatever the routes' controllers say.
+    /// Ends the trial. A copy that never got past its first step has had no traffic, so it needs no rollback.
     fn withdraw(&self, record: &mut RolloutRecord, trial: &StepProgress) {
         if trial.begun.len() <= 1 {
             record.attempt = None;

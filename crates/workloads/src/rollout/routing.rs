@@ -112,9 +112,10 @@ impl Routing {
     pub fn unwritten(&self, traffic: &CanaryTraffic) -> Option<String> {
         let edit = self.differences(traffic).into_iter().next()?;
         let key = if let RolloutEdit::Route(key, _) = &edit { key } else { &self.app };
-        Some(match self.is_paused(&edit) {
-            true => format!("{key} is paused by its orbiter/paused annotation"),
-            false => format!("{key} is not at {traffic} yet"),
+        Some(if self.is_paused(&edit) {
+            format!("{key} is paused by its orbiter/paused annotation")
+        } else {
+            format!("{key} is not at {traffic} yet")
         })
     }
 

@@ -129,7 +129,7 @@ impl TryFrom<String> for Pause {
     }
 }
 
-/// Of one revision, so that a value which is left in the tree lets no later one through.
+/// An approval names its revision, so that one which is left in the tree approves no later revision.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Approval {

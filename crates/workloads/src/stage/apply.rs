@@ -7,10 +7,10 @@ use orbiter_engine::plan::{Action, Impact, Target, WaitKind};
 use serde_json::{Value, json};
 
 use super::compare::{READY, WorkloadState};
-use super::ensure::{WorkloadStep, WorkloadTask};
 use super::inventory::WorkloadRecord;
 use super::plan::{NextStep, WorkloadPlanner};
 use super::reason::WorkloadWait;
+use super::step::{WorkloadStep, WorkloadTask};
 use super::{drift, original, restart};
 use crate::error::WorkloadError;
 use crate::object::health::{ObjectHealth, condition};

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::WorkloadStage;
 use super::compare::WorkloadState;
-use super::ensure::{WorkloadStep, WorkloadTask};
 use super::plan::WorkloadPlanner;
 use super::reason::WorkloadWait;
+use super::step::{WorkloadStep, WorkloadTask};
 use crate::object::{ObjectKey, pod_spec};
 
 const NETWORK_POLICY: &str = "NetworkPolicy.networking.k8s.io";

@@ -334,7 +334,7 @@ impl Comparer<'_> {
             None if body["spec"]["ttlSecondsAfterFinished"].is_null() => return vec![format!("{key} is missing")],
             None => Vec::new(),
             Some(live) if marks::is_paused(live) => Vec::new(),
-            // No manager has the empty name, so only the values that the chart sets are compared.
+            // The empty manager owns no field, so only the values that the chart sets are compared.
             Some(live) if object.role == ObjectRole::Chart && was_client_side(live) => {
                 let paths = fields::differences(body, live, "").into_iter().map(|it| it.path);
                 paths.filter(|path| !is_helm_mark(path)).collect()

@@ -58,7 +58,7 @@ fn digest_of(definition: &Value) -> Option<&str> {
     definition.annotation(marks::DEFINITION)
 }
 
-/// The definitions that are also a manifest or a template, to which they give way.
+/// The definitions that a manifest or a template declares too. That one is applied, and the definition is not.
 fn declared_otherwise(records: &Records, workloads: &Workloads<'_>) -> BTreeSet<ObjectKey> {
     let all = || workloads.values().flatten().flat_map(|workload| workload.objects());
     let definitions: BTreeSet<_> = all().filter(|it| it.role == ObjectRole::Definition).map(|it| &it.key).collect();

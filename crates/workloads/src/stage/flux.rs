@@ -7,9 +7,9 @@ use orbiter_kube::{ApiConnection, Discovery};
 
 use super::WorkloadStage;
 use super::compare::WorkloadState;
-use super::ensure::{ReleaseTask, WorkloadStep, WorkloadTask};
 use super::plan::WorkloadPlanner;
 use super::render::{RenderTarget, release_of};
+use super::step::{ReleaseTask, WorkloadStep, WorkloadTask};
 use crate::declared::WorkloadEntry;
 use crate::error::WorkloadResult;
 use crate::helm::flux;

@@ -7,10 +7,10 @@ use orbiter_engine::plan::Action;
 use serde_json::{Value, json};
 
 use super::compare::{ObjectState, WorkloadState};
-use super::ensure::{WorkloadStep, WorkloadTask};
 use super::inventory::WorkloadRecord;
 use super::plan::{NextStep, WorkloadPlanner};
 use super::reason::WorkloadWait;
+use super::step::{WorkloadStep, WorkloadTask};
 use crate::helm::observe::address;
 use crate::helm::ownership;
 use crate::helm::plan::ReleaseId;
@@ -46,7 +46,7 @@ impl WorkloadPlanner<'_> {
                 ownership::mark(&mut patch, id);
                 owners::pass_fields_to_helm(&mut patch, live);
             }
-            // The diff is that of the step which follows, and which a plan could not show otherwise.
+            // The action shows the diff of the next round's apply, which a plan could not show otherwise.
             let diff = change.as_ref().and_then(|change| change.action.diff.clone());
             let action = Action { diff, ..Action::safe(format!("adopt {key} from {owner}")) };
             self.patch(&mut step, action, (key, live), patch)?;

@@ -1,7 +1,8 @@
 //! The stage that keeps all workloads of a cluster together, so that they share one quota check and one inventory.
 //!
 //! `observe` reads the cluster and `compare` finds what differs. `plan` is pure: `assess` decides for releases,
-//! `apply` and `prune` make the steps, and `loss` says what a step would lose. `ensure` runs the steps.
+//! `leaving` for what has left the tree, `apply` and `prune` make the steps, and `loss` says what a step would lose.
+//! `ensure` runs the steps.
 
 mod apply;
 mod assess;
@@ -18,6 +19,7 @@ mod ensure;
 mod flux;
 mod handover;
 mod inventory;
+mod leaving;
 mod live;
 mod loss;
 mod moves;
@@ -37,6 +39,7 @@ mod render;
 mod restart;
 mod review;
 mod secret_versions;
+mod step;
 mod strategies;
 mod successors;
 mod suspects;

@@ -9,14 +9,14 @@ use orbiter_engine::plan::Action;
 use serde_json::{Value, json};
 
 use super::compare::WorkloadState;
-use super::ensure::{ReleaseTask, WorkloadStep, WorkloadTask};
 use super::order;
 use super::plan::{NextStep, WorkloadPlanner};
 use super::reason::WorkloadWait;
+use super::step::{ReleaseTask, WorkloadStep, WorkloadTask};
 use crate::helm::observe::InstalledRelease;
 use crate::helm::plan::ReleaseId;
 use crate::helm::{apply_method, ownership};
-use crate::object::{Json, Object, ObjectKey, ObjectRole, marks};
+use crate::object::{Json, Object, ObjectKey, ObjectRole, managers, marks};
 
 impl<'a> WorkloadPlanner<'a> {
     /// Whether the tree has the object anywhere but in the templates of this release.
@@ -60,7 +60,7 @@ impl<'a> WorkloadPlanner<'a> {
                 step.tasks.push(WorkloadTask::Patch(address, self.new_marks(object, live, own, installed)));
             }
         }
-        // Only a release that the inventory names gives objects up again, should the move be reverted before its install.
+        // The release is recorded first, so that it gives the objects back if the move is reverted before its install.
         if let Some(id) = own.filter(|id| !step.tasks.is_empty() && !step.record.releases.contains_key(*id)) {
             step.record.releases.insert(id.clone(), self.installed(id)?.progress.clone());
             step.tasks.insert(0, WorkloadTask::Record);
@@ -145,14 +145,8 @@ impl<'a> WorkloadPlanner<'a> {
             patch.put(&["metadata", "annotations", marks::SENSITIVE], "true");
         }
         let old = if object.role == ObjectRole::Own { apply_method::MANAGER } else { marks::MANAGER };
-        let is_apply_of = |entry: &Value, manager: &str| entry["manager"] == manager && entry["operation"] == "Apply";
-        let mut managers = live["metadata"]["managedFields"].items().to_vec();
-        if managers.iter().any(|entry| is_apply_of(entry, old)) {
-            managers.retain(|entry| !is_apply_of(entry, object.manager()));
-            for entry in managers.iter_mut().filter(|entry| is_apply_of(entry, old)) {
-                entry.put(&["manager"], object.manager());
-            }
-            patch.put(&["metadata", "managedFields"], managers);
+        if let Some(entries) = managers::transferred(live, old, object.manager()) {
+            patch.put(&["metadata", "managedFields"], entries);
         } else {
             patch.take_at(&["metadata", "resourceVersion"]);
         }

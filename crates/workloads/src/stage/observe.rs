@@ -24,7 +24,7 @@ use crate::error::{WorkloadError, WorkloadResult};
 use crate::helm::observe::{InstalledRelease, Releases, revisions};
 use crate::helm::program::{ReleaseTarget, inputs};
 use crate::object::{Json, Object, ObjectKey, ObjectRole};
-use crate::quota::QuotaState;
+use crate::quota::{POLICY_KINDS, QuotaState};
 
 pub struct ObservedObjects {
     /// The environment of the query. The round that plans may have a later time.
@@ -105,9 +105,10 @@ impl WorkloadStage {
         let declared: Declared<'_> = workloads.iter().map(|it| (&it.entry, it.objects().collect())).collect();
         let outdated: Vec<&Object> = workloads.iter().flat_map(|it| it.outdated()).collect();
         let quota = read_quota(cluster, &live.catalog, &declared, &outdated).await.map_err(WorkloadError::from);
-        let nodes = match announces_node_port(&declared) {
-            true => list(cluster, &live.catalog, "Node", "").await.unwrap_or_default(),
-            false => Vec::new(),
+        let nodes = if announces_node_port(&declared) {
+            list(cluster, &live.catalog, "Node", "").await.unwrap_or_default()
+        } else {
+            Vec::new()
         };
         let mut at_risk = objects_at_risk(&live, &records, set, &workloads);
         let old_pods = old_pods::read(cluster, &live, &workloads, &at_risk).await;
@@ -283,9 +284,9 @@ async fn read_quota(
     if outdated.is_empty() {
         return Ok(state);
     }
-    let [quotas, ranges, classes] = QuotaState::POLICIES.map(|kind| list(cluster, catalog, kind, ""));
+    let [quotas, ranges, classes] = POLICY_KINDS.map(|kind| list(cluster, catalog, kind, ""));
     let lists: [_; 3] = futures::try_join!(quotas, ranges, classes)?.into();
-    for (kind, listed) in QuotaState::POLICIES.into_iter().zip(lists) {
+    for (kind, listed) in POLICY_KINDS.into_iter().zip(lists) {
         state.policies.extend(listed.into_iter().map(|policy| (ObjectKey::listed(kind, &policy), policy)));
     }
     let changing: Vec<&ObjectKey> = outdated.iter().map(|object| &object.key).collect();

@@ -115,6 +115,16 @@ impl WorkloadPlanner<'_> {
         Some(WorkloadWait::NotServed { kind, api_version: api_version.to_owned(), wait_kind })
     }
 
+    /// Whether `workload` depends on `provider`, or has an object in one of its namespaces.
+    fn needs(&self, workload: &str, provider: &str) -> bool {
+        let is_in_its_namespace = |object: &Object| {
+            let namespace = ObjectKey::new("Namespace", "", &object.key.namespace);
+            self.desired.get(&namespace).is_some_and(|(owner, _)| *owner == provider)
+        };
+        order::dependencies(self.set, workload).contains(provider)
+            || self.workloads.get(workload).is_some_and(|it| it.objects().any(is_in_its_namespace))
+    }
+
     /// A claim keeps the class that was the default when it was made, so a new default StorageClass goes first.
     fn storage_obstacle(&self, workload: &WorkloadState) -> Option<WorkloadWait> {
         let makes_claims = |object: &Object| {
@@ -125,36 +135,24 @@ impl WorkloadPlanner<'_> {
                 && !self.live.has(&object.key)
         };
         let name = workload.name();
-        let has_namespace_from_us = |object: &Object| {
-            let namespace = ObjectKey::new("Namespace", "", &object.key.namespace);
-            self.desired.get(&namespace).is_some_and(|(owner, _)| *owner == name)
-        };
         if !workload.changes().any(|(it, _)| makes_claims(it)) || workload.changes().any(|(it, _)| is_new_default(it)) {
             return None;
         }
         self.workloads.iter().find_map(|(other, state)| {
             let (class, _) = state.changes().find(|(object, _)| is_new_default(object))?;
-            let needs_us =
-                order::dependencies(self.set, other).contains(name) || state.objects().any(has_namespace_from_us);
             let reason = || WorkloadWait::Provider { workload: self.path_of(other), of: class.key.clone() };
-            (!needs_us && !self.is_paused(other)).then(reason)
+            (!self.needs(other, name) && !self.is_paused(other)).then(reason)
         })
     }
 
     /// Only the network's first installation holds others up, and not those that the network itself needs.
     fn network_obstacle(&self, name: &str) -> Option<WorkloadWait> {
-        let has_namespace_from_us = |object: &Object| {
-            let namespace = ObjectKey::new("Namespace", "", &object.key.namespace);
-            self.desired.get(&namespace).is_some_and(|(owner, _)| *owner == name)
-        };
         let mut networks = order::managed(self.set).into_iter().filter(|entry| entry.node.blueprint.network);
         let network = networks.find(|entry| {
             let (network, state) = (entry.path.name(), self.workloads.get(entry.path.name()));
             let is_new = !self.records.contains_key(network)
                 || state.is_some_and(|it| it.has_changes() && it.changes().count() == it.items.len());
-            let needs_us = order::dependencies(self.set, network).contains(name)
-                || state.is_some_and(|it| it.objects().any(has_namespace_from_us));
-            is_new && !needs_us
+            is_new && !self.needs(network, name)
         })?;
         Some(WorkloadWait::Network(self.path_of(network.path.name())))
     }

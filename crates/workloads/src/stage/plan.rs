@@ -10,12 +10,13 @@ use orbiter_engine::plan::{Plan, Target};
 
 use super::assess::assess;
 use super::compare::WorkloadState;
-use super::ensure::{WorkloadExecutor, WorkloadStep};
+use super::ensure::WorkloadExecutor;
 use super::inventory::Records;
 use super::live::LiveObjects;
 use super::observe::ObservedObjects;
 use super::order;
 use super::reason::WorkloadWait;
+use super::step::WorkloadStep;
 use crate::declared::WorkloadSet;
 use crate::helm::observe::{InstalledRelease, ReleaseParts, parts_by_object};
 use crate::helm::plan::ReleaseId;

@@ -102,9 +102,10 @@ pub enum WorkloadWait {
 }
 
 fn still_needed(what: &str, by: &str, is_leaving: &bool) -> String {
-    match is_leaving {
-        true => format!("{what} goes after {by}"),
-        false => format!("{what} is still needed by {by}; remove or destroy that first"),
+    if *is_leaving {
+        format!("{what} goes after {by}")
+    } else {
+        format!("{what} is still needed by {by}; remove or destroy that first")
     }
 }
 

@@ -5,11 +5,11 @@ use orbiter_engine::plan::{Action, Impact};
 use serde_json::Value;
 
 use super::compare::{ReleaseState, WorkloadState};
-use super::ensure::{ReleaseTask, ReleaseUpgrade, WorkloadStep, WorkloadTask};
 use super::loss::Losses;
 use super::original::key_of_release;
 use super::plan::WorkloadPlanner;
 use super::reason::WorkloadWait;
+use super::step::{ReleaseTask, ReleaseUpgrade, WorkloadStep, WorkloadTask};
 use crate::helm::apply_method::ApplyMethod;
 use crate::helm::observe::{InstalledRelease, address};
 use crate::helm::plan::{AdoptedRevision, ReleaseDecision, ReleaseId, ReleaseProgress};

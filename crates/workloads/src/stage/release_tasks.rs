@@ -3,15 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine as _};
-use orbiter_engine::secret::Secret;
 use orbiter_kube::Discovery;
 use serde_json::Value;
 
-use super::ensure::{DEFINITION_TIMEOUT, ReleaseTask, WorkloadExecutor};
+use super::ensure::{DEFINITION_TIMEOUT, WorkloadExecutor, known_to_scrubber};
 use super::inventory::WorkloadRecord;
+use super::step::ReleaseTask;
 use crate::helm::apply_method::{ApplyMethod, MANAGER};
-use crate::helm::observe::{content, mark_interrupted};
+use crate::helm::observe::content;
 use crate::helm::plan::ReleaseId;
 use crate::helm::{edit, flux, ownership, program};
 use crate::object::{CRD, Json, Object, defined_kind, marks};
@@ -69,7 +68,7 @@ impl WorkloadExecutor {
             Err(error) if Some(latest.number) == before => return Err(error),
             Err(error) => {
                 // Helm leaves the revision pending if a hook fails.
-                mark_interrupted(&self.cluster, id, latest.number).await?;
+                edit::mark_interrupted(&self.cluster, id, latest.number).await?;
                 progress.give_up_rollback(&format!("{error:#}"));
             }
         }
@@ -116,10 +115,7 @@ impl WorkloadExecutor {
     async fn apply_as_helm(&self, object: &Object, body: &Value, catalog: &Discovery) -> anyhow::Result<()> {
         let resource = catalog.resource(&object.key.kind, object.api_version()).context("its kind is not served")?;
         let address = object.key.at(resource);
-        // The server's error may quote a Secret's data, so the scrubber must know it while the error is put into words.
-        let data = body["data"].pairs().filter(|_| object.key.kind == "Secret").map(|(_, value)| value.text());
-        let _scrubbed: Vec<_> =
-            data.map(|text| Secret::new(BASE64_STANDARD.decode(text).unwrap_or(text.into()))).collect();
+        let _secrets = known_to_scrubber(&object.key, body);
         if ApplyMethod::of([body]) == ApplyMethod::ServerSide {
             self.cluster.apply(&address, MANAGER, body).await.map(drop)
         } else if let Some(live) = self.cluster.get(&address).await? {

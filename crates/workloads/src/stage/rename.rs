@@ -3,11 +3,11 @@
 use orbiter_engine::plan::Action;
 
 use super::compare::WorkloadState;
-use super::ensure::{WorkloadStep, WorkloadTask};
 use super::inventory::WorkloadRecord;
 use super::order;
 use super::plan::{NextStep, WorkloadPlanner};
 use super::reason::WorkloadWait;
+use super::step::{WorkloadStep, WorkloadTask};
 use crate::helm::plan::ReleaseId;
 use crate::object::{DEPLOYMENT, ObjectKey, kind_of};
 

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::compare::WorkloadState;
-use super::ensure::WorkloadTask;
 use super::plan::WorkloadPlanner;
-use crate::object::health::{ObjectHealth, condition, health};
+use super::step::WorkloadTask;
+use crate::object::health::{ObjectHealth, has_job_ended, health};
 use crate::object::{Json, Object, ObjectKey, ObjectRole, marks, pod_spec};
 
 impl WorkloadPlanner<'_> {
@@ -44,7 +44,7 @@ impl WorkloadPlanner<'_> {
     pub fn objects_in_the_way(&self, object: &Object, replaces_pods: bool) -> Vec<(&ObjectKey, &Value)> {
         let recorded = self.records.values().flat_map(|record| &record.objects);
         let is_in_the_way = |key: &ObjectKey, live: &Value| match key.kind.as_str() {
-            "Job.batch" => *key == object.key && replaces_pods && has_finished(live),
+            "Job.batch" => *key == object.key && replaces_pods && has_job_ended(live),
             _ => {
                 !self.desired.contains_key(key) && node_ports(live).any(|it| node_ports(&object.body).any(|p| p == it))
             }
@@ -99,10 +99,6 @@ fn drop_allocations(service: &mut Value, old: &Value) {
             port.take_at(&["nodePort"]);
         }
     }
-}
-
-fn has_finished(job: &Value) -> bool {
-    ["Complete", "Failed"].iter().any(|name| condition(job, name, "True").is_some())
 }
 
 fn node_ports(service: &Value) -> impl Iterator<Item = u64> {

@@ -68,9 +68,10 @@ fn hard(node: &mut Adapt<'_>, quota: &Quantities) -> Map<String, Value> {
             other => canonical(other),
         };
         let Some(name) = name else {
-            node.report(match key.contains('/') {
-                true => Mistake::new(&key.place, "a quota would never charge this", "write it as requests.DOMAIN/NAME"),
-                false => Mistake::unknown(&key.place, "resource", key, COMMON_LIMITS.split_whitespace()),
+            node.report(if key.contains('/') {
+                Mistake::new(&key.place, "a quota would never charge this", "write it as requests.DOMAIN/NAME")
+            } else {
+                Mistake::unknown(&key.place, "resource", key, COMMON_LIMITS.split_whitespace())
             });
             continue;
         };
@@ -101,9 +102,10 @@ fn limit(name: &str, text: &str) -> Result<String, String> {
 
 fn default_requests(node: &mut Adapt<'_>, requests: &Quantities) -> Map<String, Value> {
     let read = |(key, text): (&At<String>, &At<String>)| {
-        let amount = match COMPUTE.contains(&key.as_str()) {
-            true => limit(&format!("requests.{key}"), text).map_err(|error| Mistake::from_error(&text.place, error)),
-            false => Err(Mistake::unknown(&key.place, "resource", key, COMPUTE)),
+        let amount = if COMPUTE.contains(&key.as_str()) {
+            limit(&format!("requests.{key}"), text).map_err(|error| Mistake::from_error(&text.place, error))
+        } else {
+            Err(Mistake::unknown(&key.place, "resource", key, COMPUTE))
         };
         Some((key.value.clone(), amount.map_err(|mistake| node.report(mistake)).ok()?.into()))
     };

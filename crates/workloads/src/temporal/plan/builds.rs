@@ -52,7 +52,7 @@ impl WorkerPlanner<'_> {
 
     fn is_due(&self, id: &BuildId, build: &Build) -> bool {
         match self.observed.state(id) {
-            // A wrong server or a lost database knows no build at all, which proves nothing.
+            // A wrong server or a lost database knows no build at all, so a build goes only if its deployment is known.
             NotRegistered => self.observed.deployment.is_some() && !self.observed.at_former_address.contains(id),
             state => {
                 let is_late = self.policy.sunset.deletion(state).is_some_and(|time| self.now > time);

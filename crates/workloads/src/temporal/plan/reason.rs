@@ -26,7 +26,7 @@ pub enum WorkerWait {
     GateHasNoQueue(BuildId),
     #[error("the old builds keep their address of Temporal until a worker of {0} has polled at the new one")]
     AddressUnproven(BuildId),
-    /// One of the three above, when the pods have been ready for too long.
+    /// Wraps one of the three reasons above once the pods have been ready for too long without a poll.
     #[error("{0}; look at the logs of its pods, and commit a fix")]
     Overdue(Box<WorkerWait>),
     #[error("the gate cannot start: {0}; correct that, or `inputFrom`")]
