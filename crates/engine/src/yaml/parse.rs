@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, ScanError, options};
 
+use super::separators::{BREAKS, Separated};
 use super::{YamlNode, YamlValue};
 use crate::mistake::{Mistake, Place};
 use crate::text;
@@ -12,31 +13,54 @@ use crate::text;
 const MAX_DEPTH: usize = 128;
 /// The limit for one file with its aliases expanded. A value counts 1, and so do each 64 bytes of text.
 const MAX_VALUES: usize = 2_000_000;
+const ESCAPE_IT: &str =
+    r"remove the invisible U+2028, U+2029 or U+0085 here or above, or write it as \u2028 in double quotes";
 
 /// A file of one document. An empty file is null. `None` if it cannot be read at all.
 pub fn parse(file: &str, bytes: &[u8], mistakes: &mut Vec<Mistake>) -> Option<YamlNode> {
-    let mut documents = parse_all(file, bytes, mistakes)?.into_iter();
+    let documents = build(file, bytes, LineBreaks::Standard, mistakes).map_err(|fatal| mistakes.push(fatal)).ok()?;
+    Some(only_document(file, documents, mistakes))
+}
+
+/// Like [`parse`], with the line breaks of kubectl and Helm.
+pub fn parse_as_kubernetes(file: &str, bytes: &[u8], mistakes: &mut Vec<Mistake>) -> Option<YamlNode> {
+    let documents = parse_all(file, bytes, mistakes)?;
+    Some(only_document(file, documents, mistakes))
+}
+
+fn only_document(file: &str, documents: Vec<YamlNode>, mistakes: &mut Vec<Mistake>) -> YamlNode {
+    let mut documents = documents.into_iter();
     let first = documents.next().unwrap_or_else(|| YamlNode::null(&Place::start_of(file)));
     if let Some(second) = documents.next() {
         let message = "a second YAML document starts here";
         mistakes.push(Mistake::new(&second.place, message, "keep one document in this file"));
     }
-    Some(first)
+    first
 }
 
-/// Every document of a file that is not empty. `None` if it cannot be read at all.
+/// Every document of a file of Kubernetes that is not empty. `None` if it cannot be read at all.
 pub fn parse_all(file: &str, bytes: &[u8], mistakes: &mut Vec<Mistake>) -> Option<Vec<YamlNode>> {
-    build(file, bytes, mistakes).map_err(|fatal| mistakes.push(fatal)).ok()
+    build(file, bytes, LineBreaks::Kubernetes, mistakes).map_err(|fatal| mistakes.push(fatal)).ok()
 }
 
-/// For files that another program validates: only what cannot be read at all is an error.
+/// For files that kubectl or Helm validates: only what cannot be read at all is an error.
 pub fn parse_leniently(file: &str, bytes: &[u8]) -> Result<Vec<YamlNode>, Mistake> {
-    build(file, bytes, &mut Vec::new())
+    build(file, bytes, LineBreaks::Kubernetes, &mut Vec::new())
 }
 
-fn build(file: &str, bytes: &[u8], mistakes: &mut Vec<Mistake>) -> Result<Vec<YamlNode>, Mistake> {
-    let mut builder = Builder { file: file.into(), ..Builder::default() };
-    let outcome = builder.read(&text::decode(bytes).map_err(|error| error.in_file(file))?);
+enum LineBreaks {
+    Standard,
+    Kubernetes,
+}
+
+fn build(file: &str, bytes: &[u8], breaks: LineBreaks, mistakes: &mut Vec<Mistake>) -> Result<Vec<YamlNode>, Mistake> {
+    let text = text::decode(bytes).map_err(|error| error.in_file(file))?;
+    let separated = match breaks {
+        LineBreaks::Standard => None,
+        LineBreaks::Kubernetes => Separated::of(&text),
+    };
+    let mut builder = Builder { file: file.into(), separated: separated.as_ref(), ..Builder::default() };
+    let outcome = builder.read(&text);
     mistakes.append(&mut builder.mistakes);
     outcome.map(|()| builder.documents)
 }
@@ -64,8 +88,9 @@ struct OpenCollection {
 }
 
 #[derive(Default)]
-struct Builder {
+struct Builder<'a> {
     file: Arc<str>,
+    separated: Option<&'a Separated>,
     open: Vec<OpenCollection>,
     anchors: HashMap<usize, Measured>,
     values: usize,
@@ -73,10 +98,11 @@ struct Builder {
     mistakes: Vec<Mistake>,
 }
 
-impl Builder {
+impl Builder<'_> {
     fn read(&mut self, text: &str) -> Result<(), Mistake> {
+        let parsed = self.separated.map_or(text, |separated| separated.text.as_str());
         // With comments, the parser refuses a long run of them.
-        for event in Parser::new_from_str_with_options(text, options! { emit_comments: false }) {
+        for event in Parser::new_from_str_with_options(parsed, options! { emit_comments: false }) {
             let (event, span) = event.map_err(|error| self.syntax_mistake(text, &error))?;
             let place = self.place(&span.start);
             if let Some(tag) = event.tag().filter(|tag| !tag.is_yaml_core_schema()) {
@@ -88,7 +114,12 @@ impl Builder {
                         && !tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
                     let weight = 1 + value.len() / 64;
                     self.count(&place, weight)?;
-                    let node = YamlNode { place, value: YamlValue::Scalar { text: value.as_ref().into(), plain } };
+                    let text: Arc<str> = match self.separated.map(|it| it.restore(&value, style, &span)) {
+                        None => value.as_ref().into(),
+                        Some(Some(restored)) => restored.into(),
+                        Some(None) => return Err(Mistake::new(&place, "the text has a line separator", ESCAPE_IT)),
+                    };
+                    let node = YamlNode { place, value: YamlValue::Scalar { text, plain } };
                     self.finish(Measured { node, weight, depth: 0 }, anchor_id);
                 }
                 Event::SequenceStart { anchor_id, .. } => self.start(place, anchor_id, false)?,
@@ -110,7 +141,8 @@ impl Builder {
             Some(parent) => parent.place.key.clone(),
             None => Arc::default(),
         };
-        Place { file: self.file.clone(), line: marker.line(), column: marker.col() + 1, key }
+        let line = self.separated.map_or(marker.line(), |separated| separated.line(marker));
+        Place { file: self.file.clone(), line, column: marker.col() + 1, key }
     }
 
     fn syntax_mistake(&self, text: &str, error: &ScanError) -> Mistake {
@@ -123,6 +155,8 @@ impl Builder {
             "indent with spaces, not tabs"
         } else if line.contains('\u{feff}') {
             "remove the byte order mark, which joining two files leaves behind"
+        } else if self.separated.is_some() && text.lines().take(place.line).any(|line| line.contains(BREAKS)) {
+            ESCAPE_IT
         } else if line.starts_with("```") {
             "remove the Markdown fence"
         } else if text.lines().take(place.line).any(crate::text::is_typeset) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{decode, parse};
+use super::{decode, parse, parse_all};
 
 fn read<T: DeserializeOwned>(bytes: impl AsRef<[u8]>) -> Result<T, String> {
     let mut mistakes = Vec::new();
@@ -89,5 +89,41 @@ fn broken_files_name_the_cause() {
     ] {
         let error = read::<Value>(&text).unwrap_err();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+/// `L`, `P` and `N` stand for U+2028, U+2029 and U+0085.
+fn with_separators(text: &str) -> String {
+    text.replace('L', "\u{2028}").replace('P', "\u{2029}").replace('N', "\u{85}")
+}
+
+#[test]
+fn separators_are_line_breaks_for_kubernetes_and_text_in_the_tree() {
+    for (written, meant) in [
+        ("a: |\n  x\n  yLb: kept", "x\nyL"),
+        ("a: |2-\nP  x\n  y\nb: kept", "Px\ny"),
+        ("a: |+\n  éLL  y\nL  zL\nb: kept", "éLLy\nLzL\n"),
+        ("a: |2+\n\nLb: kept", "\nL"),
+        ("a: |N  xN  yNb: kept", "x\ny\n"),
+        ("a: 'it''s L  qP'\nb: kept", "it'sLqP"),
+        ("a: &x \"\\tp\n  qN  r\n L\n s\"\nb: kept", "\tp q rL\ns"),
+        ("a: pL  q # noteLb: kept", "pLq"),
+        (r#"{"a": "p L qN", "b": "kept"}"#, "p L qN"),
+    ] {
+        let mut mistakes = Vec::new();
+        let documents = parse_all("f.yml", with_separators(written).as_bytes(), &mut mistakes).expect(written);
+        let value = decode::<Value>(&documents[0], &mut mistakes).value;
+        assert_eq!(value, Some(json!({"a": with_separators(meant), "b": "kept"})), "{written}");
+    }
+    assert_eq!(read::<Value>(with_separators("a: |\n  xLb: c\n")), Ok(json!({"a": with_separators("xLb: c\n")})));
+}
+
+#[test]
+fn a_separator_that_cannot_be_read_is_refused_at_the_editors_line() {
+    for written in ["b: >\n  xL  y\n", "\nb: \"x\\LLy\"\n", "b: |\n  xLy\nc: 1\n"] {
+        let mut mistakes = Vec::new();
+        assert!(parse_all("f.yml", with_separators(&format!("a: 'L'\n{written}")).as_bytes(), &mut mistakes).is_none());
+        let (shown, line) = (mistakes[0].to_string(), mistakes[0].place.line);
+        assert!(shown.contains("invisible U+2028") && (3..=4).contains(&line), "{written}: {shown}");
     }
 }

@@ -181,7 +181,9 @@ fn values(node: &mut Adapt<'_>, spec: &Spec) -> (Content, Vec<Secret>) {
         if node.is_offline() && matches!(source, ScalarOr::Full(_)) {
             continue;
         }
-        let Some(root) = content.and_then(|it| yaml::parse(&name, it.expose(), &mut mistakes)) else { continue };
+        let Some(root) = content.and_then(|it| yaml::parse_as_kubernetes(&name, it.expose(), &mut mistakes)) else {
+            continue;
+        };
         if matches!(source, ScalarOr::Full(_)) {
             let texts = read::texts(&root).into_iter().filter_map(YamlNode::text);
             secret_texts.extend(texts.filter(|text| !matches!(*text, "true" | "false")).map(Secret::new));
@@ -200,7 +202,7 @@ fn values(node: &mut Adapt<'_>, spec: &Spec) -> (Content, Vec<Secret>) {
         }
     }
     mistakes.into_iter().for_each(|mistake| node.report(mistake));
-    let text = merged.to_string();
+    let text = yaml::escaped_json(&merged);
     (if is_secret { Content::Secret(Secret::derived(text)) } else { Content::plain(text) }, secret_texts)
 }
 

@@ -39,11 +39,11 @@ pub fn gather(node: &mut Adapt<'_>, root: &RepoPath, place: &Place) -> FileSet {
             let Some(mut bytes) = node.found(&place, node.files().read(&file)) else { continue };
             if is_kustomization_of(&file, &path) {
                 let mut mistakes = Vec::new();
-                let root = yaml::parse(file.as_str(), &bytes, &mut mistakes).unwrap_or_default();
+                let root = yaml::parse_as_kubernetes(file.as_str(), &bytes, &mut mistakes).unwrap_or_default();
                 pending.extend(references(&path, &root, &mut mistakes));
                 parsed.extend(parsed_files(&path, &root));
                 // Kustomize gets JSON, so that it cannot read the file differently from how it was checked.
-                bytes = read::json(&root, &mut mistakes).to_string().into();
+                bytes = yaml::escaped_json(&read::json(&root, &mut mistakes)).into();
                 mistakes.into_iter().for_each(|mistake| node.report(mistake));
             }
             // A parent folder may list a kustomization again, and must not replace its JSON.

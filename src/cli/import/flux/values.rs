@@ -76,8 +76,8 @@ impl ReleaseImport<'_> {
 /// Values keep their text and comments, unless Orbiter would refuse what Helm accepts, such as a repeated key.
 fn readable(what: &str, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
     let mut mistakes = Vec::new();
-    let is_map =
-        yaml::parse(what, bytes, &mut mistakes).is_some_and(|root| kubernetes_json(&root, &mut mistakes).is_object());
+    let is_map = yaml::parse_as_kubernetes(what, bytes, &mut mistakes)
+        .is_some_and(|root| kubernetes_json(&root, &mut mistakes).is_object());
     Ok(if is_map && mistakes.is_empty() { bytes.to_vec() } else { format!("{:#}\n", parse(what, bytes)?).into_bytes() })
 }
 
