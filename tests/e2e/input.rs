@@ -174,6 +174,55 @@ fn an_import_from_flux_opens_a_key_and_a_sealed_file_however_they_are_saved() {
 }
 
 #[test]
+fn an_import_from_flux_quotes_no_input_of_kustomize() {
+    let project = Project::new("kind: Orb\nname: test\n");
+    project.write("../fleet/prod/keys.env", b"KEY=hidden-key\xe9\n");
+    project.write("../fleet/prod/keys.yaml", "stringData: {key: *hidden-key}\n");
+    project.git(&["-C", "../fleet", "init", "--quiet"]);
+    for (kustomization, cause) in [
+        ("secretGenerator: [{name: keys, envs: [keys.env]}]", "(invalid utf8 bytes in keys.env)"),
+        ("secretGenerator: [{name: keys, literals: [hidden-key]}]", "(invalid literal source)"),
+        ("resources: [keys.yaml]", "(MalformedYAMLError in keys.yaml)"),
+        ("patches: [{patch: 'stringData: {key: hidden-key}'}]", "(unable to parse SM or JSON patch)"),
+    ] {
+        project.write("../fleet/prod/kustomization.yaml", kustomization);
+        project.git(&["-C", "../fleet", "add", "--all"]);
+        let run = project.run(&["import", "flux", "../fleet/prod"]);
+        run.exits(2).says(cause).never_says("hidden-key").never_says("104 105 100");
+    }
+}
+
+#[test]
+fn line_separators_come_through_kustomize_helm_and_an_import() {
+    const DATA: &str = r#"{a: "x\ny\L", b: kept, c: "p \P q", d: "p\Lq\P", e: "\Lx\ny"}"#;
+    let object = |name: &str| format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}}}, data: {DATA}}}");
+    let has_data = |project: &Project, workload: &str, count: usize| {
+        let shown = project.run(&["render", workload, "--json"]).exits(0).json().to_string();
+        let data = r#"{"a":"x\nyL","b":"kept","c":"p P q","d":"pLqP","e":"Lx\ny"}"#;
+        let data = data.replace('L', "\u{2028}").replace('P', "\u{2029}");
+        assert_eq!(shown.matches(&data).count(), count, "{shown}");
+    };
+    let (project, _) = sample();
+    project.write("overlay/kustomization.yaml", "resources: [objects.yml]");
+    project.write("overlay/objects.yml", object("built"));
+    has_data(&project, "built", 1);
+    project.write("values.yml", format!("data: {DATA}"));
+    let template = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: shop}\n{{ toYaml .Values }}\n";
+    project.write("chart/templates/all.yaml", template);
+    has_data(&project, "shop", 1);
+
+    let project = Project::new("kind: Orb\nname: test\n");
+    // kustomize sorts keys, so `zone` ends the document with a separator.
+    let last = |name| object(name).replace("kind:", r#"zone: "x\ny\L", kind:"#);
+    project.write("../fleet/prod/objects.yaml", format!("{}\n---\n{}", last("one"), last("two")));
+    project.git(&["-C", "../fleet", "init", "--quiet"]);
+    project.git(&["-C", "../fleet", "add", "--all"]);
+    project.run(&["import", "flux", "../fleet/prod"]).exits(0).says("Added 1 workload");
+    project.set_secret("main-kubeconfig", "not opened offline");
+    has_data(&project, "flux-system", 2);
+}
+
+#[test]
 fn no_kind_of_file_is_read_from_outside_the_repository() {
     const PRIVATE: &str = "marker-of-a-private-file";
     let (project, files) = sample();

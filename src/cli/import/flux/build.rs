@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{anyhow, ensure};
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::process::{self, ProgramError};
+use orbiter_engine::yaml;
 use orbiter_workloads::Json;
 use serde_json::{Value, json};
 
@@ -17,6 +18,22 @@ use crate::cli::exit::Usage;
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 /// No connection can be made to this port, so a download that the check for remote resources missed fails.
 const NO_PROXY_THERE: &str = "http://127.0.0.1:65536";
+/// The words of kustomize's errors that are shown. The rest can quote an object, a patch or a line of an env file.
+const CAUSES: [&str; 13] = [
+    "no such file or directory",
+    "MalformedYAMLError",
+    "invalid Kustomization",
+    "missing Resource metadata",
+    "missing metadata.name",
+    "missing kind",
+    "may not add resource with an already registered id",
+    "cycle detected",
+    "no resource matches strategic merge patch",
+    "unable to parse SM or JSON patch",
+    "invalid utf8 bytes",
+    "invalid literal source",
+    "illegally repeats the key",
+];
 
 /// Returns the text of each object.
 pub async fn build(source: &Source, spec: &Value, sops: &Sops) -> anyhow::Result<Vec<String>> {
@@ -29,7 +46,7 @@ pub async fn build(source: &Source, spec: &Value, sops: &Sops) -> anyhow::Result
     add_overrides(&mut kustomization, spec, |path| {
         folder.join(path).is_ok_and(|it| source.below(&it).next().is_some())
     });
-    let mut changed = BTreeMap::from([(file, kustomization.to_string().into_bytes())]);
+    let mut changed = BTreeMap::from([(file, yaml::escaped_json(&kustomization).into_bytes())]);
     // A generated Secret's name has a hash of the decrypted content, so these are decrypted first.
     for (path, format) in generator_inputs(source, &folder, kustomization)? {
         if let Some(sealed) = source.files.get(&path).filter(|bytes| sops::format_in(bytes).is_some()) {
@@ -40,9 +57,10 @@ pub async fn build(source: &Source, spec: &Value, sops: &Sops) -> anyhow::Result
     changed.iter().try_for_each(|(path, bytes)| source.replace(path, bytes))?;
     let output = kustomize(source, &folder).await;
     changed.keys().try_for_each(|path| source.restore(path))?;
+    // Go's YAML also ends a line with a separator.
     let output = output?;
-    let documents = output.strip_suffix('\n').into_iter().flat_map(|text| text.split("\n---\n"));
-    Ok(documents.map(|document| format!("{document}\n")).collect())
+    let lines: Vec<_> = output.split_inclusive(['\n', '\u{2028}', '\u{2029}']).collect();
+    Ok(lines.split(|line| *line == "---\n").map(|lines| lines.concat()).filter(|text| !text.is_empty()).collect())
 }
 
 fn kustomization_in(source: &Source, folder: &RepoPath) -> anyhow::Result<Option<(RepoPath, Value)>> {
@@ -133,8 +151,21 @@ async fn kustomize(source: &Source, folder: &RepoPath) -> anyhow::Result<String>
             Err(Usage(error.to_string()).into())
         }
         Err(error) => {
-            let cause = error.to_string().replace(&format!("{}/", source.folder().display()), "");
-            Err(anyhow!("{cause}; correct {folder}"))
+            let Some(ProgramError::Failed { output, .. }) = error.downcast_ref() else { return Err(error) };
+            let next = "its message may quote a secret, so read it with `kubectl kustomize` or `flux build`";
+            Err(anyhow!("kustomize cannot build {folder} ({}); {next}", safe_cause(output, source)))
         }
     }
+}
+
+/// One of [`CAUSES`], with the file and the line if the error names them.
+fn safe_cause(error: &str, source: &Source) -> String {
+    let mut cause = CAUSES.into_iter().find(|cause| error.contains(cause)).unwrap_or("another error").to_owned();
+    let is_file = |name: &&str| source.files.keys().any(|path| path.as_str().rsplit('/').next() == Some(*name));
+    if let Some(file) = error.rsplit(['\'', '"', '[', ']', '/']).find(is_file) {
+        cause += &format!(" in {file}");
+    }
+    let line = error.split_once("yaml: line ").and_then(|(_, rest)| rest.split(':').next()?.parse::<u32>().ok());
+    cause.extend(line.map(|line| format!(" at line {line}")));
+    cause
 }
