@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use orbiter_engine::names::TreePath;
 use orbiter_engine::plan::Action;
-use orbiter_engine::yaml::YamlNode;
+use orbiter_engine::tree::Orb;
 use serde_json::Value;
 
-use super::changed;
+use super::{changed, meaning};
 use crate::spelling::as_spelt;
 
 /// Values by their path.
@@ -24,9 +25,29 @@ pub fn of_json(value: &Value) -> Fields {
     fields
 }
 
-/// Scalars stay as they are spelt.
-pub fn of_yaml(node: &YamlNode) -> Fields {
-    of_json(&as_spelt(node))
+/// The spec of an entry in one tree. It is compared by its values, and shown as it is spelt.
+#[derive(Default)]
+pub struct SpecFields {
+    pub values: Fields,
+    spelt: Fields,
+}
+
+impl SpecFields {
+    pub fn of(orb: Option<&Orb>, node: &TreePath) -> Self {
+        let Some(spec) = orb.and_then(|orb| orb.specs.get(node)) else { return Self::default() };
+        Self { values: of_json(&meaning::of_spec(node, spec)), spelt: of_json(&as_spelt(spec)) }
+    }
+
+    /// Shows differences between these values and those of `new`. Where only quotes differ, it shows the values.
+    pub fn diff(&self, new: &Self, differences: &[FieldDifference<'_>]) -> Option<String> {
+        let mut shown = Vec::new();
+        for &FieldDifference { path, old: before, new: after } in differences {
+            let [old, new] = [self, new].map(|spec| spec.spelt.get(path).map(String::as_str));
+            let (old, new) = if old.is_some() && old == new { (before, after) } else { (old, new) };
+            shown.push(FieldDifference { path, old, new });
+        }
+        diff(&shown)
+    }
 }
 
 fn flatten(value: &Value, path: &mut Vec<String>, fields: &mut Fields) {

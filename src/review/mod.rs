@@ -4,6 +4,7 @@
 
 mod fields;
 mod hosts;
+mod meaning;
 mod secrets;
 mod specs;
 #[cfg(test)]

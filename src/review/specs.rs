@@ -9,19 +9,17 @@ use orbiter_engine::report::WaitingLine;
 use orbiter_engine::tree::Orb;
 
 use super::Review;
-use super::fields::{self, FieldDifference, Fields};
+use super::fields::{self, FieldDifference, Fields, SpecFields};
 
 const CHANGES_EGRESS: EditEffect =
     EditEffect(Impact::Disruptive, "change the proxy or the CAs, and drain and restart the nodes of clusters");
 
 impl Review<'_> {
     pub(super) fn spec(&mut self, node: &TreePath, existed: bool) {
-        let fields = |orb: &Orb| orb.specs.get(node).map(fields::of_yaml).unwrap_or_default();
-        let old = if existed { self.old.map(fields).unwrap_or_default() } else { Fields::new() };
-        let new = fields(self.new);
+        let (old, new) = (SpecFields::of(self.old.filter(|_| existed), node), SpecFields::of(Some(self.new), node));
         let mut by_effect: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for difference in fields::differences(&old, &new) {
-            let key = changed_key(&difference, &old, &new);
+        for difference in fields::differences(&old.values, &new.values) {
+            let key = changed_key(&difference, &old.values, &new.values);
             let effect = match kind_of(self.new, node) {
                 Some(kind) => kind.effect_of(&key),
                 // The rest of the Orb's spec shows in what is rendered from it.
@@ -32,7 +30,7 @@ impl Review<'_> {
             }
         }
         for (EditEffect(impact, text), differences) in by_effect {
-            self.step(node, "", Action { diff: fields::diff(&differences), ..Action::new(impact, text) });
+            self.step(node, "", Action { diff: old.diff(&new, &differences), ..Action::new(impact, text) });
         }
     }
 

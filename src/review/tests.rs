@@ -13,6 +13,7 @@ use orbiter_engine::tree::TreeSource;
 use orbiter_workloads::WorkloadStage;
 
 use super::*;
+use crate::spelling::as_spelt;
 
 /// The keys whose absence admits more.
 const LIMITS: [&str; 7] = ["allow", "sshFrom", "from", "private", "firewall", "namespaces", "podSecurity"];
@@ -75,9 +76,9 @@ async fn harms(old: &Tree, new: &Tree, stage: &WorkloadStage, cache_dir: &Path) 
     };
     let mut harms: Vec<_> = review.report.steps.iter().filter(loses).map(|step| step.action.clone()).collect();
     for (node, spec) in old.specs.iter().filter(|(node, _)| !is_workload(node) && !is_blocked(node)) {
-        let Some(after) = new.specs.get(node).map(fields::of_yaml) else { continue };
+        let Some(after) = new.specs.get(node).map(|spec| fields::of_json(&as_spelt(spec))) else { continue };
         let has = |start: &[String]| after.iter().any(|(path, value)| path.starts_with(start) && value != "null");
-        for path in fields::of_yaml(spec).into_keys() {
+        for path in fields::of_json(&as_spelt(spec)).into_keys() {
             let limits = (0..path.len()).filter(|index| LIMITS.contains(&path[*index].as_str()));
             let dropped = limits.filter(|index| has(&path[..*index]) && !has(&path[..=*index]));
             harms.extend(dropped.map(|index| format!("{} is dropped", path[..=index].join("."))));
@@ -139,4 +140,40 @@ fn each_machine_gets_the_steps_of_its_own_settings() {
     review.hosts();
     let steps: Vec<_> = review.report.steps.iter().map(|step| (step.target.as_str(), step.diff.as_deref())).collect();
     assert_eq!(steps, [("a", Some("- old\n+ new")), ("c", Some("- old\n+ new"))]);
+}
+
+#[test]
+fn specs_are_compared_by_their_values_and_shown_as_they_are_spelt() {
+    const TREE: &str = include_str!("spellings.yml");
+    let load = |tree: &str| {
+        let files = Arc::new(MemoryFiles::default().with("orb.yml", tree));
+        kinds::load(&TreeSource { files, ..TreeSource::default() }, &Arc::default()).unwrap().0
+    };
+    let old = load(TREE);
+    for (before, after, diff) in [
+        ("02:00:00Z", "03:00:00+01:00", ""),
+        ("04:00:00Z", "04:00:00+00:00", ""),
+        ("hardening: true", "hardening: TRUE", ""),
+        ("hardening: true", "hardening: 'true'\n      ignoreNetworkPolicies: false\n      containerd: {}", ""),
+        ("1.34.3", "v1.34.3", ""),
+        ("7d", "168h", ""),
+        ("nodes: 1", "nodes: 0x1", ""),
+        ("failSwapOn: false", "failSwapOn: False", ""),
+        ("203.0.113.7", "[203.0.113.7/32]", ""),
+        ("7d", "8d", "- replaceUnhealthyAfter: 7d\n+ replaceUnhealthyAfter: 8d"),
+        (
+            "02:00:00Z",
+            "02:00:00+01:00",
+            "- rotateAfter: 2027-01-10T02:00:00Z\n+ rotateAfter: 2027-01-10T02:00:00+01:00",
+        ),
+        ("ssd: true", "ssd: TRUE", "- controlPlane.labels.ssd: true\n+ controlPlane.labels.ssd: TRUE"),
+        ("failSwapOn: false", "failSwapOn: 'false'", "- kubelet.failSwapOn: false\n+ kubelet.failSwapOn: \"false\""),
+    ] {
+        assert!(TREE.contains(before), "{before}");
+        let (new, report) = (load(&TREE.replace(before, after)), Report::default());
+        let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report };
+        review.entries();
+        let shown: Vec<_> = review.report.steps.iter().map(|step| step.diff.as_deref().unwrap_or("no diff")).collect();
+        assert_eq!(shown.join("\n"), diff, "{after}");
+    }
 }

@@ -5,13 +5,12 @@ use std::path::Path;
 
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::plan::{Action, Impact};
-use orbiter_engine::tree::Orb;
 use orbiter_workloads::{
     Chart, Generator, ObjectKey, TreeWorkloads, Usage, WorkloadEntry, WorkloadStage, kind_of, pod_spec, usage,
 };
 use serde_json::{Value, json};
 
-use super::fields::{self, FieldDifference, Fields};
+use super::fields::{self, FieldDifference, Fields, SpecFields};
 use super::{Review, changed, is_leaving, pairs};
 
 /// The use of each quota, by namespace and resource.
@@ -120,13 +119,12 @@ impl Review<'_> {
 
     /// Adds a step for each workload that is in both trees and is rendered from different input.
     pub(super) fn workload_inputs(&mut self, old: &TreeWorkloads, new: &TreeWorkloads) {
-        let spec = |orb: &Orb, node: &TreePath| orb.specs.get(node).map(fields::of_yaml).unwrap_or_default();
         let bodies = |it: &WorkloadEntry| Vec::from_iter(it.node.blueprint.manifests.iter().map(|it| it.body.clone()));
         for cluster in self.new.clusters.keys() {
             let before: BTreeMap<_, _> = old.entries(cluster).iter().map(|entry| (&entry.path, entry)).collect();
             for after in new.entries(cluster) {
                 let (node, Some(before)) = (&after.path, before.get(&after.path)) else { continue };
-                let is_same = self.old.map(|old| spec(old, node)) == Some(spec(self.new, node))
+                let is_same = SpecFields::of(self.old, node).values == SpecFields::of(Some(self.new), node).values
                     && bodies(before) == bodies(after)
                     && has_same_input(before, after);
                 if !is_same {
@@ -181,9 +179,8 @@ impl Review<'_> {
 
     /// Shows the difference of the specs, for a workload that did not render or whose objects show no change.
     fn spec_step(&mut self, node: &TreePath, old: Option<&WorkloadEntry>, new: Option<&WorkloadEntry>, unknown: bool) {
-        let fields = |orb: &Orb| orb.specs.get(node).map(fields::of_yaml).unwrap_or_default();
-        let (before, after): (Fields, _) = (self.old.map(fields).unwrap_or_default(), fields(self.new));
-        let mut differences = fields::differences(&before, &after);
+        let (before, after) = (SpecFields::of(self.old, node), SpecFields::of(Some(self.new), node));
+        let mut differences = fields::differences(&before.values, &after.values);
         let (Some(new), has_changed) = (new, !differences.is_empty()) else {
             if unknown {
                 self.step(node, "", Action::new(Impact::Destructive, "delete its objects"));
@@ -198,7 +195,7 @@ impl Review<'_> {
                 true => (Impact::Disruptive, "change objects that cannot be rendered offline, which may disrupt"),
                 false => (Impact::Safe, "change its input, with no effect on the objects shown"),
             };
-            self.step(node, "", Action { diff: fields::diff(&differences), ..Action::new(impact, text) });
+            self.step(node, "", Action { diff: before.diff(&after, &differences), ..Action::new(impact, text) });
         }
     }
 
