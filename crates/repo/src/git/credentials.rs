@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use git2::Cred;
 use orbiter_engine::secret::Secret;
+use orbiter_engine::text;
 
 use crate::error::{RepoError, unusable};
 
@@ -32,27 +33,29 @@ pub fn token_from_file(path: &Path) -> Result<Secret, RepoError> {
 
 pub enum CredentialOffer {
     Agent,
-    Key(PathBuf),
+    Key(PathBuf, Secret),
     Login(Secret, Secret),
 }
 
 impl CredentialOffer {
     pub fn key(path: &Path) -> Result<Self, RepoError> {
         let bad = |cause: &str, next: &str| unusable!("cannot use the SSH key {}: {cause}; {next}", path.display());
-        let text = std::fs::read_to_string(path).map_err(|error| bad(&error.to_string(), "check the path"))?;
+        let saved = Secret::derived(std::fs::read(path).map_err(|error| bad(&error.to_string(), "check the path"))?);
+        let text = text::decode(saved.expose()).map_err(|_| bad("it is not text", "name a key in OpenSSH's format"))?;
         if !text.contains("PRIVATE KEY-----") {
             return Err(bad("it is not a private key", "name the file without .pub"));
         }
-        if text.contains(",ENCRYPTED") || ssh_key::PrivateKey::from_openssh(&text).is_ok_and(|key| key.is_encrypted()) {
+        if text.contains(",ENCRYPTED") || ssh_key::PrivateKey::from_openssh(&*text).is_ok_and(|key| key.is_encrypted())
+        {
             return Err(bad("it has a passphrase", "add it to an agent and name no key"));
         }
-        Ok(Self::Key(path.to_owned()))
+        Ok(Self::Key(path.to_owned(), Secret::derived(text.into_owned())))
     }
 
     pub fn describe(&self) -> String {
         match self {
             Self::Agent => "the agent's keys".into(),
-            Self::Key(path) => format!("the key {}", path.display()),
+            Self::Key(path, _) => format!("the key {}", path.display()),
             Self::Login(..) => "the token".into(),
         }
     }
@@ -61,7 +64,7 @@ impl CredentialOffer {
         let text = |secret: &Secret| String::from_utf8_lossy(secret.expose().trim_ascii()).into_owned();
         match self {
             Self::Agent => Cred::ssh_key_from_agent(user),
-            Self::Key(path) => Cred::ssh_key(user, None, path, None),
+            Self::Key(_, key) => Cred::ssh_key_from_memory(user, None, &String::from_utf8_lossy(key.expose()), None),
             Self::Login(user, token) => Cred::userpass_plaintext(&text(user), &text(token)),
         }
     }

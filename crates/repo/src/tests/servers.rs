@@ -65,6 +65,20 @@ async fn follows_an_amended_and_force_pushed_commit() {
 }
 
 #[tokio::test]
+async fn a_key_works_however_it_was_saved() {
+    let env = TestEnv::new();
+    let server = SshServer::serve(&env.origin.bare());
+    let marked = format!("\u{feff}{}", fs::read_to_string(server.key_file()).unwrap().replace('\n', "\r\n"));
+    let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [marked.into_bytes(), wide] {
+        fs::write(env.file("saved.key"), saved).unwrap();
+        let mut options = over_ssh(&env, "a", &server);
+        options.credentials.ssh_key = Some(env.file("saved.key"));
+        assert_eq!(orb_yml(&fetch(options).await.unwrap()), b"one");
+    }
+}
+
+#[tokio::test]
 async fn a_changed_host_key_a_revoked_key_and_an_outage_are_told_apart() {
     let env = TestEnv::new();
     let server = SshServer::serve(&env.origin.bare());
