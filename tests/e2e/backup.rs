@@ -13,8 +13,8 @@ fn tree(ssh_port: u16, backup: &str) -> String {
 
 fn project(ssh_port: u16, backup: &str) -> Project {
     let project = Project::new(&tree(ssh_port, backup));
-    project.set_secret("id", format!("{}\n", S3::ACCESS_KEY));
-    project.set_secret("key", format!("{}\n", S3::SECRET_KEY));
+    project.set_secret("id", format!("\u{feff}{}\r\n", S3::ACCESS_KEY));
+    project.set_secret("key", format!("\u{feff}{}\r\n", S3::SECRET_KEY));
     project.commit("Add the keys");
     project
 }

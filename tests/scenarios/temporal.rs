@@ -175,7 +175,7 @@ fn certificates_and_the_api_key_come_from_secrets_and_change_on_every_build() {
     }
 
     let replace_key = |key: &str| {
-        orb.set_secret("api-key", format!("{key}\n"));
+        orb.set_secret("api-key", format!("\u{feff}{key}\r\n"));
         orb.deploy("2", "");
         let (before, shown) = (orb.pods(), orb.run(&["plan"]).output() + &orb.takeoff().exits(0).output());
         assert!(!shown.contains(key) && !shown.contains("PRIVATE KEY"), "{shown}");

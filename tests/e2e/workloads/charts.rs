@@ -15,7 +15,7 @@ const PASSWORD: &str = Registry::PASSWORD;
 fn packaged_chart(orb: &Orb) -> PathBuf {
     write_chart(orb, "1.2.3");
     orb.file("chart/crds/widgets.yaml", WIDGETS);
-    orb.set_secret("password", PASSWORD);
+    orb.set_secret("password", format!("\u{feff}{PASSWORD}\r\n"));
     let folder = orb.scratch("charts");
     orb.by_hand(&format!("helm package {} --destination {}", orb.dir().join("chart").display(), folder.display()));
     folder
