@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 const PAUSE: Duration = Duration::from_millis(250);
+/// A longer gap is printed as it ends, to be compared with what else happened then.
+const NOTABLE_GAP: Duration = Duration::from_secs(3);
 
 /// Polls until it is dropped. Drop it before its lab, whose addresses would then lead out of this computer.
 pub struct Poller {
@@ -32,7 +34,12 @@ impl Poller {
                 curl.args(["-q", "-sfk", "--noproxy", "*", "--max-time", "1", &url]).stdout(Stdio::null());
                 if curl.status().expect("curl is installed").success() {
                     let mut answers = shared.lock();
-                    answers.longest_gap = answers.longest_gap.max(answers.last.elapsed());
+                    let gap = answers.last.elapsed();
+                    if gap > NOTABLE_GAP {
+                        let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+                        eprintln!("{url} answers again after {gap:.1?}; the load is {}", load.trim());
+                    }
+                    answers.longest_gap = answers.longest_gap.max(gap);
                     answers.last = Instant::now();
                 }
                 std::thread::sleep(PAUSE);
