@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use async_trait::async_trait;
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
 
@@ -35,33 +33,7 @@ pub enum ShellInput {
     /// A file of the bastion, streamed.
     File(PathBuf),
     /// Sent end to end, without being joined in memory.
-    Parts(Vec<InputPart>),
-}
-
-#[derive(Clone, Debug)]
-pub enum InputPart {
-    Raw(Content),
-    /// Encoded piece by piece as it is sent.
-    Base64(Content),
-}
-
-impl InputPart {
-    pub fn size(&self) -> usize {
-        match self {
-            Self::Raw(content) => content.expose().len(),
-            Self::Base64(content) => content.expose().len().div_ceil(3) * 4,
-        }
-    }
-
-    pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> + Send {
-        // A multiple of three, so that only the last piece is padded.
-        const PIECE: usize = 3 << 15;
-        let (Self::Raw(content) | Self::Base64(content)) = self;
-        content.expose().chunks(PIECE).map(move |piece| match self {
-            Self::Raw(_) => piece.to_vec(),
-            Self::Base64(_) => STANDARD.encode(piece).into_bytes(),
-        })
-    }
+    Parts(Vec<Content>),
 }
 
 impl ShellCommand {

@@ -3,7 +3,7 @@
 use orbiter_engine::egress::{CAS_FILE, PROXY_FILE};
 use orbiter_engine::rollback;
 use orbiter_engine::secret::{Content, Secret};
-use orbiter_engine::shell::{InputPart, ShellCommand, ShellInput};
+use orbiter_engine::shell::{ShellCommand, ShellInput};
 
 use crate::records;
 
@@ -40,6 +40,6 @@ pub fn command_with_contents(script: String, contents: Vec<Content>) -> ShellCom
         ShellCommand::new(read).var("size", script.len())
     };
     // The script is secret, since it holds the contents of small files.
-    let parts = [Content::Secret(Secret::derived(script))].into_iter().chain(contents).map(InputPart::Raw);
+    let parts = [Content::Secret(Secret::derived(script))].into_iter().chain(contents);
     command.input(ShellInput::Parts(parts.collect())).exclusive()
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use futures::FutureExt;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::process;
-use orbiter_engine::secret::Secret;
-use orbiter_engine::shell::{InputPart, OutputChunk, ShellCommand, ShellInput, ShellOutput, last_lines, quote};
+use orbiter_engine::secret::{Content, Secret};
+use orbiter_engine::shell::{OutputChunk, ShellCommand, ShellInput, ShellOutput, last_lines, quote};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
@@ -179,10 +179,10 @@ impl StartBarrier {
         command: &ShellCommand,
         token: Option<FencingToken>,
     ) -> anyhow::Result<(Self, Box<dyn AsyncRead + Send + Unpin + '_>)> {
-        let (input_size, input): (_, Box<dyn AsyncRead + Send + Unpin>) = match &command.input {
+        let (input_size, input): (u64, Box<dyn AsyncRead + Send + Unpin>) = match &command.input {
             ShellInput::Nothing => (0, Box::new(tokio::io::empty())),
             ShellInput::Bytes(content) => (content.expose().len() as u64, Box::new(content.expose())),
-            ShellInput::Parts(parts) => (parts.iter().map(InputPart::size).sum::<usize>() as u64, read_parts(parts)),
+            ShellInput::Parts(parts) => (parts.iter().map(|part| part.expose().len() as u64).sum(), read_parts(parts)),
             ShellInput::File(path) => {
                 let file = tokio::fs::File::open(path).await.with_context(|| format!("cannot read {path:?}"))?;
                 (file.metadata().await?.len(), Box::new(file))
@@ -206,8 +206,8 @@ impl StartBarrier {
     }
 }
 
-fn read_parts(parts: &[InputPart]) -> Box<dyn AsyncRead + Send + Unpin + '_> {
-    let pieces = parts.iter().flat_map(InputPart::pieces).map(|piece| std::io::Result::Ok(std::io::Cursor::new(piece)));
+fn read_parts(parts: &[Content]) -> Box<dyn AsyncRead + Send + Unpin + '_> {
+    let pieces = parts.iter().map(Content::expose).map(std::io::Result::Ok);
     Box::new(StreamReader::new(futures::stream::iter(pieces)))
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
-use orbiter_engine::shell::{InputPart, STATE_FOLDER, ShellInput, ShellOutput, ShellStream};
+use orbiter_engine::shell::{STATE_FOLDER, ShellInput, ShellOutput, ShellStream};
 use orbiter_testkit::hostile::{self, SHELLS, for_all, names_in, run_script};
 use proptest::collection::btree_map;
 use proptest::prelude::*;
@@ -26,10 +26,11 @@ impl Shell for LocalShell {
     async fn exec(&self, command: ShellCommand) -> anyhow::Result<ShellOutput> {
         let moved = |text: &str| text.replace(STATE_FOLDER, self.records.to_str().unwrap());
         let ShellInput::Parts(parts) = &command.input else { panic!("a batch travels as input") };
-        let bytes = |parts: &[InputPart]| -> Vec<u8> { parts.iter().flat_map(InputPart::pieces).flatten().collect() };
-        let batch = moved(str::from_utf8(&bytes(&parts[..1])).unwrap());
-        let [size, moved_size] = [parts[0].size(), batch.len()].map(|size| format!("size={size}\n"));
-        let input = [batch.into_bytes(), bytes(&parts[1..])].concat();
+        let mut parts: Vec<_> = parts.iter().map(Content::expose).collect();
+        let batch = moved(str::from_utf8(parts[0]).unwrap());
+        let [size, moved_size] = [parts[0].len(), batch.len()].map(|size| format!("size={size}\n"));
+        parts[0] = batch.as_bytes();
+        let input = parts.concat();
         let run = run_script(self.program, &command.script.replace(&size, &moved_size), &input);
         Ok(ShellOutput { status: 0, stdout: run.stdout.into(), stderr: run.stderr.into() })
     }
