@@ -3,10 +3,11 @@
 use std::fs;
 
 use orbiter_testkit::Machines;
-use orbiter_testkit::artifacts::Upstream;
+use orbiter_testkit::artifacts::{Format, Upstream, architecture};
+use serde_json::json;
 
 use super::{catalog, empty_cache, image, shared};
-use crate::{Artifact, Program};
+use crate::{Artifact, NodeRole, Program};
 
 #[tokio::test]
 async fn containerd_imports_the_images_under_their_names_and_runs_them() {
@@ -17,9 +18,13 @@ async fn containerd_imports_the_images_under_their_names_and_runs_them() {
     let machines = Machines::boot(1);
     machines.run("m1", "systemctl start containerd");
 
-    // The control plane's three large images are pulled and imported by the same code as these.
-    let pulled = ["pause", "kube-proxy", "coredns", "etcd"].map(|name| (cache.clone(), image(&official, name)));
-    for (cache, image) in pulled.into_iter().chain([(shared(), image(&assembled, "etcd"))]) {
+    // These three are large and are not run here, so an empty tar archive takes the place of their layers.
+    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+        let empty = upstream.registry.push(Format::Docker, name, architecture(), json!({}), &[&[0; 1024]]);
+        upstream.registry.tag(Format::Docker, name, "v1.34.3", &[empty]);
+    }
+    let pulled = official.images(NodeRole::ControlPlane).into_iter().map(|image| (cache.clone(), image));
+    for (cache, image) in pulled.chain([(shared(), image(&assembled, "etcd"))]) {
         let archive = fs::read(cache.fetch(&image, &drop).await.unwrap().path).unwrap();
         let import = machines.exec("m1", "ctr images import - && ctr images list --quiet", &archive);
         assert!(String::from_utf8_lossy(&import.stdout).lines().any(|name| name == image.name()), "{import:?}");
