@@ -61,7 +61,13 @@ fn main() -> ExitCode {
     let mut all_hold = true;
     for (name, run) in BENCHMARKS.iter().filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name)) {
         println!("== {name}");
-        for figure in run() {
+        // A panic has printed its cause, and has removed the benchmark's machines on its way out.
+        let Ok(figures) = std::panic::catch_unwind(*run) else {
+            println!("{name}: FAILED");
+            all_hold = false;
+            continue;
+        };
+        for figure in figures {
             println!("{figure}");
             all_hold &= figure.holds();
         }

@@ -85,7 +85,7 @@ fn time(repo: &Repo, words: &str, is_right: Check) -> f64 {
 fn start_daemon(repo: &Repo) -> f64 {
     let mut command = repo.command(&["daemon", "--listen", "127.0.0.1:0"]);
     let start = Instant::now();
-    let process = repo.start(&mut command);
+    let mut process = repo.start(&mut command);
     let wait = |is_over: &dyn Fn() -> bool| {
         while !is_over() {
             assert!(start.elapsed() < DEADLINE, "{}", process.log());
@@ -96,5 +96,9 @@ fn start_daemon(repo: &Repo) -> f64 {
     wait(&|| address().is_some());
     let url = format!("http://{}/status", address().expect("it listens"));
     wait(&|| request("GET", &url, &[], Vec::new()).json()["state"] == "converged");
-    start.elapsed().as_secs_f64()
+    let seconds = start.elapsed().as_secs_f64();
+    // A daemon that is killed while it writes to the state branch could keep the next one waiting.
+    process.terminate();
+    assert_eq!(process.wait(DEADLINE), Some(0), "{}", process.log());
+    seconds
 }
