@@ -231,10 +231,24 @@ deliver() (
 add_files() (
   folder=$1 from=$stage/$2
   shift 2
-  if has_acl "$folder"; then bring=create_here; else bring=move_here; fi
-  through_private_folder "$bring" "$from" "$folder" "$@" && cd "$folder" && relabel "$@" && exit
+  if has_acl "$folder"; then
+    through_private_folder create_here "$from" "$folder" "$@"
+  else
+    through_private_folder move_here "$from" "$folder" "$@" ||
+      { [ -e "$from/$1" ] && move_singly "$from" "$folder" "$@"; }
+  fi && cd "$folder" && relabel "$@" && exit
   drop_private_folder "$folder"
   exit 1
+)
+
+# move_singly FROM FOLDER NAME...: for a file system with fixed modes, such as FAT, on which no subfolder is private.
+move_singly() (
+  from=$1 folder=$2 arrived=$2.orbiter-acl
+  shift 2
+  drop_private_folder "$folder" || exit
+  for name; do
+    mv -f -T -- "$from/$name" "$arrived" && sync -d -- "$arrived" && mv -f -T -- "$arrived" "$folder$name" || exit
+  done
 )
 
 drop_private_folder() {
@@ -252,7 +266,8 @@ through_private_folder() (
   700 | 2700) ;;
   *) fail "$private was replaced while it was in use; see who else writes to $folder" ;;
   esac
-  "$bring" "$from" "$@" && sync -d -- "$@" && mv -f -t .. -- "$@" && rmdir -- "$private"
+  # A batch that is killed before the final labels are set then leaves the folder's default, and not that of the stage.
+  "$bring" "$from" "$@" && relabel "$@" && sync -d -- "$@" && mv -f -t .. -- "$@" && rmdir -- "$private"
 )
 
 # move_here FROM NAME...

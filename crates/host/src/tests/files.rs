@@ -83,6 +83,20 @@ async fn mounted_files_are_written_in_place_and_acls_are_kept() {
 }
 
 #[tokio::test]
+async fn many_new_files_arrive_where_a_folder_cannot_be_private() {
+    let rig = Rig::boot(1);
+    // The machines cannot mount FAT, whose folders all have the mode of the mount.
+    let mkdir =
+        r#"/usr/bin/mkdir "$@" && case $* in *.orbiter-acl) chmod 755 /w/.orbiter-acl && touch /opened ;; esac"#;
+    rig.machines.write("m1", "/usr/local/bin/mkdir", format!("#!/bin/sh\n{mkdir}\n"));
+    rig.run("chmod +x /usr/local/bin/mkdir");
+    let mut desired = DesiredHost::default();
+    desired.files.extend((0..10).map(|number| (format!("/w/{number}"), plain_file(number.to_string()))));
+    rig.converge(&desired).await;
+    assert_eq!(rig.run("test -e /opened; ls -A /w | wc -l; cat /w/*"), "10\n0123456789");
+}
+
+#[tokio::test]
 async fn hostile_names_and_contents_stay_text() {
     let rig = Rig::boot(1);
     let names = ["$(touch pwned)", "`touch pwned`", "'; touch pwned; '", "a b\n\nc", "-rf", "*", "\\n", "é:%s", "\n/x"];
