@@ -116,6 +116,12 @@ pub struct VerifiedConnection {
     login_time: Duration,
 }
 
+impl VerifiedConnection {
+    pub fn host_key(&self) -> Option<&str> {
+        self.keys.get(&self.route).map(String::as_str)
+    }
+}
+
 impl Hop {
     pub fn new(context: &Arc<SshContext>, name: Option<Name>, access: &SshAccess) -> Self {
         let (jump, tried_jumps, connection, last_login, last_failure, opening_tunnel) = Default::default();
@@ -181,7 +187,7 @@ impl Hop {
         self.tried_jumps.get_or_init(|| attempt).await;
     }
 
-    async fn resolve(&self) -> anyhow::Result<(Destination, Option<Arc<Hop>>)> {
+    pub(super) async fn resolve(&self) -> anyhow::Result<(Destination, Option<Arc<Hop>>)> {
         let to = self.context.config.resolve(&self.access).await?;
         let jump = to.jump.as_ref().map(|access| self.context.jump(access, self.depth + 1));
         self.jump.lock().clone_from(&jump);

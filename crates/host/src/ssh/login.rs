@@ -18,7 +18,7 @@ use super::identity::{Identity, key_in};
 use super::socket::{BufferedSocket, ready};
 
 /// AES first: OpenSSL does it in hardware, while libssh2's own ChaCha20 is plain C.
-const CIPHERS: &str =
+pub(super) const CIPHERS: &str =
     "aes128-gcm@openssh.com,aes256-gcm@openssh.com,aes128-ctr,aes256-ctr,chacha20-poly1305@openssh.com";
 const KEY_REFUSED: ErrorCode = ErrorCode::Session(-18);
 
@@ -113,7 +113,7 @@ async fn offer_keys(
     Ok(None)
 }
 
-fn read_identity(file: &Path) -> io::Result<Identity> {
+pub(super) fn read_identity(file: &Path) -> io::Result<Identity> {
     Ok(Identity::read(&Secret::derived(std::fs::read(file)?)))
 }
 

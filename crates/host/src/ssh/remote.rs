@@ -15,11 +15,13 @@ use tokio::time::{Instant, timeout};
 
 use super::hop::{Hop, SshContext, VerifiedConnection};
 use super::login::Login;
+use super::openssh::{self, OpenSsh};
 use super::pty;
 use super::terminal::{NotStarted, StartBarrier, Terminal, WrongPassword};
 
 /// A kept shell that does not answer within this time has a dead connection.
 const KEPT_SHELL_DEADLINE: Duration = Duration::from_secs(10);
+const OPENSSH_DEADLINE: Duration = Duration::from_secs(10);
 const OBSERVE_DEADLINE: Duration = Duration::from_secs(45);
 /// Hosts lock an account after a few wrong passwords in a row.
 const PASSWORD_PAUSE: Duration = Duration::from_mins(15);
@@ -43,11 +45,15 @@ impl RemoteShell {
         Ok(self.hop.connection().await?.login.clone())
     }
 
-    async fn open_terminal(&self, connection: &VerifiedConnection) -> anyhow::Result<Terminal> {
+    async fn open_terminal(
+        &self,
+        connection: &VerifiedConnection,
+        client: Option<OpenSsh>,
+    ) -> anyhow::Result<Terminal> {
         if let Some((_, refusal)) = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < PASSWORD_PAUSE) {
             bail!(refusal);
         }
-        Terminal::open(connection, self.hop.access.sudo_password.as_ref()).await.inspect_err(|error| {
+        Terminal::open(connection, self.hop.access.sudo_password.as_ref(), client).await.inspect_err(|error| {
             *self.refusal.lock() = error.downcast_ref().cloned().map(|refusal| (Instant::now(), refusal));
         })
     }
@@ -87,7 +93,7 @@ impl RemoteShell {
             // A connection that starts no shell is retired, also when this future is dropped at a deadline.
             let guard = RetireOnDrop { hop: &self.hop, connection: &connection };
             let started = async {
-                let mut terminal = self.open_terminal(&connection).await?;
+                let mut terminal = self.open_terminal(&connection, None).await?;
                 terminal.start(script, barrier).await.map(|()| terminal)
             };
             match started.await {
@@ -100,6 +106,23 @@ impl RemoteShell {
         }
     }
 
+    /// A large input goes through OpenSSH's client if that gets a shell. The barrier makes a second start safe.
+    async fn start_for_input(&self, script: &str, barrier: &StartBarrier) -> anyhow::Result<Terminal> {
+        if barrier.input_size >= openssh::SMALLEST_INPUT {
+            let connection = self.hop.connection().await?;
+            let started = within(OPENSSH_DEADLINE, async {
+                let client = OpenSsh::repeating(&self.hop, &connection).await?;
+                let mut terminal = self.open_terminal(&connection, Some(client)).await?;
+                terminal.start(script, Some(barrier)).await.map(|()| terminal)
+            });
+            match started.await {
+                Ok(terminal) => return Ok(terminal),
+                Err(error) => tracing::debug!("sending to {} without ssh: {error:#}", self.hop.access.address),
+            }
+        }
+        Ok(self.start(script, Some(barrier)).await?.1)
+    }
+
     async fn perform(
         &self,
         command: ShellCommand,
@@ -110,9 +133,9 @@ impl RemoteShell {
         let (barrier, input) = StartBarrier::of(&command, token.clone()).await?;
         let Hop { context, name, access, .. } = &self.hop;
         let separate = command.new_connection.then(|| Self::new(context, name.clone(), access));
-        let started = separate.as_ref().unwrap_or(self).start(&command.script, Some(&barrier));
+        let started = separate.as_ref().unwrap_or(self).start_for_input(&command.script, &barrier);
         within(command.timeout, async {
-            let (_, terminal) = started.await?;
+            let terminal = started.await?;
             if let Some((lease, token)) = lease.as_ref().zip(token.as_ref()) {
                 lease.require_current(token)?;
             }

@@ -13,12 +13,15 @@ use orbiter_engine::process;
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{OutputChunk, ShellCommand, ShellInput, ShellOutput, last_lines, quote};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
+use tokio_util::either::Either;
 use tokio_util::io::StreamReader;
 
 use super::driver::{ChannelPurpose, OpenError};
 use super::fencing::FencingToken;
 use super::hop::VerifiedConnection;
+use super::openssh::OpenSsh;
 
 /// Each of these three command lines means the same to sh, bash, zsh, fish and csh.
 const AS_ROOT: &str = r#"exec sh -s "$SSH_CONNECTION""#;
@@ -57,26 +60,41 @@ pub struct NotStarted;
 #[error("sudo refuses the password of {0}; correct the secret in `ssh.sudoPassword`")]
 pub struct WrongPassword(pub(super) String);
 
+type Stdout = DelimitedOutput<Either<ReadHalf<DuplexStream>, ChildStdout>>;
+type Stderr = DelimitedOutput<Either<DuplexStream, ChildStderr>>;
+
 pub struct Terminal {
     user: String,
-    input: WriteHalf<DuplexStream>,
-    stdout: DelimitedOutput<ReadHalf<DuplexStream>>,
-    stderr: DelimitedOutput<DuplexStream>,
+    input: Either<WriteHalf<DuplexStream>, ChildStdin>,
+    stdout: Stdout,
+    stderr: Stderr,
     marker: String,
+    /// The client that carries the streams, unless a channel of the connection does.
+    _client: Option<OpenSsh>,
 }
 
 impl Terminal {
-    pub async fn open(connection: &VerifiedConnection, password: Option<&Secret>) -> anyhow::Result<Self> {
+    pub async fn open(
+        connection: &VerifiedConnection,
+        password: Option<&Secret>,
+        mut client: Option<OpenSsh>,
+    ) -> anyhow::Result<Self> {
         let user = connection.login.user.clone();
         let line = match password {
             _ if user == "root" => AS_ROOT,
             None => WITH_SUDO,
             Some(_) => WITH_PASSWORD,
         };
-        let ends = connection.ssh.open(ChannelPurpose::Command(line)).await.map_err(explain_open_error)?;
-        let (stdout, input) = tokio::io::split(ends.data);
-        let (stdout, stderr) = (DelimitedOutput::new(stdout), DelimitedOutput::new(ends.errors));
-        let mut this = Self { user, input, stdout, stderr, marker: String::new() };
+        let (input, stdout, stderr) = if let Some(client) = &mut client {
+            let (input, stdout, stderr) = client.start(line)?;
+            (Either::Right(input), Either::Right(stdout), Either::Right(stderr))
+        } else {
+            let ends = connection.ssh.open(ChannelPurpose::Command(line)).await.map_err(explain_open_error)?;
+            let (stdout, input) = tokio::io::split(ends.data);
+            (Either::Left(input), Either::Left(stdout), Either::Left(ends.errors))
+        };
+        let (stdout, stderr) = (DelimitedOutput::new(stdout), DelimitedOutput::new(stderr));
+        let mut this = Self { user, input, stdout, stderr, marker: String::new(), _client: client };
         if let (Some(password), WITH_PASSWORD) = (password, line) {
             this.answer_sudo(password).await?;
         }
@@ -166,7 +184,7 @@ impl Terminal {
 
 /// Holds a script back until `finish`, so that Orbiter knows whether it may have run.
 pub struct StartBarrier {
-    input_size: u64,
+    pub input_size: u64,
     exclusive: bool,
     /// How long the host waits for the signal to start, and for more of the input.
     timeout: Duration,
@@ -211,11 +229,7 @@ fn read_parts(parts: &[Content]) -> Box<dyn AsyncRead + Send + Unpin + '_> {
     Box::new(StreamReader::new(futures::stream::iter(pieces)))
 }
 
-async fn collect(
-    stdout: &mut DelimitedOutput<ReadHalf<DuplexStream>>,
-    stderr: &mut DelimitedOutput<DuplexStream>,
-    marker: &str,
-) -> anyhow::Result<ShellOutput> {
+async fn collect(stdout: &mut Stdout, stderr: &mut Stderr, marker: &str) -> anyhow::Result<ShellOutput> {
     let (Some((stdout, status)), Some((stderr, _))) =
         tokio::try_join!(stdout.until(marker, &OUTPUT), stderr.until(marker, &OUTPUT))?
     else {

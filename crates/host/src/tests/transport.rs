@@ -50,6 +50,25 @@ async fn input_arrives_whole_and_is_never_run() {
 }
 
 #[tokio::test]
+async fn a_large_input_gets_a_connection_of_its_own_unless_the_host_key_has_changed() {
+    let rig = Rig::boot(1);
+    let shell = rig.root_shell();
+    let input = ShellInput::Bytes(Content::plain(vec![7; 40_000_000]));
+    let upload = ShellCommand::new("wc -c; echo $SSH_CONNECTION").input(input);
+    let over_kept = format!("40000000\n{}", text(&shell, "echo $SSH_CONNECTION").await);
+    let printed = String::from_utf8(shell.run(upload.clone()).await.unwrap()).unwrap();
+    assert!(printed.starts_with("40000000\n") && printed != over_kept, "{printed}");
+
+    let unread = ShellCommand { script: "echo no >&2; exit 3".to_owned(), ..upload.clone() };
+    let output = shell.exec(unread).await.unwrap();
+    assert_eq!((output.status, &*output.stderr), (3, &b"no\n"[..]));
+
+    rig.run("cd /etc/ssh; rm ssh_host_*; ssh-keygen -q -t ed25519 -N '' -f ssh_host_ed25519_key");
+    rig.run("systemctl restart ssh");
+    assert_eq!(String::from_utf8(shell.run(upload).await.unwrap()).unwrap(), over_kept);
+}
+
+#[tokio::test]
 async fn input_that_is_cut_short_is_not_taken_for_whole() {
     let rig = Rig::boot(1);
     let script = "echo $$ >/pid; until [ -e /go ]; do sleep 0.05; done; cat >/part; mv /part /whole";
