@@ -29,7 +29,7 @@ pub fn facts_request() -> FactsRequest {
         services: [HAPROXY, KEEPALIVED].map(str::to_owned).into(),
         addresses: true,
         scripts: [
-            (INTERFACES.to_owned(), "ip -o -4 address show 2>/dev/null; ls /sys/class/net".to_owned()),
+            (INTERFACES.to_owned(), include_str!("interfaces.sh").to_owned()),
             (BACKENDS.to_owned(), include_str!("back-ends.sh").to_owned()),
         ]
         .into(),

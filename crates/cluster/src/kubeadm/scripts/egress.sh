@@ -3,6 +3,7 @@ egress_now() { cat /etc/orbiter/containerd.env /etc/orbiter/trusted-cas.pem 2>/d
 
 egress_is_stale() {
   known=/var/lib/orbiter/kubernetes/egress
+  [ -s $known ] || [ -s /etc/orbiter/containerd.env ] || [ -s /etc/orbiter/trusted-cas.pem ] || return 1
   [ -e $known ] || known=/dev/null
   ! egress_now | cmp -s - $known
 }
