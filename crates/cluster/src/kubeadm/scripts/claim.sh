@@ -13,8 +13,8 @@ mkdir -p "$programs/v$version/cni" $programs/ids
 # Most versions share their runtime. $runtime has a line "ID NAME" for each of its programs.
 echo "$runtime" | while read -r id name; do
   known=$(cat "$programs/ids/$id" 2>/dev/null) || continue
-  if [ ! -e "$programs/v$version/$name" ] && ln "$programs/$known" "$programs/v$version/$name" 2>/dev/null; then
-    echo "v$version/$name" >"$programs/ids/$id"
-  fi
+  [ ! -e "$programs/v$version/$name" ] || continue
+  forget_artifact "v$version/$name"
+  if ln "$programs/$known" "$programs/v$version/$name" 2>/dev/null; then echo "v$version/$name" >"$programs/ids/$id"; fi
 done
 find "$programs/v$version" -type f -perm -100 -printf '%P\n'

@@ -39,6 +39,9 @@ receive() {
   keep_containerd
 }
 
+# forget_artifact NAME: removes each id that names this program or image, as another is about to take its place.
+forget_artifact() { grep -slxF "$1" "$programs"/ids/* | while read -r stale; do rm -f "$stale"; done; }
+
 require_claim() {
   grep -sqxF "CLUSTER=$cluster" $state/claim || fail "the machine is not claimed by the cluster $cluster; run again"
 }
@@ -64,24 +67,37 @@ list_container_logs() { ls -d /var/log/pods/kube-system_*/*/*.log 2>/dev/null ||
 
 k8s_ctr() { ctr --namespace k8s.io "$@"; }
 
-# running NAME: the ids of the running containers of that name in kube-system.
+# running NAME...: the ids of the running containers of those names in kube-system.
 running() {
+  # A container is listed if any of the filters matches it.
+  for name; do
+    shift
+    set -- "$@" "labels.\"io.kubernetes.container.name\"==$name,labels.\"io.kubernetes.pod.namespace\"==kube-system"
+  done
+  with_task "$(k8s_ctr containers list --quiet "$@")"
+}
+
+# with_task IDS: those of the containers that have a task.
+with_task() {
   tasks=$(k8s_ctr tasks list --quiet)
-  for id in $(k8s_ctr containers list --quiet \
-    "labels.\"io.kubernetes.container.name\"==$1,labels.\"io.kubernetes.pod.namespace\"==kube-system"); do
+  for id in $1; do
     case $tasks in *"$id"*) echo "$id" ;; esac
   done
 }
 
+seconds_up() { read -r uptime </proc/uptime && echo "${uptime%%.*}"; }
+
 # stop_containers NAME...: gives them five seconds to end by themselves. The kubelet must be stopped.
+# An API server with open watches takes all of that time, which a count of tries would stretch on a busy machine.
 stop_containers() {
-  for signal in TERM KILL; do
-    tries=0
-    while ids=$(for name in "$@"; do running "$name"; done) && [ -n "$ids" ] && [ $tries -lt 15 ]; do
-      # A second TERM would cut a graceful shutdown short.
-      [ $tries != 0 ] || for id in $ids; do k8s_ctr tasks kill --signal $signal "$id" 2>/dev/null || true; done
-      tries=$((tries + 1))
+  for stage in TERM:5 KILL:20; do
+    ids=$(running "$@") || true
+    # A second TERM would cut a graceful shutdown short.
+    for id in $ids; do k8s_ctr tasks kill --signal ${stage%:*} "$id" 2>/dev/null || true; done
+    latest=$(($(seconds_up) + ${stage#*:}))
+    while [ -n "$ids" ] && [ "$(seconds_up)" -le $latest ]; do
       sleep 0.3
+      ids=$(with_task "$ids") || true
     done
   done
 }

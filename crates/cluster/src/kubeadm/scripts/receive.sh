@@ -1,7 +1,5 @@
 # Takes one artifact from standard input: a program if $size is set, else an image.
-for known in "$programs"/ids/*; do
-  ! grep -sqxF "$name" "$known" || rm -f "$known"
-done
+forget_artifact "$name"
 if [ -n "$size" ]; then
   part=$programs/$name.$$
   trap 'rm -f "$part"' EXIT

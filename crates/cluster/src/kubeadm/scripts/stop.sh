@@ -5,7 +5,7 @@ set -- kube-controller-manager kube-scheduler kube-apiserver etcd
 for pod in "$@"; do rm -f "$kube/manifests/$pod.yaml"; done
 if systemctl start containerd 2>/dev/null; then
   stop_containers "$@"
-  left=$(for pod in "$@"; do running "$pod"; done)
+  left=$(running "$@")
 else
   left=$(grep -shxE 'etcd|kube-apiserver' /proc/[0-9]*/comm || true)
 fi

@@ -14,4 +14,5 @@ fn a_new_version_shares_the_programs_of_the_runtime_that_have_not_changed() {
     assert_eq!(output.stdout, "cni/bridge\n", "{}", output.stderr);
     let read = |path: &str| std::fs::read_to_string(folder.path().join(path)).unwrap();
     assert_eq!([read("v1.34.3/cni/bridge"), read("ids/same")], ["bridge\n", "v1.34.3/cni/bridge\n"]);
+    assert!(!folder.path().join("ids/stale").exists());
 }

@@ -12,3 +12,5 @@ chmod 755 v1.34.0/cni/bridge v1.34.0/runc
 echo v1.34.0/cni/bridge >ids/same
 echo v1.34.0/runc >ids/old
 echo v1.34.0/ctr >ids/lost
+# An earlier folder of the next version had yet another bridge.
+echo v1.34.3/cni/bridge >ids/stale

@@ -12,6 +12,7 @@ mod lifecycle;
 mod pod_network;
 mod random;
 pub mod simulator;
+mod stopping;
 mod text;
 mod trials;
 mod versions;
