@@ -195,7 +195,13 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
         kube::Error::SerdeError(_) => "the reply is not that of a Kubernetes API server".to_owned(),
         _ => {
             let causes = std::iter::successors(Some::<&(dyn Error + 'static)>(&error), |&error| error.source());
-            causes.last().map(ToString::to_string).unwrap_or_default()
+            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+            // rustls words this for programmers, with a link to its manual.
+            if cause.contains("close_notify") {
+                "the connection was closed before the reply ended".to_owned()
+            } else {
+                cause
+            }
         }
     };
     let text: Vec<char> = scrub(&text).split_whitespace().collect::<Vec<_>>().join(" ").chars().collect();
@@ -205,4 +211,16 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
     // The server quotes an invalid value in full, and gives the cause after it.
     let (start, end) = (&text[..LONGEST * 3 / 4], &text[text.len() - LONGEST / 4..]);
     anyhow!("{} ... {}", String::from_iter(start), String::from_iter(end))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_connection_is_explained_without_a_link() {
+        let cause = "peer closed connection without sending TLS close_notify: https://docs.rs/rustls";
+        let explained = explain(kube::Error::Service(cause.into()));
+        assert_eq!(explained.to_string(), "the connection was closed before the reply ended");
+    }
 }

@@ -35,9 +35,7 @@ pub enum DisruptionWait {
     LastChangeUnconfirmed,
     #[error("waits until the failed change is undone")]
     Undoing,
-    #[error(
-        "{subject} goes no further while {machine}, which has it, is not healthy ({problem}); repair that, or revert"
-    )]
+    #[error("waits for {machine}, which has {subject} and is not healthy ({problem}); repair that, or revert")]
     RecipientUnhealthy { subject: String, machine: Name, problem: String },
     #[error("is planned again, as a change that it carries has just failed")]
     JustFailed,
