@@ -30,6 +30,7 @@ use crate::round::{EngineWait, Planner, Querier, QueryWait, Round, RoundInput};
 use crate::state::{Acquired, StateStore, StateUpdate, StoredState};
 
 const POLL: Duration = Duration::from_millis(500);
+const LONGEST_POLL: Duration = Duration::from_secs(2);
 /// Steps that end at most this far apart share the round that follows.
 const DEBOUNCE: Duration = Duration::from_millis(50);
 /// After this many dropped plans, a round probes every host.
@@ -44,6 +45,8 @@ pub struct Engine {
     diagnoser: Diagnoser,
     executor: Executor,
     planned_at: Tick,
+    /// How long the queries of the last round took.
+    query_time: Duration,
     lease: Option<HeldLease>,
     last: Option<LastRound>,
     may_record: bool,
@@ -80,6 +83,7 @@ impl Engine {
             cache_dir,
             observer,
             wake,
+            query_time: Duration::ZERO,
             planned_at: Tick::default(),
             lease: None,
             last: None,
@@ -189,8 +193,9 @@ impl Engine {
         let began = self.executor.now();
         let (env, was_deleted) = (self.env(request), self.store.was_deleted());
         let input = RoundInput { request, env: &env };
+        let start = Instant::now();
         let observed = self.querier.query(&input, || self.executor.queues(), began, wait).await;
-        self.planned_at = self.executor.now();
+        (self.planned_at, self.query_time) = (self.executor.now(), start.elapsed());
         let queues = self.executor.queues();
         let fleet = observed.fleet(&input, &queues);
         let planner = Planner { input: &input, observed: &observed, fleet: &fleet, queues: &queues };
@@ -417,7 +422,8 @@ impl Engine {
         // A step that ended after the plan was made is not running, and its effect has not been observed yet.
         let is_active = !running.is_empty() || self.executor.now() != self.planned_at || plan.has_wait(WaitKind::Soon);
         let retries = round.failures.iter().filter(|failure| !failure.is_due && input.request.mode.retries(failure));
-        let poll = is_active.then(|| Instant::now() + POLL);
+        // Probes compete with the steps for the machines' processors, so slow ones are repeated less often.
+        let poll = is_active.then(|| Instant::now() + (self.query_time * 4).clamp(POLL, LONGEST_POLL));
         let report = summary::report(input, plan, &round.trial_report, running, is_active);
         let held: Vec<_> = round.deferred.iter().flat_map(StepLine::all_of).chain(round.held.clone()).collect();
         RoundOutcome {
