@@ -90,7 +90,8 @@ pub fn are_control_planes_current(state: &ClusterState, decisions: &ClusterDecis
 }
 
 /// A pod of CoreDNS to delete, if all run on one node although the scheduler would now choose another.
-pub fn dns_pod_to_move(state: &ClusterState) -> Option<&str> {
+/// None moves while the scheduler could choose a node that is about to leave.
+pub fn dns_pod_to_move<'a>(state: &'a ClusterState, decisions: &ClusterDecisions) -> Option<&'a str> {
     let api = state.api.as_ref().ok().filter(|api| api.is_dns_spread_by_scheduler && api.rolling.is_empty())?;
     let pods: Vec<_> = api.pods.iter().filter(|pod| pod.component == "kube-dns").collect();
     let [first, .., last] = pods[..] else { return None };
@@ -111,5 +112,10 @@ pub fn dns_pod_to_move(state: &ClusterState) -> Option<&str> {
             && !is_busy
     };
     let are_together = pods.iter().all(|pod| pod.trouble.is_none() && pod.node == first.node);
-    (are_together && api.nodes.iter().any(has_room)).then_some(&last.name)
+    let leaves = |node: &ObservedNode| {
+        let mut own = state.machines.iter().filter(|machine| machine.id == node.machine);
+        own.any(|machine| machine.is_unwanted() || decisions.leavers.contains(&machine.name))
+    };
+    let may_be_chosen = api.nodes.iter().any(|node| has_room(node) && leaves(node));
+    (are_together && !may_be_chosen && api.nodes.iter().any(has_room)).then_some(&last.name)
 }

@@ -67,7 +67,7 @@ pub fn add(
             plan.step(path, target, [action], |context| async move { rewrite(client()?, &key, &context).await });
         }
     }
-    if let Some(pod) = dns_pod_to_move(state).map(str::to_owned) {
+    if let Some(pod) = dns_pod_to_move(state, decisions).map(str::to_owned) {
         let (client, action) = (connect(), Action::safe("move a pod to another node"));
         plan.step(path, Target::part("coredns"), [action], |_| async move {
             let pods = Api::<Pod>::namespaced(client()?, SYSTEM);

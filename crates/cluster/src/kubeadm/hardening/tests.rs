@@ -254,14 +254,15 @@ fn a_dns_pod_moves_only_if_it_can_land_elsewhere_and_the_other_is_ready() {
         api.pods.retain(|pod| pod.component == "kube-dns");
         api.pods[1].node = api.pods[0].node.clone();
         edit(&mut state);
-        dns_pod_to_move(&state).is_some()
+        dns_pod_to_move(&state, &decide(&sim.config, &state, Goal::Present)).is_some()
     };
     assert!(moves(|_| {}));
     assert!(moves(|state| {
         let taint = ("node.kubernetes.io/not-ready".into(), "NoExecute".into());
         state.api.as_mut().unwrap().nodes[1].taints.insert(taint, String::new());
     }));
-    let obstacles: [fn(&mut ClusterState); 5] = [
+    let obstacles: [fn(&mut ClusterState); 6] = [
+        |state| state.machines.iter_mut().for_each(|machine| machine.destroy = true),
         |state| state.api.as_mut().unwrap().pods[1].node = Some("other".to_owned()),
         |state| state.api.as_mut().unwrap().pods[0].trouble = Some("starting".to_owned()),
         |state| state.api.as_mut().unwrap().is_dns_spread_by_scheduler = false,
@@ -270,5 +271,5 @@ fn a_dns_pod_moves_only_if_it_can_land_elsewhere_and_the_other_is_ready() {
             _ = state.api.as_mut().unwrap().nodes[1].taints.insert(("gpu".into(), "NoSchedule".into()), String::new())
         },
     ];
-    assert_eq!(obstacles.map(moves), [false; 5]);
+    assert_eq!(obstacles.map(moves), [false; 6]);
 }

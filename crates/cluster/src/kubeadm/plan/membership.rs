@@ -8,6 +8,7 @@ use orbiter_engine::plan::Target;
 use super::members::{Member, MemberStatus, StaleMember};
 use super::membership_plan::MembershipPlan;
 use super::{ClusterPlanner, ClusterTask, ClusterWait, EtcdRemoval, Recheck, Removal};
+use crate::kubeadm::changes::SettingsGroup;
 use crate::kubeadm::state::{Absence, EtcdMember, Install, InstallPhase, ObservedNode};
 
 /// kubeadm gives a join up within this time.
@@ -234,6 +235,10 @@ impl<'a> ClusterPlanner<'a> {
         let recheck = self.recheck(member)?;
         let (version, last_good) = (last_good_version.unwrap_or(version), settings.unproven());
         self.check_last_good(&last_good)?;
+        // A member keeps its own copy of the proxy and the CAs. A new node has none, and would take the failed ones.
+        if settings.failed().contains(&SettingsGroup::Egress) {
+            return Err(ClusterWait::NoLastGood(SettingsGroup::Egress.subject()));
+        }
         self.task(member.name(), ClusterTask::Join { identity, version, etcd, recheck, last_good });
         Ok(())
     }

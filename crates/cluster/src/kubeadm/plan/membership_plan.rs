@@ -71,6 +71,7 @@ impl<'a> ClusterPlanner<'a> {
                 membership.leavers.push(member);
             }
         }
+        self.out.leavers = membership.leavers.iter().map(|member| member.name().clone()).collect();
         membership
     }
 

@@ -42,6 +42,8 @@ pub struct ClusterDecisions {
     pub pools: BTreeMap<PoolRef, PoolNeed>,
     /// The machines that are members or about to be, and so need the packages of a node.
     pub node_hosts: BTreeSet<Name>,
+    /// The members that leave as soon as it is their turn.
+    pub leavers: BTreeSet<Name>,
     pub status: ClusterStatus,
     pub summary: String,
     /// The changes that each member does not have, whether or not a task carries them.

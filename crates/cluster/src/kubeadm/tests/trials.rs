@@ -11,6 +11,8 @@ use rand::RngExt;
 
 use super::random::for_each_seed;
 use super::simulator::{Breaks, Setting, Simulator};
+use crate::kubeadm::changes::SettingsGroup;
+use crate::kubeadm::plan::{ClusterTask, ClusterWait, decide};
 
 const SETTLE_TIME: Duration = Duration::from_secs(30);
 const SETTINGS: [Setting; 4] = [Setting::Host, Setting::Kubelet, Setting::Containerd, Setting::Kubeadm];
@@ -118,6 +120,30 @@ fn a_control_plane_that_needs_no_drain_does_not_reboot_while_another_does() {
         sim.converge();
         assert!(sim.log.iter().any(|line| line == "cp2: Reboot"));
     });
+}
+
+#[test]
+fn no_node_joins_with_a_proxy_that_has_failed() {
+    let mut sim = Simulator::running(1, 1, false);
+    sim.add(NodeRole::Worker);
+    sim.config.pools[1].nodes = 2;
+    let is_join = |task: &ClusterTask| matches!(task, ClusterTask::Join { .. });
+    let would_join = |sim: &mut Simulator| {
+        sim.round(0.0);
+        // Each call leaves some steps running.
+        (0..20).for_each(|_| sim.end_steps(0.0));
+        sim.decide().tasks.iter().any(|(_, task)| is_join(task))
+    };
+    assert!((0..200).any(|_| would_join(&mut sim)));
+    let mut state = sim.state();
+    let failed = serde_json::json!({"failed": [{
+        "id": "1", "node": sim.config.path, "machine": "cp1", "changes": [state.changes.of(SettingsGroup::Egress)],
+        "cause": "down", "commit": "1", "at": state.now,
+    }]});
+    state.changes.trials = serde_json::from_value(failed).unwrap();
+    let decisions = decide(&sim.config, &state, sim.goal);
+    assert!(!decisions.tasks.iter().any(|(_, task)| is_join(task)), "{decisions:#?}");
+    assert!(decisions.waiting.iter().any(|(_, why)| matches!(why, ClusterWait::NoLastGood(_))), "{decisions:#?}");
 }
 
 #[test]
