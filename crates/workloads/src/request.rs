@@ -1,9 +1,10 @@
 //! HTTP from the bastion, to a server outside the cluster or to a Service inside it.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::ensure;
-use orbiter_engine::egress::{SharedEgress, read_reply};
+use orbiter_engine::egress::{Egress, SharedEgress, read_reply};
 use orbiter_engine::secret::scrub;
 use orbiter_kube::{ApiConnection, ServicePort};
 use reqwest::{Client, ClientBuilder, Request, redirect};
@@ -28,6 +29,30 @@ pub struct SendError {
 
 pub fn client(egress: &SharedEgress) -> ClientBuilder {
     egress.get().client().redirect(redirect::Policy::none()).timeout(DEADLINE)
+}
+
+/// A client that is built again only if the proxy or the CAs change, since building one loads the system's CAs.
+#[derive(Default)]
+pub struct KeptClient {
+    egress: SharedEgress,
+    built: Mutex<Option<(Egress, Client)>>,
+}
+
+impl KeptClient {
+    pub fn new(egress: SharedEgress) -> Self {
+        Self { egress, built: Mutex::default() }
+    }
+
+    pub fn get(&self) -> reqwest::Result<Client> {
+        let (now, mut built) = (self.egress.get(), self.built.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some((_, kept)) = built.as_ref().filter(|(egress, _)| *egress == now) {
+            return Ok(kept.clone());
+        }
+        // A connection that stays open would lead each request to the same pod.
+        let new = client(&self.egress).pool_max_idle_per_host(0).build()?;
+        *built = Some((now, new.clone()));
+        Ok(new)
+    }
 }
 
 pub fn is_service(url: &Url) -> bool {

@@ -16,6 +16,7 @@ use super::route::{HeaderRoute, Match, RouteChoice, Selector, ShiftedRules};
 use super::spec::{self, Pattern, Pause, RouteKind, Spec, Step};
 use crate::memo::digest;
 use crate::object::{Json, read};
+use crate::request::KeptClient;
 use crate::strategy::Strategy;
 use crate::{quota, request};
 
@@ -201,8 +202,8 @@ impl RolloutReader<'_, '_> {
             }
             (None, None, Some(job)) => {
                 let kind = CheckKind::Job(self.job_pod(job, place));
-                let egress = Default::default();
-                return Some(RolloutCheck { kind, count: 1, every: Duration::ZERO, failures, egress });
+                let client = KeptClient::default();
+                return Some(RolloutCheck { kind, count: 1, every: Duration::ZERO, failures, client });
             }
             _ => return refuse(self.node, place, "a check needs one probe", "set `http`, `prometheus` or `job`"),
         };
@@ -221,7 +222,7 @@ impl RolloutReader<'_, '_> {
             return refuse(self.node, place, message, "lower `failures`, or raise `for`");
         }
         let count = u32::try_from(count).ok()?;
-        Some(RolloutCheck { kind, count, every, failures, egress: self.node.bastion_egress() })
+        Some(RolloutCheck { kind, count, every, failures, client: KeptClient::new(self.node.bastion_egress()) })
     }
 
     fn url(&mut self, text: &str, place: &Place) -> Option<Url> {

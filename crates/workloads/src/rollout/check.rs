@@ -4,14 +4,13 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use orbiter_engine::egress::SharedEgress;
 use orbiter_engine::secret::{Secret, scrub};
 use serde_json::Value;
 use url::Url;
 
 use crate::object::Json;
 use crate::object::health::{ObjectHealth, health};
-use crate::request::Reply;
+use crate::request::{KeptClient, Reply};
 use crate::time::after;
 
 const LONGEST_QUOTE: usize = 200;
@@ -23,7 +22,7 @@ pub struct RolloutCheck {
     pub every: Duration,
     /// How many measurements may fail.
     pub failures: u32,
-    pub egress: SharedEgress,
+    pub client: KeptClient,
 }
 
 impl RolloutCheck {

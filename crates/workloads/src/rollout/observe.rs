@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use orbiter_engine::duration::HumanDuration;
-use orbiter_engine::egress::SharedEgress;
 use orbiter_engine::secret::Secret;
+use orbiter_kube::Forbidden;
 use serde_json::Value;
 use url::Url;
 
@@ -20,7 +20,7 @@ use super::record::{RolloutAttempt, RolloutPhase, RolloutRecord};
 use super::route::{RouteChoice, Selector, ShiftedRules};
 use super::routing::Routing;
 use crate::object::{Json, ObjectKey, marks};
-use crate::request::{self, Reply};
+use crate::request::{self, KeptClient, Reply};
 use crate::strategy::{StrategyInput, not_served};
 
 /// The timeout is short, since the other workloads of the cluster wait for the answer too.
@@ -101,7 +101,7 @@ async fn routing(
 /// An account that may not list autoscalers can still roll out, since the stable Deployment's size is restored anyway.
 async fn read_autoscalers(input: &StrategyInput<'_>, app: &ObjectKey) -> Result<Autoscalers> {
     match input.list(autoscalers::KIND, &app.namespace, "").await {
-        Err(error) if format!("{error:#}").contains("is forbidden") => Ok(Autoscalers::default()),
+        Err(error) if error.is::<Forbidden>() => Ok(Autoscalers::default()),
         listed => Ok(Autoscalers::of(&app.name, listed?)),
     }
 }
@@ -140,9 +140,9 @@ async fn measure(
     let Some(attempt) = attempt else { return Ok(None) };
     let Some(check) = config.due_check(attempt, input.now) else { return Ok(None) };
     Ok(Some(match &check.kind {
-        CheckKind::Http(http) => http.evaluate(get(input, &check.egress, &http.url, None).await),
+        CheckKind::Http(http) => http.evaluate(get(input, &check.client, &http.url, None).await),
         CheckKind::Prometheus(query) => {
-            query.evaluate(get(input, &check.egress, &query.url, query.token.as_ref()).await)
+            query.evaluate(get(input, &check.client, &query.url, query.token.as_ref()).await)
         }
         CheckKind::Job(_) => {
             let job = job_of(attempt);
@@ -151,8 +151,8 @@ async fn measure(
     }))
 }
 
-async fn get(input: &StrategyInput<'_>, egress: &SharedEgress, url: &Url, token: Option<&Secret>) -> Result<Reply> {
-    let client = request::client(egress).build()?;
+async fn get(input: &StrategyInput<'_>, client: &KeptClient, url: &Url, token: Option<&Secret>) -> Result<Reply> {
+    let client = client.get()?;
     let mut request = client.get(url.clone());
     if let Some(token) = token {
         request = request.bearer_auth(String::from_utf8_lossy(token.expose()).trim());
