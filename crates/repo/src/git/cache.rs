@@ -77,12 +77,13 @@ impl GitCache {
 
     /// Runs a fetch, in a new clone if the present one is missing or damaged.
     pub fn fetch_or_rebuild<T>(&self, fetch: CacheJob<'_, T>) -> Result<T, RepoError> {
-        let fetched = match self.with(fetch) {
-            Err(RepoError::Cache(_)) => self.rebuild(fetch),
+        let checked = |clone: &Repository| packs::check_undamaged(clone).and_then(|()| fetch(clone));
+        let fetched = match self.with(checked) {
+            Err(RepoError::Cache(_)) => self.rebuild(&checked),
             other => other,
         }?;
         if let Err(error) = self.compact() {
-            tracing::debug!("cannot compact {}: {error}", self.path.display());
+            tracing::warn!("cannot compact {}: {error}", self.path.display());
         }
         Ok(fetched)
     }
@@ -175,8 +176,11 @@ impl GitCache {
             return Ok(());
         }
         let lock = self.lock_file()?;
-        lock.try_lock().map_err(io::Error::from)?;
-        packs::compact(&self.open()?)
+        match lock.try_lock() {
+            Ok(()) => packs::compact(&self.open()?),
+            Err(TryLockError::WouldBlock) => Ok(()),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
     }
 }
 

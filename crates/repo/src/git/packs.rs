@@ -6,10 +6,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use git2::{Oid, Repository};
+use git2::{ErrorClass, Oid, Repository};
 
 use super::cache::{keep_commit, remove};
-use crate::error::RepoError;
+use crate::error::{RepoError, cause};
 
 const MAX_PACKS: usize = 50;
 /// Loose objects spread evenly over 256 folders, so one folder is a fair sample.
@@ -19,6 +19,8 @@ const LARGE_INDEX: u64 = 4000 * 28;
 /// A pack of a few large files has a small index, and takes as long to pack again.
 const LARGE_PACK: u64 = 16 << 20;
 const KEPT_REFS: &str = "refs/kept/*";
+/// This file in the clone holds the error with which a repack met a damaged object.
+const DAMAGE_FILE: &str = "damage";
 
 fn list(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
@@ -35,16 +37,27 @@ pub fn are_too_many(clone: &Path) -> bool {
     unkept_files(clone).len() > 2 * MAX_PACKS || list(&clone.join("objects/17")).len() > MAX_LOOSE_PER_FOLDER
 }
 
+/// Fails if a repack has met damage. A fetch does not read every file, so it may never meet that damage itself.
+pub fn check_undamaged(clone: &Repository) -> Result<(), RepoError> {
+    fs::read_to_string(clone.path().join(DAMAGE_FILE)).map_or(Ok(()), |cause| Err(RepoError::Cache(cause)))
+}
+
 /// Puts all that is reachable and in no kept pack into one pack, and deletes the rest. Needs the exclusive lock.
 pub fn compact(clone: &Repository) -> Result<(), RepoError> {
     let objects = clone.path().join("objects");
+    let note_damage = |error: &git2::Error| {
+        // A full disk has another class, and a new clone would not help with it.
+        if matches!(error.class(), ErrorClass::Zlib | ErrorClass::Odb | ErrorClass::Object) {
+            let _ = fs::write(clone.path().join(DAMAGE_FILE), cause(error));
+        }
+    };
     let (mut walk, mut builder) = (clone.revwalk()?, clone.packbuilder()?);
     walk.push_glob("*")?;
     walk.hide_glob(KEPT_REFS)?;
-    builder.insert_walk(&mut walk)?;
+    builder.insert_walk(&mut walk).inspect_err(note_damage)?;
     let mut obsolete = unkept_files(clone.path());
     if builder.object_count() > 0 {
-        builder.write(&objects.join("pack"), 0)?;
+        builder.write(&objects.join("pack"), 0).inspect_err(note_damage)?;
         let new = format!("pack-{}", builder.name()?.unwrap_or_default());
         obsolete.retain(|file| file.file_stem().is_some_and(|stem| *stem != *new));
     }

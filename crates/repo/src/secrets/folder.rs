@@ -103,7 +103,9 @@ impl SecretFolder {
         let read = Recipients::read(&self.tree, &self.dir)
             .map_err(|mistakes| anyhow!(mistakes.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")))?;
         let path = self.dir.join(Recipients::FILE)?;
-        read.with_context(|| format!("{path} does not exist; make its folder, and write it with `age-keygen -y IDENTITY > {path}`"))
+        read.with_context(|| {
+            format!("{path} does not exist; make its folder, and write it with `age-keygen -y IDENTITY > {path}`")
+        })
     }
 
     fn stage(&self, name: &SecretName, value: &Secret, recipients: &Recipients) -> anyhow::Result<(TempPath, PathBuf)> {

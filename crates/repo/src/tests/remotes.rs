@@ -153,6 +153,20 @@ async fn compacting_keeps_a_commit_that_was_force_pushed_away() {
 }
 
 #[tokio::test]
+async fn damage_that_only_compacting_meets_is_repaired() {
+    let env = TestEnv::new();
+    with_a_damaged_large_file(&env).await;
+    let repository = env.repository("a");
+    for round in 0..55 {
+        let next = env.git(&["commit-tree", "-p", "main", "-m", &round.to_string(), "main^{tree}"]);
+        env.git(&["update-ref", "refs/heads/main", &next]);
+        assert_eq!(repository.fetch().await.unwrap().id, next);
+    }
+    let files = files_below(&env.file("a-cache"));
+    assert!(files.iter().filter(|file| file.extension() == Some("pack".as_ref())).count() < 10, "{files:?}");
+}
+
+#[tokio::test]
 async fn a_path_that_hangs_is_given_up_without_a_thread_for_each_try() {
     let env = TestEnv::new();
     let repository = env.repository("a");
