@@ -19,7 +19,7 @@ fn init_makes_a_valid_repository_and_an_identity_with_no_git_settings() {
 
         let identity = fs::read(project.identity_file()).unwrap();
         project.run(&["init", "My Orb"]).exits(1).says("exists already");
-        project.run(&["init", "second"]).exits(0);
+        project.run(&["init", "My Orb/second"]).exits(0).says("a git repository of its own, inside the checkout");
         assert_eq!(fs::read(project.identity_file()).unwrap(), identity);
     }
 }

@@ -59,14 +59,29 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
     let commit = orbiter_repo::init(&args.folder, &files, &format!("Start the orb {name}"))?;
 
     let (origin, identity) = (if is_new { "Made" } else { "Using" }, identity_path.display().to_string());
+    let nested = checkout_around(&args.folder).map(|outer| {
+        format!(
+            "It is a git repository of its own, inside the checkout {}. To make it a folder of that checkout, delete \
+             {} and commit the files there.\n",
+            outer.display(),
+            args.folder.join(".git").display()
+        )
+    });
+    let nested = nested.unwrap_or_default();
     let text = format!(
         "Made the orb {name} in {}.\n\
+         {nested}\
          {origin} the identity {identity}. Keep a copy: only it opens the orb's secrets.\n\
          Next, in that folder: {next}.",
         args.folder.display()
     );
     print_result(global.json, &json!({"name": name, "commit": commit, "identity": identity}), text)?;
     Ok(Exit::Done)
+}
+
+/// The root of the nearest checkout above `folder`.
+fn checkout_around(folder: &Path) -> Option<PathBuf> {
+    folder.canonicalize().ok()?.ancestors().skip(1).find(|above| above.join(".git").exists()).map(Path::to_owned)
 }
 
 pub fn recipients_of(identity: &Identity) -> String {

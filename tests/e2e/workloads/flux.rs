@@ -112,6 +112,12 @@ fn an_import_lists_what_it_leaves_out_and_replaces_nothing_without_force() {
     encrypt_and_track(&project);
     project.run(&IMPORT[..3]).exits(2).says("no key opens it; pass --age-key");
     project.run(&["import", "flux", "../fleet"]).exits(2).says("name one of clusters/prod");
+    project.write("left.key", "AGE-SECRET-KEY-1");
+    project.run(&[&IMPORT[..3], &["--age-key=left.key"]].concat()).exits(2).says("left.key is in the checkout");
+    project.git(&["clean", "--force", "left.key"]);
+    project.write("../old/a.yaml", "# Old line ends\r---\r{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}\r");
+    shell(&project, "cd old && git init -q && git add .");
+    project.run(&["import", "flux", "../old"]).exits(2).says("a.yaml, whose lines end with CR");
     assert_eq!(project.git(&["status", "--porcelain"]), "");
 
     let notes = [

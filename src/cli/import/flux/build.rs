@@ -132,6 +132,9 @@ fn generator_inputs(source: &Source, root: &RepoPath, own: Value) -> anyhow::Res
             let is_remote = entry.contains("://") || entry.starts_with("git@") || entry.starts_with("github.com");
             ensure!(!is_remote, "{folder} has a remote resource; copy it into git, as `kustomize localize` does");
             let path = folder.join(entry)?;
+            // kustomize splits a file into documents only at line feeds, and drops all but the first of each piece.
+            let hides_documents = source.files.get(&path).is_some_and(|it| it.windows(4).any(|it| it == b"\r---"));
+            ensure!(!hides_documents, "kustomize may miss parts of {path}, whose lines end with CR; use LF");
             if visited.insert(path.clone()) {
                 pending.extend(kustomization_in(source, &path)?.map(|(_, kustomization)| (path, kustomization)));
             }

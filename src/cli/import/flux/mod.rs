@@ -69,6 +69,9 @@ fn named_folder(text: &str) -> Result<(String, PathBuf), &'static str> {
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
     let checkout = ImportCheckout::open(&bastion.repository)?;
     let target = output::Target::choose(&checkout, args.cluster.clone())?;
+    if let Some(key) = &args.age_key {
+        sops::refuse_key_in_checkout(key, &checkout.work_tree.locate(bastion.repository.dir())?)?;
+    }
     let (sops, cluster) = (Sops::new(args.age_key.as_deref())?, RunningCluster::new(args.kubeconfig.clone()));
     let mut flux = FluxRepository::open(&args.path, &args.source, sops, cluster)?;
     let kustomizations = flux.build_all().await?;

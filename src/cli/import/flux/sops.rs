@@ -31,6 +31,20 @@ pub fn format_for(name: &str) -> &'static str {
     }
 }
 
+/// Refuses a key file that the commit of the import would take along. `orb_folder` is in the orb's checkout.
+pub fn refuse_key_in_checkout(key: &Path, orb_folder: &Path) -> anyhow::Result<()> {
+    let would_be_committed = || {
+        let git = orb_folder.ancestors().find_map(|folder| git2::Repository::open(folder).ok())?;
+        let (key, root) = (key.canonicalize().ok()?, git.workdir()?.canonicalize().ok()?);
+        let path = key.strip_prefix(root).ok()?;
+        Some(!git.is_path_ignored(path).ok()? || git.index().ok()?.get_path(path, 0).is_some())
+    };
+    let next = "move it out of the repository, and if it was ever pushed, replace the key and every secret";
+    let refusal = Usage(format!("the age key {} is in the checkout; {next}", key.display()));
+    anyhow::ensure!(would_be_committed() != Some(true), refusal);
+    Ok(())
+}
+
 impl Sops {
     pub fn new(age_key: Option<&Path>) -> anyhow::Result<Self> {
         let Some(file) = age_key else { return Ok(Self { age_key: None }) };
