@@ -35,12 +35,12 @@ pub fn client(egress: &SharedEgress) -> ClientBuilder {
 #[derive(Default)]
 pub struct KeptClient {
     egress: SharedEgress,
-    built: Mutex<Option<(Egress, Client)>>,
+    built: Box<Mutex<Option<(Egress, Client)>>>,
 }
 
 impl KeptClient {
     pub fn new(egress: SharedEgress) -> Self {
-        Self { egress, built: Mutex::default() }
+        Self { egress, built: Box::default() }
     }
 
     pub fn get(&self) -> reqwest::Result<Client> {
