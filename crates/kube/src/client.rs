@@ -240,11 +240,6 @@ mod tests {
         assert!(is_forbidden(403, "denied"));
         assert!(!is_forbidden(500, "it is forbidden"));
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
     fn a_closed_connection_is_explained_without_a_link() {
