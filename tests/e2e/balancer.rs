@@ -110,7 +110,9 @@ fn a_bad_change_is_undone_or_reaches_no_host_and_a_removal_leaves_nothing() {
 
     let unserved = project.apply_tree(&tree(&machines, 2, &[&WEB.replace("9000", "9999")]));
     let steps = unserved.exits(1).says("the endpoint web has no healthy back end").steps();
-    assert!(!steps.contains(&format!("{}: reload orbiter-haproxy", HOSTS[1])));
+    // The trial goes to whichever host is free first.
+    let reloads_of = |host: &str| format!("{host}: reload orbiter-haproxy");
+    assert_eq!(HOSTS.iter().filter(|host| steps.contains(&reloads_of(host))).count(), 1, "{steps:?}");
     assert_eq!(configs(), before);
     assert_served_by(&machines, 80, &BOTH);
     project.apply_tree(&tree(&machines, 2, &[WEB])).exits(0);
@@ -123,8 +125,9 @@ fn a_bad_change_is_undone_or_reaches_no_host_and_a_removal_leaves_nothing() {
     machines.run(HOSTS[0], "systemctl stop squatter");
     project.commit_tree(&more.replace("      firewall:", "      retryAfter: 2020-01-01T00:00:00Z\n      firewall:"));
     let steps = project.takeoff().exits(0).steps();
-    let reloads: Vec<_> = steps.iter().filter(|step| step.contains("reload orbiter-haproxy")).collect();
-    assert_eq!(reloads, HOSTS.map(|host| format!("{host}: reload orbiter-haproxy")).each_ref());
+    let mut reloads: Vec<_> = steps.iter().filter(|step| step.contains("reload orbiter-haproxy")).collect();
+    reloads.sort();
+    assert_eq!(reloads, HOSTS.map(reloads_of).each_ref());
     assert_served_by(&machines, 81, &BOTH);
     project.apply_tree(&tree(&machines, 2, &[WEB])).exits(0);
     assert!(!machines.run(HOSTS[0], "nft list ruleset").contains("dport 81 "), "one takeoff closes the old endpoint");
