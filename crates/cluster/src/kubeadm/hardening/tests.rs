@@ -273,3 +273,19 @@ fn a_dns_pod_moves_only_if_it_can_land_elsewhere_and_the_other_is_ready() {
     ];
     assert_eq!(obstacles.map(moves), [false; 6]);
 }
+
+#[test]
+fn a_dns_pod_that_is_ending_is_awaited_only_until_its_successor_is_ready() {
+    let sim = Simulator::running(1, 1, false);
+    let waits = |successor: Option<&str>| {
+        let mut state = sim.state();
+        let pods = &mut state.api.as_mut().unwrap().pods;
+        let successor_pod = pods.iter_mut().find(|pod| pod.component == "kube-dns").unwrap();
+        successor_pod.trouble = successor.map(str::to_owned);
+        let mut old = successor_pod.clone();
+        (old.name, old.trouble) = ("old".to_owned(), Some("terminating".to_owned()));
+        pods.push(old);
+        decide(&sim.config, &state, Goal::Present).waiting.len()
+    };
+    assert_eq!([waits(None), waits(Some("starting"))], [0, 1]);
+}

@@ -128,7 +128,7 @@ pub fn system_pod(pod: &core::Pod) -> Option<SystemPod> {
     let waiting = containers.find_map(|container| container.state?.waiting?.reason);
     let unscheduled = conditions.into_iter().find(|condition| condition.type_ == "PodScheduled");
     let trouble = match pod.metadata.deletion_timestamp {
-        Some(_) => Some("terminating".to_owned()),
+        Some(_) => Some(SystemPod::TERMINATING.to_owned()),
         None if has_ended(pod) => return None,
         None if is_ready => None,
         None => waiting.or_else(|| unscheduled?.message).or_else(|| Some("starting".to_owned())),

@@ -171,8 +171,9 @@ impl<'a> ClusterPlanner<'a> {
         if let Some(component) = expected.find(|component| !pods.iter().any(|pod| pod.component == *component)) {
             return Err(ClusterWait::Pod { pod: component.to_owned(), trouble: "not listed yet".to_owned() });
         }
+        let mut needed = pods.iter().filter(|pod| !api.is_replaced_dns(pod));
         let troubled =
-            pods.iter().find_map(|pod| Some(ClusterWait::Pod { pod: pod.name.clone(), trouble: pod.trouble.clone()? }));
+            needed.find_map(|pod| Some(ClusterWait::Pod { pod: pod.name.clone(), trouble: pod.trouble.clone()? }));
         troubled.map_or(Ok(()), Err)
     }
 

@@ -103,6 +103,18 @@ pub struct SystemPod {
     pub attempt: Option<String>,
 }
 
+impl ObservedApi {
+    /// Whether this is a CoreDNS pod that is ending, which takes it 5 s, while two others serve.
+    pub fn is_replaced_dns(&self, pod: &SystemPod) -> bool {
+        let serving = || self.pods.iter().filter(|it| it.component == "kube-dns" && it.trouble.is_none()).count();
+        pod.component == "kube-dns" && pod.trouble.as_deref() == Some(SystemPod::TERMINATING) && serving() >= 2
+    }
+}
+
+impl SystemPod {
+    pub const TERMINATING: &str = "terminating";
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ObservedNode {
     pub name: String,
