@@ -35,7 +35,7 @@ use parking_lot::Mutex;
 pub use plan::HostWait;
 
 use crate::interner::Interner;
-use crate::observe::ObservedFiles;
+use crate::observe::{ObservedFiles, PackageListings};
 use crate::records::HostInventory;
 use crate::ssh::{RemoteShell, SshContext};
 
@@ -44,13 +44,14 @@ pub struct SshHosts {
     remotes: Mutex<BTreeMap<Name, Arc<RemoteShell>>>,
     files: Interner<ObservedFiles>,
     inventories: Interner<HostInventory>,
+    listings: PackageListings,
 }
 
 impl SshHosts {
     /// `ssh_config` is read instead of the user's and the system's files, as with `ssh -F`.
     pub fn new(ssh_config: Option<PathBuf>) -> Self {
-        let (remotes, files, inventories) = Default::default();
-        Self { context: SshContext::new(ssh_config), remotes, files, inventories }
+        let (remotes, files, inventories, listings) = Default::default();
+        Self { context: SshContext::new(ssh_config), remotes, files, inventories, listings }
     }
 
     fn remote(&self, env: &Env, machine: &Machine) -> Arc<RemoteShell> {
@@ -74,6 +75,7 @@ impl Hosts for SshHosts {
 
     fn retain(&self, machines: &BTreeSet<Name>) {
         self.context.update_machines(machines);
+        self.listings.retain(machines);
         let mut remotes = self.remotes.lock();
         for (_, gone) in remotes.extract_if(.., |name, _| !machines.contains(name)) {
             gone.hop.forget_first_contact();
@@ -89,7 +91,8 @@ impl Hosts for SshHosts {
     ) -> anyhow::Result<Arc<dyn ObservedHost>> {
         let all_machines = || self.remotes.lock().values().cloned().collect::<Vec<_>>();
         let mut observed =
-            observe::probe(&self.remote(env, machine), machine, facts_request, check, all_machines).await?;
+            observe::probe(&self.remote(env, machine), machine, facts_request, check, &self.listings, all_machines)
+                .await?;
         require_known_mark(env, machine, &observed.facts)?;
         self.files.share(&mut observed.files);
         self.inventories.share(&mut observed.inventory);

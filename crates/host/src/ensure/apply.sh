@@ -181,7 +181,7 @@ drop_folder() {
 }
 
 has_acl() {
-  case $(ls -ld -- "$1") in ??????????+*) ;; *) return 1 ;; esac
+  case $(ls -ldn -- "$1") in ??????????+*) ;; *) return 1 ;; esac
 }
 
 # require_known_mount KEY PATH: only the file that was mounted there at the takeover has a saved original.

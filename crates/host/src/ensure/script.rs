@@ -6,6 +6,7 @@ use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{ShellCommand, ShellInput};
 
 use crate::records;
+use crate::ssh::compact;
 
 pub fn own_functions() -> String {
     let places = format!("mark={} notes={} inventory={}\n", records::MARK, records::NOTES, records::INVENTORY);
@@ -18,12 +19,12 @@ pub fn own_functions() -> String {
         include_str!("users.sh"),
         include_str!("restore.sh"),
     ];
-    places + &parts.concat()
+    places + &compact(&parts.concat())
 }
 
 /// The functions of `apply.sh` and its companions, ready to be called.
 pub fn library() -> String {
-    rollback::functions() + &own_functions()
+    compact(&rollback::functions()) + &own_functions()
 }
 
 /// Sends the script as input. None of it runs until all has arrived.

@@ -1,5 +1,6 @@
 //! The probe: everything about a host in one round trip, and a second only for the diffs of files that differ.
 
+mod listings;
 mod output;
 #[cfg(test)]
 mod tests;
@@ -11,10 +12,12 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use orbiter_engine::model::{DesiredHost, Facts, FactsRequest, FileFacts, Machine, OwnerMark, ServiceFacts};
+use orbiter_engine::names::Name;
 use orbiter_engine::shell::{last_lines, quote};
 use orbiter_engine::{rollback, stored};
 use serde::de::DeserializeOwned;
 
+pub use self::listings::PackageListings;
 use self::output::ProbeOutput;
 pub use self::users::Account;
 pub use crate::applied::sha256;
@@ -150,7 +153,12 @@ impl<'a> ProbeRequest<'a> {
         fixed.map(str::to_owned).chain(self.sysctl.iter().map(|key| resource::sysctl_path(key))).collect()
     }
 
-    fn calls(&self) -> String {
+    fn package_arguments(&self) -> Vec<String> {
+        self.packages.iter().map(|(name, pin)| format!("{name}={pin}")).collect()
+    }
+
+    /// `package_stamp` is that of the listing which Orbiter has already, or empty.
+    fn calls(&self, package_stamp: &str) -> String {
         let mut calls = vec!["read_basics\n".to_owned(), call("read_texts", self.texts())];
         if self.addresses {
             calls.push("read_addresses\n".to_owned());
@@ -158,7 +166,10 @@ impl<'a> ProbeRequest<'a> {
         calls.push(call_in_parts("read_files", &[], &self.files));
         calls.push(read_contents("read_contents", &self.shown));
         if !self.packages.is_empty() {
-            calls.push(call("read_packages", self.packages.iter().map(|(name, pin)| format!("{name}={pin}"))));
+            calls.push(call(
+                "read_changed_packages",
+                [package_stamp.to_owned()].into_iter().chain(self.package_arguments()),
+            ));
         }
         if !self.services.is_empty() {
             calls.push(call("read_services", &self.services));
@@ -204,13 +215,16 @@ pub async fn probe(
     machine: &Machine,
     facts_request: &FactsRequest,
     check: Option<&str>,
+    listings: &PackageListings,
     all_machines: impl FnOnce() -> Vec<Arc<RemoteShell>>,
 ) -> anyhow::Result<HostObservation> {
     let desired = &*machine.desired;
     let mut request = ProbeRequest::new(desired, facts_request, check);
     request.addresses |= machine.node_network.is_some();
-    let mut observed = match read_host(remote, &request).await {
-        Err(error) if error.is::<FileChangedDuringProbe>() => read_host(remote, &request).await?,
+    let mut observed = match read_host(remote, &request, listings, &machine.name).await {
+        Err(error) if error.is::<FileChangedDuringProbe>() => {
+            read_host(remote, &request, listings, &machine.name).await?
+        }
         other => other?,
     };
     let has_users = !desired.users.is_empty() || !observed.inventory.users.is_empty();
@@ -223,7 +237,7 @@ pub async fn probe(
     let removed = removed_login_users(&observed, &jumps, desired);
     if !removed.is_empty() {
         request.users.extend(&removed);
-        observed = read_host(remote, &request).await?;
+        observed = read_host(remote, &request, listings, &machine.name).await?;
     }
     observed.jumps = jumps;
     if observed.login.may_lose_key(desired) {
@@ -286,8 +300,20 @@ async fn run_probe(remote: &RemoteShell, calls: &str) -> anyhow::Result<ProbeOut
     Ok(ProbeOutput::split(&output.stdout, &marker))
 }
 
-async fn read_host(remote: &RemoteShell, request: &ProbeRequest<'_>) -> anyhow::Result<HostObservation> {
-    let observed = parse(&run_probe(remote, &request.calls()).await?, request)?;
+async fn read_host(
+    remote: &RemoteShell,
+    request: &ProbeRequest<'_>,
+    listings: &PackageListings,
+    name: &Name,
+) -> anyhow::Result<HostObservation> {
+    let packages = request.package_arguments();
+    let known = listings.get(name, &packages);
+    let mut output = run_probe(remote, &request.calls(known.as_ref().map_or("", |known| &known.stamp))).await?;
+    if let Some(known) = known {
+        known.complete(&mut output);
+    }
+    let observed = parse(&output, request)?;
+    listings.keep(name, packages, &output);
     Ok(HostObservation { login: remote.login().await?, ..observed })
 }
 

@@ -37,6 +37,10 @@ impl ProbeOutput {
         Self(joined)
     }
 
+    pub fn insert(&mut self, section: &str, text: &str) {
+        self.0.insert(section.to_owned(), text.into());
+    }
+
     fn bytes(&self, section: &str) -> anyhow::Result<&[u8]> {
         Ok(self.0.get(section).with_context(|| malformed(section))?)
     }

@@ -100,6 +100,18 @@ read_public_contents() {
   read_contents "$@"
 }
 
+# read_changed_packages STAMP NAME=[VERSION]...: lists nothing while dpkg's and apt's records still have that stamp.
+read_changed_packages() {
+  known=$1 stamp=
+  shift
+  if has_apt && [ -f /var/lib/dpkg/status ]; then
+    stamp=$(stat -L -c '%i %s %.9Z' /var/lib/dpkg/status /var/lib/dpkg/updates /var/lib/apt/extended_states 2>/dev/null) || :
+  fi
+  section package-stamp
+  printf %s "$stamp"
+  if [ -z "$stamp" ] || [ "$stamp" != "$known" ]; then read_packages "$@"; fi
+}
+
 # read_packages NAME=[VERSION]...
 read_packages() {
   section packages

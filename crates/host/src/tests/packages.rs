@@ -105,3 +105,20 @@ async fn an_interrupted_dpkg_is_finished() {
     rig.converge(&package("demo", None)).await;
     assert_eq!(rig.run(VERSION), "installed 2");
 }
+
+#[tokio::test]
+async fn dpkg_is_asked_again_only_once_its_records_or_apts_have_changed() {
+    let (rig, desired) = (boot(), package("demo", None));
+    rig.converge(&desired).await;
+    rig.run("printf '#!/bin/sh\\necho >>/asked; exec /usr/bin/dpkg-query \"$@\"' >/usr/local/bin/dpkg-query");
+    rig.run("chmod 755 /usr/local/bin/dpkg-query");
+    assert_eq!(rig.converge(&desired).await, [""; 0]);
+    assert_eq!(rig.machines.read("m1", "/asked"), None);
+
+    rig.run("apt-mark auto demo");
+    assert_eq!(rig.converge(&desired).await.len(), 1);
+    assert!(rig.machines.read("m1", "/asked").is_some());
+    rig.run("dpkg --remove demo");
+    rig.converge(&desired).await;
+    assert_eq!(rig.run(VERSION), "installed 2");
+}
