@@ -275,17 +275,20 @@ fn a_dns_pod_moves_only_if_it_can_land_elsewhere_and_the_other_is_ready() {
 }
 
 #[test]
-fn a_dns_pod_that_is_ending_is_awaited_only_until_its_successor_is_ready() {
+fn a_dns_pod_that_is_ending_is_awaited_until_two_nodes_serve() {
     let sim = Simulator::running(1, 1, false);
-    let waits = |successor: Option<&str>| {
+    let waits = |successor: Option<&str>, are_together: bool| {
         let mut state = sim.state();
         let pods = &mut state.api.as_mut().unwrap().pods;
-        let successor_pod = pods.iter_mut().find(|pod| pod.component == "kube-dns").unwrap();
-        successor_pod.trouble = successor.map(str::to_owned);
-        let mut old = successor_pod.clone();
+        let mut dns: Vec<_> = pods.iter_mut().filter(|pod| pod.component == "kube-dns").collect();
+        dns[0].trouble = successor.map(str::to_owned);
+        if are_together {
+            dns[1].node = dns[0].node.clone();
+        }
+        let mut old = dns[0].clone();
         (old.name, old.trouble) = ("old".to_owned(), Some("terminating".to_owned()));
         pods.push(old);
         decide(&sim.config, &state, Goal::Present).waiting.len()
     };
-    assert_eq!([waits(None), waits(Some("starting"))], [0, 1]);
+    assert_eq!([waits(None, false), waits(Some("starting"), false), waits(None, true)], [0, 1, 1]);
 }

@@ -104,10 +104,14 @@ pub struct SystemPod {
 }
 
 impl ObservedApi {
-    /// Whether this is a CoreDNS pod that is ending, which takes it 5 s, while two others serve.
+    /// Whether this is a CoreDNS pod that is ending, which takes it 5 s, while others serve on two nodes.
+    ///
+    /// If those share a node, one may have to move once this pod is gone.
     pub fn is_replaced_dns(&self, pod: &SystemPod) -> bool {
-        let serving = || self.pods.iter().filter(|it| it.component == "kube-dns" && it.trouble.is_none()).count();
-        pod.component == "kube-dns" && pod.trouble.as_deref() == Some(SystemPod::TERMINATING) && serving() >= 2
+        let serving = self.pods.iter().filter(|it| it.component == "kube-dns" && it.trouble.is_none());
+        pod.component == "kube-dns"
+            && pod.trouble.as_deref() == Some(SystemPod::TERMINATING)
+            && serving.map(|it| &it.node).collect::<BTreeSet<_>>().len() >= 2
     }
 }
 
