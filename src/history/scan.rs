@@ -26,7 +26,8 @@ pub struct Occurrence {
     pub first: Timestamp,
     pub last: Timestamp,
     pub times: usize,
-    /// The higher, the later it was written. Timestamps have only whole seconds.
+    /// The higher, the later it was first written, which for a step is when it was planned. It orders the occurrences
+    /// of one second, as timestamps have no fractions.
     pub position: (isize, usize),
 }
 
@@ -72,6 +73,7 @@ pub struct Scan {
 }
 
 struct StopCommit {
+    position: isize,
     /// The nodes and targets whose steps have ended. `None` if the list is incomplete.
     ended: Option<BTreeSet<(String, String)>>,
 }
@@ -186,12 +188,15 @@ impl Scan {
         let place = |step: &RecordedStep| (step.node.clone(), step.target.clone());
         if message.is_stop {
             let ended = (!message.is_truncated).then(|| message.steps.iter().map(place).collect());
-            self.stop = Some(StopCommit { ended });
+            self.stop = Some(StopCommit { position, ended });
         }
         for (index, mut step) in message.steps.into_iter().enumerate().rev() {
             if step.outcome == Outcome::Unfinished {
                 match &self.stop {
-                    Some(stop) if stop.ended.as_ref().is_none_or(|ended| ended.contains(&place(&step))) => continue,
+                    Some(stop) if stop.ended.as_ref().is_none_or(|ended| ended.contains(&place(&step))) => {
+                        self.move_to_plan(&step, stop.position, (position, index + 1));
+                        continue;
+                    }
                     None if is_running => step.outcome = Outcome::Running,
                     _ => {}
                 }
@@ -203,6 +208,19 @@ impl Scan {
                 (None, None) => continue,
             };
             self.add(Occurrence::new(step, origin, at.unwrap_or(commit.at), (position, index + 1)), query);
+        }
+    }
+
+    /// A Stop commit lists its steps after the trials that ended between them, so each takes the position of its plan.
+    fn move_to_plan(&mut self, planned: &RecordedStep, stop: isize, position: (isize, usize)) {
+        let Some(action) = planned.actions.first() else { return };
+        for outcome in [Outcome::Done, Outcome::Failed] {
+            let from = (planned.kind, outcome, planned.node.clone(), planned.target.clone(), action.text.clone());
+            let same_start = self.open.range_mut(from..).map(|(_, it)| it).take_while(|Occurrence { step, .. }| {
+                (step.outcome, &step.node, &step.target) == (outcome, &planned.node, &planned.target)
+                    && step.actions.first().is_some_and(|first| first.text == action.text)
+            });
+            same_start.filter(|it| it.position.0 == stop).for_each(|it| it.position = position);
         }
     }
 

@@ -110,6 +110,19 @@ fn a_step_is_filed_under_the_commit_that_asked_for_it_even_in_the_messages_of_th
 }
 
 #[test]
+fn a_verdict_stands_between_the_steps_of_its_own_second() {
+    let (mut log, ended) = (Log::converged(), "  ended: 1970-01-01T00:00:02Z under c");
+    log.write("Start applying c\n\nplanned: providers/dc w1: write /etc/motd\n\nCommit: c\n");
+    let verdict = "proven: providers/dc w1: /etc/motd\nplanned: providers/dc w1: restart app";
+    log.write(&format!("Start applying c\n\n{verdict}\n\nCommit: c\n"));
+    let steps = format!("done: providers/dc w1: write /etc/motd\n{ended}\ndone: providers/dc w1: restart app\n{ended}");
+    log.write(&format!("Stop applying c\n\n{steps}\n\nCommit: c\n")).with_status("c", &[]);
+    log.0[0].status = Log::default().write("Record b as converged").with_status("b", &[]).0[0].status.clone();
+    let expected = "w1: write /etc/motd Done x1; w1: try /etc/motd Proven x1; w1: restart app Done x1";
+    assert_eq!(log.show(None)[0], format!("Commit c Converged: {expected}"));
+}
+
+#[test]
 fn drift_names_its_field_and_is_not_blamed_on_a_commit_that_came_with_it() {
     let mut log = Log::converged();
     log.run("c", "done: providers/dc w1: write /etc/motd\n  differed: content").with_status("c", &[]);

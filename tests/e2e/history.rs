@@ -57,7 +57,7 @@ fn each_step_is_filed_under_its_cause_and_each_access_is_noted() {
     assert_eq!(
         asked,
         [
-            "commit ana converged: write /etc/note, try /etc/note, confirm the trial of /etc/note",
+            "commit ana converged: write /etc/note, confirm the trial of /etc/note, try /etc/note",
             "commit ben converged: write /etc/motd"
         ]
     );
