@@ -31,8 +31,9 @@ fn the_start_is_recorded_first_and_the_cas_go_last() {
 
 #[test]
 fn nothing_begins_while_a_machine_is_unknown_or_a_node_is_drained() {
+    let sim = Simulator::running(1, 1, false);
     let reason = |change: fn(&mut ClusterState)| {
-        let mut state = Simulator::running(1, 1, false).state();
+        let mut state = sim.state();
         change(&mut state);
         decide(&state, true).unwrap_err().1
     };

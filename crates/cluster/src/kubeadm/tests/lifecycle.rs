@@ -258,13 +258,13 @@ fn neither_a_bare_pod_nor_a_local_volume_is_lost_without_consent() {
 
 #[test]
 fn an_upgrade_that_is_cut_short_at_any_step_drains_no_finished_node_again() {
+    let start = running();
     for seed in 0..30 {
-        let mut sim = Simulator::new(seed, 3, 2, false);
-        sim.converge();
+        let mut sim = start.fork(seed);
         sim.config.version = "1.33.4".parse().unwrap();
         let is_converged = |_| {
-            let (start, is_over) = (sim.log.len(), sim.round(0.6));
-            for step in sim.log[start..].to_vec().iter().filter(|step| step.contains("drain: true")) {
+            let (logged, is_over) = (sim.log.len(), sim.round(0.6));
+            for step in sim.log[logged..].to_vec().iter().filter(|step| step.contains("drain: true")) {
                 let install = sim.machine(step.split(':').next().unwrap()).host.install.clone().unwrap();
                 assert_ne!(install.version, Some(sim.config.version), "{step}");
             }

@@ -28,9 +28,12 @@ struct Case {
 }
 
 impl Case {
-    /// A running cluster with no trace of Orbiter.
     fn new() -> Self {
-        let mut sim = Simulator::running(3, 2, false);
+        Self::of(Simulator::running(3, 2, false))
+    }
+
+    /// Removes every trace of Orbiter from a running cluster.
+    fn of(mut sim: Simulator) -> Self {
         let mut hidden = BTreeMap::new();
         for machine in sim.machines.iter_mut().filter(|machine| machine.host.install.is_some()) {
             let foreign =
@@ -141,8 +144,9 @@ fn nothing_is_stored_while_the_tree_and_the_cluster_disagree() {
         (|it| it.sim.machine("cp3").pool = NodeRole::Worker, "cp3: its pool is for another role"),
         (|it| it.sim.machine("w7").host.unfit = Some(Unfit::System("alpine".to_owned())), "w7: cannot be taken over"),
     ];
+    let start = Simulator::running(3, 2, false);
     for (spoil, reason) in cases {
-        let mut case = Case::new();
+        let mut case = Case::of(start.fork(0));
         spoil(&mut case);
         case.assert_waits(reason);
     }

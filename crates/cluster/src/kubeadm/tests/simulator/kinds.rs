@@ -287,14 +287,17 @@ impl ObservedCluster for Queried {
         // Each machine is as the engine's probe of it has found it, which may be a while ago.
         for machine in &mut state.machines {
             let host = &input.fleet.hosts[&machine.name];
-            machine.probe_result = match &host.probe_result {
+            match &host.probe_result {
                 model::ProbeResult::Observed(facts) => {
                     let probed = link.0.lock().snapshots[&facts.boot_id.parse().unwrap()].clone();
-                    probed.state.machines.iter().find(|it| it.name == machine.name).unwrap().probe_result.clone()
+                    if !Arc::ptr_eq(&probed, snapshot) {
+                        let found = probed.state.machines.iter().find(|it| it.name == machine.name).unwrap();
+                        machine.probe_result = found.probe_result.clone();
+                    }
                 }
-                model::ProbeResult::Awaited => HostProbe::Awaited,
-                model::ProbeResult::Unreachable | model::ProbeResult::Refused => HostProbe::Lost,
-            };
+                model::ProbeResult::Awaited => machine.probe_result = HostProbe::Awaited,
+                model::ProbeResult::Unreachable | model::ProbeResult::Refused => machine.probe_result = HostProbe::Lost,
+            }
             (machine.busy, machine.rebooting) = (host.busy, env.stored.awaits_reboot(&host.machine, env.now));
         }
         let (decisions, mut plan) = (decide(config, &state, input.goal), Plan::default());
