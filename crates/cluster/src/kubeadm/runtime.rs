@@ -36,10 +36,8 @@ impl NodeProbe<'_> {
 
 #[cfg(test)]
 mod tests {
-    use orbiter_engine::model::Facts;
-
     use super::*;
-    use crate::kubeadm::probe::SCRIPT_NAME;
+    use crate::kubeadm::tests::facts;
 
     const MEMBER: &str = "member:yes
 /var/lib/orbiter/kubernetes/member:NODE=a
@@ -48,8 +46,7 @@ mod tests {
 
     /// Whether the system's runtime stays at 1.34.3, 1.34.4 and 1.36.0, and how many files 1.34.3 lacks.
     fn keeps(probed: &str) -> ([bool; 3], usize) {
-        let scripts = [(SCRIPT_NAME.to_owned(), format!("{probed}\nclock:1"))].into();
-        let (facts, source) = (Facts { scripts, ..Facts::default() }, Artifacts::default());
+        let (facts, source) = (facts(&format!("{probed}\nclock:1")), Artifacts::default());
         let (probe, versions) = (NodeProbe::of(&facts).unwrap(), ["1.34.3", "1.34.4", "1.36.0"]);
         let versions = versions.map(|version| version.parse::<Version>().unwrap());
         let missing = probe.missing_runtime(versions[0], &source).len();

@@ -147,16 +147,13 @@ async fn forget_client_authorities(client: Client) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use orbiter_engine::names::OrbId;
 
     use super::*;
-    use crate::kubeadm::pki;
-    use crate::kubeadm::tests::record;
+    use crate::kubeadm::tests::{record, state_with_keys};
 
     fn cluster_with(encryption: &EncryptionKeys) -> (StoredState, Stored) {
-        let (mut state, path) = (StoredState::new(OrbId::random()), TreePath::root());
-        let generated = pki::requests().into_iter().map(|it| (it.name.to_string(), (it.generate)().unwrap()));
-        state.secrets.insert(path.clone(), generated.collect());
+        let path = TreePath::root();
+        let mut state = state_with_keys(&path);
         state.records.insert(path.clone(), json!(record()));
         encryption.store(&mut state, &path);
         let keys = ClusterKeys::stored(&state, &path).unwrap().unwrap();

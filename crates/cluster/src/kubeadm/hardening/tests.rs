@@ -13,11 +13,11 @@ use super::{ControlPlaneHardening, HardenedSince, PodSecurityLevel, api_server, 
 use crate::kubeadm::changes::{SettingsChanges, SettingsGroup, dropped_guard};
 use crate::kubeadm::config::ClusterConfig;
 use crate::kubeadm::plan::decide;
-use crate::kubeadm::probe::{NodeProbe, SCRIPT_NAME};
+use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
 use crate::kubeadm::state::{ClusterState, HostProbe, Install};
 use crate::kubeadm::tests::simulator::Simulator;
-use crate::kubeadm::tests::{config, record};
+use crate::kubeadm::tests::{config, facts, record};
 
 fn with_spec(kubeadm: Value, kubelet: Value) -> ClusterConfig {
     let [kubeadm, kubelet] = [kubeadm, kubelet].map(|settings| settings.as_object().cloned().unwrap());
@@ -172,7 +172,7 @@ fn a_machine_that_writes_with_an_unknown_key_is_noticed() {
     let config = created(&config(1, 1, false));
     let file = &rendered(&config, SettingsGroup::Kubeadm)[1];
     let probed: String = file.lines().map(|line| format!("{}:{line}\n", api_server::HARDENING_FILE)).collect();
-    let facts = Facts { scripts: [(SCRIPT_NAME.to_owned(), probed + "clock:1")].into(), ..Facts::default() };
+    let facts = facts(&format!("{probed}clock:1"));
     let lacks = |config: &ClusterConfig| config.hardening.lacks_key_of(&NodeProbe::of(&facts).unwrap());
     assert_eq!([&config, &created(&config), &config.hardened_with(None, None)].map(lacks), [false, true, true]);
 }

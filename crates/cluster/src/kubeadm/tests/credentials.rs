@@ -10,11 +10,11 @@ use serde_json::json;
 use x509_parser::pem::Pem;
 
 use super::simulator::Simulator;
-use super::{config, pool};
+use super::{config, pool, state_with_keys};
 use crate::kubeadm::changes::{SettingsChanges, SettingsGroup};
 use crate::kubeadm::config::ApiEndpoint;
 use crate::kubeadm::credentials::CredentialsRecord;
-use crate::kubeadm::pki::{self, ClusterKeys};
+use crate::kubeadm::pki::ClusterKeys;
 
 pub fn ask_for_rotation(sim: &mut Simulator) {
     // The simulator has no steps for the defaults, which a rotation would wait for.
@@ -119,10 +119,8 @@ fn is_signed(certificate: &[u8], authorities: &[u8]) -> bool {
 
 #[test]
 fn the_keys_of_each_phase_are_stored_whole_and_work_with_those_of_the_next() {
-    let (mut stored, path) = (StoredState::new(OrbId::random()), TreePath::root());
-    let generated =
-        pki::requests().into_iter().map(|request| (request.name.to_string(), (request.generate)().unwrap()));
-    stored.secrets.insert(path.clone(), generated.collect());
+    let path = TreePath::root();
+    let mut stored = state_with_keys(&path);
     let mut phases = vec![ClusterKeys::stored(&stored, &path).unwrap().unwrap()];
     phases.push(phases[0].trusting_new().unwrap());
     phases.push(phases[1].signing_with_new().unwrap());

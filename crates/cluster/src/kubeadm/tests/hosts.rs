@@ -5,12 +5,12 @@ use orbiter_artifacts::{EtcdVersion, NodeRole};
 use orbiter_engine::model::{Facts, MachineHealth};
 
 use super::simulator::Simulator;
-use super::{config, record};
+use super::{config, facts, record};
 use crate::kubeadm::checks::JoinCandidate;
 use crate::kubeadm::corefile::fit_corefile;
 use crate::kubeadm::desired_host::is_undecided;
 use crate::kubeadm::other_firewalls;
-use crate::kubeadm::probe::{NodeProbe, SCRIPT_NAME};
+use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
 use crate::kubeadm::settings::etcd_in;
 use crate::kubeadm::state::{HostProbe, Unfit};
@@ -21,8 +21,7 @@ fn debian(probed: &str) -> Facts {
         architecture: "x86_64".to_owned(),
         systemd: true,
         addresses: vec!["192.0.2.5/24".parse().unwrap()],
-        scripts: [(SCRIPT_NAME.to_owned(), format!("{probed}\nclock:1000\n/proc/swaps:Filename Type"))].into(),
-        ..Facts::default()
+        ..facts(&format!("{probed}\nclock:1000\n/proc/swaps:Filename Type"))
     }
 }
 
@@ -100,9 +99,8 @@ fn the_corefile_loses_only_what_cannot_work_and_gets_it_back() {
 
 #[test]
 fn a_probe_that_was_cut_short_is_not_a_blank_machine() {
-    let printed = |text: &str| Facts { scripts: [(SCRIPT_NAME.to_owned(), text.to_owned())].into(), ..debian("") };
-    assert!(NodeProbe::of(&printed("/proc/swaps:Filename")).is_none());
-    assert!(NodeProbe::of(&printed("member:yes\nclock:1")).is_none());
+    assert!(NodeProbe::of(&facts("/proc/swaps:Filename")).is_none());
+    assert!(NodeProbe::of(&facts("member:yes\nclock:1")).is_none());
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Finding and replacing the chains that kube-proxy leaves empty, with the real nft in a network namespace.
 
-use orbiter_engine::model::Facts;
 use orbiter_engine::shell::quote;
 use orbiter_testkit::hostile::{SHELLS, run_script};
 
+use super::facts;
 use crate::kubeadm::ensure::machine::LIBRARY;
-use crate::kubeadm::probe::{NodeProbe, SCRIPT_NAME};
+use crate::kubeadm::probe::NodeProbe;
 
 #[test]
 fn an_empty_chain_in_use_makes_way_for_a_new_one() {
@@ -24,8 +24,8 @@ fn an_empty_chain_in_use_makes_way_for_a_new_one() {
     assert_eq!(lines, [&["ip", "ip6"][..], &expected[..]].concat(), "{}", output.stderr);
 
     let is_due = |line: &str, is_settled| {
-        let scripts = [(SCRIPT_NAME.to_owned(), format!("empty-chain:{line}\nclock:1"))].into();
-        NodeProbe::of(&Facts { scripts, ..Facts::default() }).unwrap().missing_proxy_rules(is_settled).is_some()
+        let facts = facts(&format!("empty-chain:{line}\nclock:1"));
+        NodeProbe::of(&facts).unwrap().missing_proxy_rules(is_settled).is_some()
     };
     assert!(is_due(expected[0], false));
     assert!(!is_due(expected[3], false));

@@ -20,11 +20,15 @@ mod versions;
 use std::time::Duration;
 
 use orbiter_artifacts::NodeRole;
-use orbiter_engine::names::{Name, PoolRef, TreePath};
+use orbiter_engine::model::Facts;
+use orbiter_engine::names::{Name, OrbId, PoolRef, TreePath};
+use orbiter_engine::state::StoredState;
 use serde_json::json;
 
 use super::cluster_record::ClusterRecord;
 use super::config::{ApiEndpoint, ClusterConfig, NodePool};
+use super::pki;
+use super::probe::SCRIPT_NAME;
 use super::spec::Network;
 
 pub fn name(text: &str) -> Name {
@@ -33,6 +37,19 @@ pub fn name(text: &str) -> Name {
 
 pub fn pool(role: NodeRole) -> PoolRef {
     PoolRef { provider: name("dc"), pool: name(if role == NodeRole::Worker { "w" } else { "cp" }) }
+}
+
+/// The facts of a host on which the cluster's probe has printed this.
+pub fn facts(probed: &str) -> Facts {
+    Facts { scripts: [(SCRIPT_NAME.to_owned(), probed.to_owned())].into(), ..Facts::default() }
+}
+
+/// A state with new keys for the cluster at `path`.
+pub fn state_with_keys(path: &TreePath) -> StoredState {
+    let mut stored = StoredState::new(OrbId::random());
+    let secrets = pki::requests().into_iter().map(|request| (request.name, (request.generate)().unwrap()));
+    stored.secrets.insert(path.clone(), secrets.collect());
+    stored
 }
 
 pub fn record() -> ClusterRecord {

@@ -1,10 +1,10 @@
 //! Which nodes get a tunnel between them, and with which MTU.
 
 use ipnet::IpNet;
-use orbiter_engine::model::Facts;
 
+use super::facts;
 use super::simulator::Simulator;
-use crate::kubeadm::probe::{NodeProbe, SCRIPT_NAME};
+use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::state::Routes;
 
 const NODES: [&str; 3] = ["cp1", "w4", "w5"];
@@ -62,8 +62,8 @@ fn routes_are_read_back_only_while_the_kernel_has_all_of_them() {
     let [script, _] = routes.files("10.244.0.0/16".parse().unwrap());
     let stored = script.text.lines().map(|line| format!("{}:{line}", script.path)).collect::<Vec<_>>().join("\n");
     let observed = |live: &str| {
-        let scripts = [(SCRIPT_NAME.to_owned(), format!("{stored}\n{live}\nclock:1"))].into();
-        Routes::observed(&NodeProbe::of(&Facts { scripts, ..Facts::default() }).unwrap())
+        let facts = facts(&format!("{stored}\n{live}\nclock:1"));
+        Routes::observed(&NodeProbe::of(&facts).unwrap())
     };
     assert_eq!(observed("route:10.244.1.0/24"), None);
     assert_eq!(observed("route:10.244.1.0/24\nroute:10.244.2.0/24\nno-pod-rules:yes"), None);

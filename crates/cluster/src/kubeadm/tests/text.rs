@@ -3,16 +3,15 @@
 use std::process::Command;
 
 use orbiter_artifacts::NodeRole;
-use orbiter_engine::model::Facts;
 use orbiter_testkit::hostile::{self, SHELLS, for_all, run_script};
 use orbiter_testkit::project::finish;
 use proptest::collection::btree_map;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{config, record};
+use super::{config, facts, record};
 use crate::kubeadm::other_firewalls;
-use crate::kubeadm::probe::{NodeProbe, SCRIPT_NAME};
+use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
 use crate::kubeadm::settings;
 use crate::kubeadm::state::Routes;
@@ -40,10 +39,6 @@ firewalld:  ports: 2379-2380/tcp
 check:http://127.0.0.1:10248/healthz 200 0
 etcd:{"members":[{"ID":"7","peerURLs":["https://192.0.2.5:2380"]}]}
 clock:1000"#;
-
-fn facts(probed: &str) -> Facts {
-    Facts { scripts: [(SCRIPT_NAME.to_owned(), probed.to_owned())].into(), ..Facts::default() }
-}
 
 #[test]
 fn a_garbled_probe_is_read_without_a_panic() {

@@ -95,7 +95,7 @@ fn control_planes_reboot_one_after_the_other_through_elections_and_stale_answers
         sim.machines.iter_mut().for_each(|machine| machine.host.maintenance_due = true);
         run_for(&mut sim, 60);
         sim.converge();
-        assert_eq!(sim.log.iter().filter(|line| line.ends_with(": Reboot")).count().min(6), 6);
+        assert!(sim.log.iter().filter(|line| line.ends_with(": Reboot")).count() >= 6);
     });
 }
 

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use orbiter_artifacts::{Architecture, ArtifactCache, Artifacts, ArtifactsSpec, EtcdVersion, Program};
-use orbiter_engine::names::{OrbId, TreePath};
+use orbiter_engine::names::TreePath;
 use orbiter_engine::secret::Cipher;
-use orbiter_engine::state::StoredState;
 use orbiter_engine::yaml;
 use orbiter_repo::{AgeCipher, Identity, Recipients};
 use orbiter_testkit::artifacts::Registry;
@@ -17,8 +16,8 @@ use super::day;
 use crate::kubeadm::backup::archive::{self, Contents};
 use crate::kubeadm::backup::ensure::require_etcdutl;
 use crate::kubeadm::hardening::encryption::EncryptionKeys;
-use crate::kubeadm::pki::{self, ClusterKeys};
-use crate::kubeadm::tests::record;
+use crate::kubeadm::pki::ClusterKeys;
+use crate::kubeadm::tests::{record, state_with_keys};
 
 fn cipher(folder: &Path) -> AgeCipher {
     let (identity, _) = Identity::load_or_create(&folder.join("identity")).unwrap();
@@ -26,9 +25,8 @@ fn cipher(folder: &Path) -> AgeCipher {
 }
 
 fn contents() -> Contents {
-    let (mut stored, path) = (StoredState::new(OrbId::random()), TreePath::root());
-    let secrets = pki::requests().into_iter().map(|request| (request.name, (request.generate)().unwrap()));
-    stored.secrets.insert(path.clone(), secrets.collect());
+    let path = TreePath::root();
+    let stored = state_with_keys(&path);
     let keys = ClusterKeys::stored(&stored, &path).unwrap().unwrap();
     assert_eq!(keys.secrets(), stored.secrets[&path]);
     Contents {

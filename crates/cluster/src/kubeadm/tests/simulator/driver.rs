@@ -22,7 +22,7 @@ pub struct Driver {
     clock: Arc<Mutex<Timestamp>>,
     /// A kill drops the engine with all its steps, queries and timers.
     process: Option<(Engine, Runtime)>,
-    job: Option<RunRequest>,
+    request: Option<RunRequest>,
 }
 
 impl Driver {
@@ -38,7 +38,7 @@ impl Driver {
 
     fn with(stored: Arc<StoredState>, snapshots: BTreeMap<u32, Arc<Snapshot>>) -> Self {
         let shared = Shared { snapshots, stored, started: Vec::new(), needs: None };
-        Self { link: Link(Arc::new(Mutex::new(shared))), clock: Arc::default(), process: None, job: None }
+        Self { link: Link(Arc::new(Mutex::new(shared))), clock: Arc::default(), process: None, request: None }
     }
 
     pub fn stored(&self) -> Arc<StoredState> {
@@ -52,13 +52,14 @@ impl Driver {
 
     /// Puts another commit in force, unless `commit` is the one that is.
     pub fn follow(&mut self, commit: String, tree: impl FnOnce(Link) -> Tree) {
-        if self.job.as_ref().is_none_or(|job| job.commit != commit) {
-            self.job = Some(RunRequest { orb: Arc::new(tree(self.link.clone()).orb()), commit, mode: RunMode::Daemon });
+        if self.request.as_ref().is_none_or(|request| request.commit != commit) {
+            self.request =
+                Some(RunRequest { orb: Arc::new(tree(self.link.clone()).orb()), commit, mode: RunMode::Daemon });
         }
     }
 
     /// Lets `tick` pass and runs a round. Returns its report, and the steps that have started since the last one.
-    pub fn turn(&mut self, tick: Duration, snapshot: Snapshot) -> (Report, Vec<Started>) {
+    pub fn run_round(&mut self, tick: Duration, snapshot: Snapshot) -> (Report, Vec<Started>) {
         *self.clock.lock() = snapshot.state.now;
         {
             let snapshots = &mut self.link.0.lock().snapshots;
@@ -76,10 +77,10 @@ impl Driver {
         });
         let report = runtime.block_on(async {
             tokio::time::sleep(tick).await;
-            let turn = engine.run_round(self.job.as_ref().unwrap()).await;
+            let round = engine.run_round(self.request.as_ref().unwrap()).await;
             // The clock moves on only once every step has gone as far as it can.
             tokio::time::sleep(Duration::from_millis(1)).await;
-            turn.report
+            round.report
         });
         (report, std::mem::take(&mut self.link.0.lock().started))
     }

@@ -15,7 +15,7 @@ use crate::kubeadm::state::*;
 use crate::kubeadm::tests::pool;
 
 impl Simulator {
-    fn is_shallow(&self, fault: Fault) -> bool {
+    fn is_cut(&self, fault: Fault) -> bool {
         self.cut.0 == fault && self.cut.1 > 0
     }
 
@@ -38,7 +38,7 @@ impl Simulator {
             install.etcd_members = serves.then(|| self.etcd.clone());
             install.kubelet_certificate = Some(Validity { from: self.now, until: self.now + YEAR });
         }
-        let answers = machine.is_reachable() && !self.is_shallow(Fault::SshCut);
+        let answers = machine.is_reachable() && !self.is_cut(Fault::SshCut);
         ObservedMachine {
             name: machine.name.clone(),
             pool: pool(machine.pool),
@@ -69,8 +69,7 @@ impl Simulator {
             };
             STATIC_PODS.into_iter().chain(["kube-proxy", "kube-dns"]).map(pod)
         });
-        let answers =
-            !self.is_shallow(Fault::ApiCut) && self.has_quorum() && self.election == 0 && self.is_initialized();
+        let answers = !self.is_cut(Fault::ApiCut) && self.has_quorum() && self.election == 0 && self.is_initialized();
         let changes = SettingsChanges::new(&self.config, &self.driver.stored(), self.now);
         let last_good = changes.rolled_back(&self.config, &changes.unproven());
         let in_force = changes.rolled_back(&self.config, &changes.failed());

@@ -135,7 +135,7 @@ impl Simulator {
         self.end_steps(kill);
         self.let_time_pass();
         self.commit();
-        let (report, started) = self.driver.turn(TICK, self.snapshot());
+        let (report, started) = self.driver.run_round(TICK, self.snapshot());
         for step in started {
             self.log.push(match &step.work {
                 Work::Cluster(task) => format!("{}: {task:?}", step.target),
