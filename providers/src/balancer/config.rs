@@ -18,6 +18,7 @@ use super::{Frontend, HAPROXY, HAPROXY_CONFIG, HAPROXY_UNIT, KEEPALIVED, KEEPALI
 use crate::site::{Site, cluster_networks};
 
 const STATS_SOCKET: &str = "  stats socket ";
+pub(super) const KEEPALIVED_CHECK: &str = r#"keepalived --config-test --use-file="$1""#;
 
 /// What the machines of one hosting pool have in common.
 pub(super) struct PoolConfig {
@@ -98,19 +99,16 @@ impl PoolConfig {
     }
 
     pub fn files_of(&self, host: &Host, facts: &Facts) -> anyhow::Result<BalancerFiles> {
-        let own = host.node_address().filter(IpAddr::is_ipv4);
-        let found = own.zip(observe::interface(facts, |address| Some(address.addr()) == own));
-        let (own, interface) = found.context(
+        let (own, interface) = observe::node_interface(host, facts).context(
             "it cannot host the balancer, as no interface has its IPv4 node address; set `nodeAddress` or `nodeNetwork`",
         )?;
         if let Some(name) = self.interfaces.values().find(|name| !observe::has_interface(facts, name)) {
             bail!("it cannot host the balancer, as it has no interface {name}; correct the endpoint's `interface`");
         }
         let virtual_address = |(address, router_id): (&Ipv4Addr, &u8)| {
-            let is_its_network = |net: IpNet| net.prefix_len() < 32 && net.contains(&IpAddr::V4(*address));
             let named = self.interfaces.get(address).map(String::as_str);
-            let interface = named.or_else(|| observe::interface(facts, is_its_network)).unwrap_or(interface);
-            json!({"address": address, "router_id": router_id, "interface": interface})
+            let interface = named.or_else(|| observe::interface_for(facts, *address)).unwrap_or(interface);
+            json!({"address": address, "router_id": router_id, "interface": interface, "check": "haproxy"})
         };
         let values = json!({
             "own": own,
@@ -120,8 +118,9 @@ impl PoolConfig {
             "former_peers": self.former_hosts.len(),
             "addresses": self.virtual_addresses.iter().map(virtual_address).collect::<Vec<_>>(),
         });
+        let template = concat!(include_str!("keepalived.conf.j2"), include_str!("vrrp-instances.conf.j2"));
         let mut files = self.files.clone();
-        files.insert(KEEPALIVED_CONFIG, render(include_str!("keepalived.conf.j2"), &values)?);
+        files.insert(KEEPALIVED_CONFIG, render(template, &values)?);
         if facts.is_red_hat() {
             files.entry(HAPROXY_UNIT).or_default().push_str(include_str!("haproxy-selinux.conf"));
         }
@@ -172,7 +171,7 @@ pub(super) fn desired(
     for (path, text) in files {
         let check = match *path {
             HAPROXY_CONFIG => Some(include_str!("check-haproxy.sh")),
-            KEEPALIVED_CONFIG => Some(r#"keepalived --config-test --use-file="$1""#),
+            KEEPALIVED_CONFIG => Some(KEEPALIVED_CHECK),
             _ => None,
         };
         let file = DesiredFile { check: check.map(str::to_owned), ..DesiredFile::new(Content::plain(text)) };

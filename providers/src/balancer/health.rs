@@ -101,7 +101,7 @@ impl PoolHealth<'_> {
     /// Returns whether a host has the address.
     fn check_address(&self, address: Ipv4Addr, was_up: bool, plan: &mut Plan) -> bool {
         let Self { pool, members } = *self;
-        let holds = |member: &&BalancerHost<'_>| member.facts.addresses.iter().any(|own| own.addr() == address);
+        let holds = |member: &&BalancerHost<'_>| observe::holds(member.facts, address);
         let holders: Vec<_> = members.iter().filter(holds).map(|member| member.host.name().clone()).collect();
         let is_candidate = |member: &&BalancerHost<'_>| member.is_current() && service(member.host, KEEPALIVED).running;
         let candidates: Vec<_> = members.iter().filter(is_candidate).map(|member| member.host.name().clone()).collect();

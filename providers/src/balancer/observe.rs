@@ -1,7 +1,7 @@
 //! What the balancer asks of the hosts' probe, and how it reads the result.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use orbiter_engine::model::{BALANCER_MEMBERS, Endpoint, Facts, FactsRequest, Host, ServiceFacts};
@@ -48,7 +48,15 @@ pub(super) fn content<'a>(facts: &'a Facts, path: &str) -> Option<&'a str> {
 
 /// The balancer's files that the host has.
 pub(super) fn files(facts: &Facts) -> BalancerFiles {
-    FILES.into_iter().filter_map(|path| Some((path, content(facts, path)?.to_owned()))).collect()
+    files_among(facts, &FILES)
+}
+
+pub(super) fn files_among(facts: &Facts, paths: &[&'static str]) -> BalancerFiles {
+    paths.iter().filter_map(|path| Some((*path, content(facts, path)?.to_owned()))).collect()
+}
+
+pub(super) fn holds(facts: &Facts, address: Ipv4Addr) -> bool {
+    facts.addresses.iter().any(|own| own.addr() == address)
 }
 
 /// The digest of the spec that the host's files were made from, if they record it.
@@ -104,11 +112,22 @@ pub(super) fn service(host: &Host, name: &str) -> ServiceFacts {
 }
 
 /// The first interface with an address that `fits`.
-pub(super) fn interface(facts: &Facts, fits: impl Fn(IpNet) -> bool) -> Option<&str> {
+fn interface(facts: &Facts, fits: impl Fn(IpNet) -> bool) -> Option<&str> {
     facts.scripts.get(INTERFACES)?.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [_, name, "inet", address, ..] if is_interface(name) && address.parse().is_ok_and(&fits) => Some(name),
         _ => None,
     })
+}
+
+/// The host's IPv4 node address, and the interface that has it.
+pub(super) fn node_interface<'a>(host: &Host, facts: &'a Facts) -> Option<(IpAddr, &'a str)> {
+    let own = host.node_address().filter(IpAddr::is_ipv4)?;
+    Some((own, interface(facts, |address| address.addr() == own)?))
+}
+
+/// The first interface whose network contains the virtual address. The /32 that keepalived adds does not count.
+pub(super) fn interface_for(facts: &Facts, address: Ipv4Addr) -> Option<&str> {
+    interface(facts, |network| network.prefix_len() < 32 && network.contains(&IpAddr::V4(address)))
 }
 
 pub(super) fn has_interface(facts: &Facts, name: &str) -> bool {

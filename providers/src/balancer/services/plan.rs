@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::Context;
-use ipnet::IpNet;
 use orbiter_engine::code::Code;
 use orbiter_engine::model::{
     DesiredFile, DesiredHost, DesiredService, Facts, FactsRequest, Host, PoolDemand, ServiceAddress, ServiceHealthCheck,
@@ -16,7 +15,7 @@ use serde_json::json;
 
 use super::spec::{ServiceAddresses, router_id};
 use super::{CONFIG, KEY, RULES, SERVICE, UNIT};
-use crate::balancer::config::{is_withdrawn, render};
+use crate::balancer::config::{KEEPALIVED_CHECK, is_withdrawn, render};
 use crate::balancer::health::HealthWait;
 use crate::balancer::observe::{self, BalancerFiles, content};
 use crate::site::Site;
@@ -61,7 +60,7 @@ impl ServiceAddresses {
         let (peers, mut by_host, mut are_all_current) = (self.peers(site), BTreeMap::new(), true);
         for host in &hosts {
             let Some(facts) = host.facts() else { continue };
-            let has = FILES.into_iter().filter_map(|path| Some((path, content(facts, path)?.to_owned()))).collect();
+            let has = observe::files_among(facts, &FILES);
             let wants = files_of(host, facts, services, &peers)
                 .inspect_err(|error| plan.error(balancer, host.name(), Code::BalancerInvalid, error));
             are_all_current &= wants.as_ref().is_ok_and(|wants| *wants == has);
@@ -109,8 +108,7 @@ fn files_of(host: &Host, facts: &Facts, services: &[ServiceAddress], peers: &Pee
     if services.is_empty() {
         return Ok(BalancerFiles::new());
     }
-    let own = host.node_address().filter(IpAddr::is_ipv4);
-    let (own, interface) = own.zip(observe::interface(facts, |address| Some(address.addr()) == own)).context(
+    let (own, interface) = observe::node_interface(host, facts).context(
         "it cannot hold Services' addresses, as no interface has its IPv4 node address; set `nodeAddress` or `nodeNetwork`",
     )?;
     let mut checks = BTreeMap::new();
@@ -122,11 +120,10 @@ fn files_of(host: &Host, facts: &Facts, services: &[ServiceAddress], peers: &Pee
         };
         let check = format!("port_{port}");
         checks.insert(check.clone(), json!({"url": format!("http://{server}:{port}/healthz"), "fall": fall}));
-        let is_its_network = |net: IpNet| net.prefix_len() < 32 && net.contains(&IpAddr::V4(*address));
         listed.push(json!({
             "address": address,
             "router_id": router_id(*address),
-            "interface": observe::interface(facts, is_its_network).unwrap_or(interface),
+            "interface": observe::interface_for(facts, *address).unwrap_or(interface),
             "check": check,
             "ports": ports,
         }));
@@ -138,10 +135,11 @@ fn files_of(host: &Host, facts: &Facts, services: &[ServiceAddress], peers: &Pee
         "peers": peers.all.values().filter(|it| **it != own && it.is_ipv4()).collect::<Vec<_>>(),
         "former_peers": peers.former,
         "checks": checks,
-        "services": listed,
+        "addresses": listed,
     });
+    let template = concat!(include_str!("keepalived.conf.j2"), include_str!("../vrrp-instances.conf.j2"));
     Ok(BalancerFiles::from([
-        (CONFIG, render(include_str!("keepalived.conf.j2"), &values)?),
+        (CONFIG, render(template, &values)?),
         (RULES, render(include_str!("rules.nft.j2"), &values)?),
         (UNIT, include_str!("addresses.service").to_owned()),
     ]))
@@ -152,7 +150,7 @@ fn desired(files: &BalancerFiles) -> DesiredHost {
     let packages = PACKAGES.map(|name| (name.to_owned(), None)).into();
     let mut desired = DesiredHost { packages, ..DesiredHost::default() };
     for (path, text) in files {
-        let check = (*path == CONFIG).then(|| r#"keepalived --config-test --use-file="$1""#.to_owned());
+        let check = (*path == CONFIG).then(|| KEEPALIVED_CHECK.to_owned());
         desired.files.insert((*path).to_owned(), DesiredFile { check, ..DesiredFile::new(Content::plain(text)) });
     }
     if files.len() == FILES.len() {
@@ -164,7 +162,7 @@ fn desired(files: &BalancerFiles) -> DesiredHost {
 
 fn check_holder(service: &ServiceAddress, hosts: &[&Host], balancer: &TreePath, plan: &mut Plan) {
     let address = service.address;
-    let holds = |host: &&&Host| host.facts().is_some_and(|it| it.addresses.iter().any(|own| own.addr() == address));
+    let holds = |host: &&&Host| host.facts().is_some_and(|facts| observe::holds(facts, address));
     let holders: Vec<_> = hosts.iter().filter(holds).map(|host| host.name().clone()).collect();
     let reason = match holders.len() {
         0 if service.is_servable => {
