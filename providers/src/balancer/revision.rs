@@ -56,7 +56,7 @@ impl PoolRevisions {
 pub struct Revisions {
     pub(super) provider: TreePath,
     pub(super) pools: BTreeMap<Name, PoolRevisions>,
-    pub(super) refusal: Option<RefusedEdit>,
+    refusal: Option<RefusedEdit>,
 }
 
 impl Revisions {

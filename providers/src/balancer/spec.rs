@@ -1,6 +1,6 @@
-//! The spec of a `LoadBalancer`.
+//! The balancer's `endpoints`, as people write them and once they are checked.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
@@ -12,25 +12,13 @@ use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Balancer;
-use super::services::ServicesSpec;
 use crate::spec::{Ip, Network, Port, UrlPath, keep_null, known_pools, sources};
 
 pub const API_PORT: u16 = 6443;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct BalancerSpec {
-    /// By name.
-    #[serde(default)]
-    endpoints: BTreeMap<Name, EndpointSpec>,
-    /// Addresses for a cluster's Services of type LoadBalancer.
-    services: Option<ServicesSpec>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct EndpointSpec {
+pub(super) struct EndpointSpec {
     /// A free IPv4 address on the hosting machines' network. Endpoints with different ports can share one.
     address: At<Ip>,
     /// The pool whose machines run the balancer.
@@ -143,22 +131,7 @@ impl From<&Frontend> for Endpoint {
     }
 }
 
-/// `offer` is `None` if the provider's spec has too many mistakes to check against.
-pub fn adapt(adapt: &mut Adapt<'_>, offer: Option<&ProviderOffer>) -> Option<Balancer> {
-    let spec: BalancerSpec = adapt.spec()?;
-    let mut frontends = BTreeMap::new();
-    for (name, endpoint) in spec.endpoints {
-        let Some(frontend) = check(adapt, endpoint, offer) else { continue };
-        if let Some((message, suggestion)) = frontends.iter().find_map(|(name, other)| clash(&frontend, name, other)) {
-            adapt.mistake(&frontend.address.place, message, suggestion);
-        }
-        frontends.insert(name, frontend);
-    }
-    let services = spec.services.map(|services| services.check(adapt, offer, &frontends));
-    Some(Balancer { path: adapt.path().clone(), destroy: adapt.flags().destroy, frontends, services })
-}
-
-fn check(adapt: &mut Adapt<'_>, spec: EndpointSpec, offer: Option<&ProviderOffer>) -> Option<Frontend> {
+pub(super) fn check(adapt: &mut Adapt<'_>, spec: EndpointSpec, offer: Option<&ProviderOffer>) -> Option<Frontend> {
     let (port, backend_port) = (spec.port.0, spec.backend.port.0);
     known_pools(adapt, offer, std::slice::from_ref(&spec.hosted_on));
     let backend_pools = spec.backend.known_pools(adapt, offer);
