@@ -117,12 +117,12 @@ impl UserPlan<'_> {
                 // A key that the tree has listed is the tree's to revoke, even if it was there before.
                 outcome.entry.original_keys.retain(|line| !keys.keys().any(|key| holds(line, key)));
                 let lines = keys.iter().map(|(key, comment)| format!("{key} {comment}").trim_end().to_owned());
-                self.keys(lines.collect(), account, &mut outcome);
+                self.keys(lines.collect(), &Vec::from_iter(keys.keys()), account, &mut outcome);
             }
             // The earlier keys come back. The list stays on record until they are seen to be in place.
             None => {
                 let mut restored = UserOutcome::default();
-                self.keys(outcome.entry.original_keys.clone(), account, &mut restored);
+                self.keys(outcome.entry.original_keys.clone(), &[], account, &mut restored);
                 restored.lockouts.retain(|lockout| !matches!(lockout, Lockout::KeyInUse(_)));
                 outcome.entry.keys = !restored.edits.is_empty() || !restored.lockouts.is_empty();
                 if !outcome.entry.keys {
@@ -179,13 +179,14 @@ impl UserPlan<'_> {
     }
 
     /// Makes `new` the lines of authorized_keys, together with any line that Orbiter's own login may depend on.
-    fn keys(&self, mut new: Vec<String>, account: &Account, outcome: &mut UserOutcome) {
+    /// `listed` are the keys that the tree lists. Their lines in `new` replace any other line with the same key.
+    fn keys(&self, mut new: Vec<String>, listed: &[&String], account: &Account, outcome: &mut UserOutcome) {
         let old = &account.keys;
         let may_be_ours = |line: &&String| {
             let is_key = !line.trim().is_empty() && !line.trim_start().starts_with('#');
             // The bare key of an authority admits none of its certificates.
             let is_desired =
-                new.contains(line) || (!line.contains("cert-authority") && new.iter().any(|it| holds(line, it)));
+                new.contains(line) || (!line.contains("cert-authority") && listed.iter().any(|key| holds(line, key)));
             is_key && !is_desired && self.logins().any(|login| login.key.as_ref().is_none_or(|key| holds(line, key)))
         };
         let spared: Vec<_> = old.iter().filter(may_be_ours).cloned().collect();
@@ -201,14 +202,14 @@ impl UserPlan<'_> {
     }
 }
 
-/// Whether a line of authorized_keys has the key, which starts with `TYPE BASE64`.
+/// Whether a line of authorized_keys has the key, which is `TYPE BASE64`. sshd also takes tabs between fields.
 fn holds(line: &str, key: &str) -> bool {
-    key.split(' ').nth(1).is_some_and(|blob| line.split(' ').any(|word| word == blob))
+    key.split(' ').nth(1).is_some_and(|blob| line.split_ascii_whitespace().any(|word| word == blob))
 }
 
 /// Only the user and root can read authorized_keys, so a plan shows no more of a line than its key's fingerprint.
 fn fingerprint(line: &str) -> String {
-    match line.parse::<ssh_key::authorized_keys::Entry>() {
+    match line.replace('\t', " ").parse::<ssh_key::authorized_keys::Entry>() {
         Ok(entry) => format!("{}\n", entry.public_key().fingerprint(ssh_key::HashAlg::Sha256)),
         Err(_) => "(a line without a key)\n".to_owned(),
     }
@@ -299,6 +300,25 @@ mod tests {
             UserEdit::Keys { old: after.keys.clone(), new: lines(&["no-pty t A"]).unwrap() },
         ];
         assert_eq!(keep(&after, Some(&entry), login("root", None), &DesiredUser::default()).edits, restored);
+    }
+
+    #[test]
+    fn the_key_in_use_stays_when_an_earlier_line_with_options_comes_back() {
+        let entry = UserEntry { keys: true, original_keys: vec!["no-pty t A".to_owned()], ..UserEntry::default() };
+        let account = account("", &["t B"]);
+        let outcome = keep(&account, Some(&entry), login("ops", Some("t B")), &DesiredUser::default());
+        let new = lines(&["no-pty t A", "t B"]).unwrap();
+        assert_eq!(outcome.edits, [UserEdit::Keys { old: account.keys.clone(), new }]);
+    }
+
+    #[test]
+    fn tabs_may_separate_the_fields_of_a_line() {
+        assert_eq!(rotate(&["t\tA\tme"], "ops", Some("t A")), (lines(&["t B", "t\tA\tme"]), vec![]));
+        let outcome = keep(&account("", &["t B\tme"]), None, login("root", None), &with_key_b());
+        assert_eq!(outcome.entry.original_keys, [""; 0]);
+        let shown =
+            fingerprint("ssh-ed25519\tAAAAC3NzaC1lZDI1NTE5AAAAIN+02vATWcE4CzTLaJtuUh8kefSNKci3y8s69GHNNthR\tme");
+        assert!(shown.starts_with("SHA256:"), "{shown}");
     }
 
     #[test]
