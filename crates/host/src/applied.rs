@@ -4,7 +4,6 @@ use std::fmt;
 
 use orbiter_engine::model::{DesiredFile, DesiredUser, InheritedAttributes};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::{digests, resource};
 
@@ -101,8 +100,4 @@ impl TryFrom<String> for HostResource {
             _ => return Err(format!("{text:?} names no resource")),
         })
     }
-}
-
-pub fn sha256(content: &[u8]) -> String {
-    hex::encode(Sha256::digest(content))
 }

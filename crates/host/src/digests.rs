@@ -4,17 +4,20 @@ use std::sync::{Arc, Weak};
 
 use orbiter_engine::secret::Content;
 use parking_lot::Mutex;
-
-use crate::applied::sha256;
+use sha2::{Digest, Sha256};
 
 const SMALLEST_REMEMBERED: usize = 256 * 1024;
 
 /// A weak pointer keeps its address from being used again, so an equal address means equal bytes.
 static KNOWN: Mutex<Vec<(Weak<[u8]>, String)>> = Mutex::new(Vec::new());
 
+pub fn sha256(content: &[u8]) -> String {
+    hex::encode(Sha256::digest(content))
+}
+
 pub fn of(content: &Content) -> String {
     let mut known = KNOWN.lock();
-    // It also keeps the memory, so each call lets go of the contents that have left the tree.
+    // A weak pointer keeps its allocation, so each call drops those of contents that have left the tree.
     known.retain(|(bytes, _)| bytes.strong_count() > 0);
     let bytes = match content {
         Content::Plain(bytes) if bytes.len() >= SMALLEST_REMEMBERED => Arc::downgrade(bytes),

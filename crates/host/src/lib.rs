@@ -24,20 +24,21 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use orbiter_engine::kind::{Env, Hosts, ObservedHost};
 use orbiter_engine::model::{Facts, FactsRequest, Machine};
 use orbiter_engine::names::Name;
 use orbiter_engine::shell::Shell;
-use orbiter_engine::state::machine_pin;
+use orbiter_engine::state::{StateStore, machine_pin};
 use parking_lot::Mutex;
 pub use plan::HostWait;
 
 use crate::interner::Interner;
 use crate::observe::{ObservedFiles, PackageListings};
 use crate::records::HostInventory;
-use crate::ssh::{RemoteShell, SshContext};
+use crate::ssh::{LeaseSource, RemoteShell, SshContext};
 
 pub struct SshHosts {
     context: Arc<SshContext>,
@@ -52,6 +53,12 @@ impl SshHosts {
     pub fn new(ssh_config: Option<PathBuf>) -> Self {
         let (remotes, files, inventories, listings) = Default::default();
         Self { context: SshContext::new(ssh_config), remotes, files, inventories, listings }
+    }
+
+    /// Makes every command carry the number of the lease that `store` holds at the time, if it holds one.
+    pub fn fenced_by(self, store: Arc<dyn StateStore>, term: Duration) -> Self {
+        *self.context.lease.lock() = Some(Arc::new(LeaseSource { store, term }));
+        self
     }
 
     fn remote(&self, env: &Env, machine: &Machine) -> Arc<RemoteShell> {

@@ -9,7 +9,8 @@ use orbiter_engine::names::Name;
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{Shell, ShellCommand};
 
-use crate::applied::{AppliedValue, HostResource, sha256};
+use crate::applied::{AppliedValue, HostResource};
+use crate::digests::sha256;
 use crate::plan::{Batch, FileEdit, Operation};
 use crate::records;
 

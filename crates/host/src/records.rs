@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use orbiter_engine::names::{MachineId, Owner, TreePath};
+use orbiter_engine::rollback::{self, UndoOrder};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -178,11 +179,15 @@ impl SavedJournals {
         self.0.contains(journal)
     }
 
-    pub fn journal_with(&self, item: &str) -> Option<&str> {
-        self.0.iter().find_map(|name| name.strip_suffix(".restore")?.strip_suffix(item)?.strip_suffix('/'))
+    /// The journal that holds an earlier secret, as `ensure::save::file` marks it.
+    pub fn journal_with_secret(&self) -> Option<&str> {
+        let ending = format!("/{}.restore", rollback::item(UndoOrder::Files, "secret"));
+        self.0.iter().find_map(|name| name.strip_suffix(ending.as_str()))
     }
 
-    pub fn has_item(&self, journal: &str, item: &str) -> bool {
+    /// Whether the service was started, stopped, restarted or reloaded, as `ensure::save::service` marks it.
+    pub fn has_controlled(&self, journal: &str, unit: &str) -> bool {
+        let item = rollback::item(UndoOrder::Start, &format!("run {unit}"));
         self.0.contains(&format!("{journal}/{item}.restore"))
     }
 }

@@ -106,7 +106,7 @@ impl HostObservation {
     /// Deletes a journal that holds a secret once its attempt has ended. Other journals stay until the next attempt.
     fn plan_cleanup(&self, input: &HostInput<'_>, is_healthy: bool, plan: &mut Plan) {
         let (provider, machine) = (input.node, input.host.name());
-        let Some(journal) = self.saved.journal_with(&ensure::secret_item()).map(str::to_owned) else { return };
+        let Some(journal) = self.saved.journal_with_secret().map(str::to_owned) else { return };
         if !input.env.stored.trials.attempt_ids().any(|id| rollback::journal(id) == journal) {
             let (job, action) = (self.job(input), Action::safe("delete the old secrets that were kept for an undo"));
             plan.step(provider, machine, [action], |_| job.delete_journal(journal));

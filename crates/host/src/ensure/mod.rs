@@ -16,7 +16,6 @@ use orbiter_engine::plan::StepContext;
 use orbiter_engine::rollback::{self, RevertTimer};
 use orbiter_engine::shell::{Shell, ShellCommand};
 
-pub use self::save::{restart_item, secret_item};
 use crate::observe::call;
 use crate::plan::{Batch, Operation, service_log};
 use crate::records;

@@ -10,16 +10,6 @@ use crate::resource;
 const NOTHING: &str = ":";
 const BEFORE_FILES: UndoOrder = UndoOrder::Users;
 
-/// The item of a journal which says that the service was started, stopped, restarted or reloaded.
-pub fn restart_item(unit: &str) -> String {
-    rollback::item(UndoOrder::Start, &format!("run {unit}"))
-}
-
-/// The item of a journal which says that it holds an earlier secret.
-pub fn secret_item() -> String {
-    rollback::item(UndoOrder::Files, "secret")
-}
-
 pub fn package(name: &str) -> String {
     rollback::save(UndoOrder::Packages, name, &call("save_package", [name]), &call("restore_package", [name]))
 }

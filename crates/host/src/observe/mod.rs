@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 pub use self::listings::PackageListings;
 use self::output::ProbeOutput;
 pub use self::users::Account;
-pub use crate::applied::sha256;
+use crate::digests::sha256;
 use crate::records::{self, HostInventory, MarkRecord, NoteNames, SavedJournals};
 use crate::resource;
 use crate::ssh::{JumpLogins, Login, RemoteShell, compact};

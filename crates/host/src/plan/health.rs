@@ -4,7 +4,6 @@ use orbiter_engine::disruption::{Disruption, Problem, Severity};
 use orbiter_engine::rollback;
 
 use super::{HostPlanner, Operation};
-use crate::ensure::restart_item;
 use crate::observe::call;
 
 /// The command that prints the end of the unit's log.
@@ -51,7 +50,7 @@ impl HostPlanner<'_> {
         let (observed, state) = (self.observed, self.observed.units.get(unit)?);
         let journal = self.input.state.trials.open_attempt(self.input.machine).map(rollback::journal);
         // The attempt has started or reloaded the service, and has set its count of restarts to zero.
-        let is_on_trial = journal.is_some_and(|journal| observed.saved.has_item(&journal, &restart_item(unit)));
+        let is_on_trial = journal.is_some_and(|journal| observed.saved.has_controlled(&journal, unit));
         let has_stopped = !state.running && observed.inventory.services.contains_key(unit);
         if observed.notes.is_stale(unit) {
             Some((Severity::Failing, "has not taken its new files"))

@@ -9,7 +9,8 @@ use orbiter_engine::plan::{Action, Impact};
 
 use super::*;
 use crate::applied::FileValue;
-use crate::observe::{ObservedFile, ObservedFiles, ObservedUnit, PathEntry, sha256};
+use crate::digests::sha256;
+use crate::observe::{ObservedFile, ObservedFiles, ObservedUnit, PathEntry};
 use crate::records::{FileEntry, HostInventory, ServiceEntry, UserEntry};
 use crate::tests::with_files;
 

@@ -11,12 +11,10 @@ use futures::FutureExt;
 use orbiter_engine::names::OrbId;
 use orbiter_engine::state::StateStore;
 
-use crate::SshHosts;
-
 /// Gives the transport the current lease.
 pub struct LeaseSource {
-    store: Arc<dyn StateStore>,
-    term: Duration,
+    pub store: Arc<dyn StateStore>,
+    pub term: Duration,
 }
 
 /// The lease as it is sent to a host with a command.
@@ -27,14 +25,6 @@ pub struct FencingToken {
     pub number: u64,
     /// How long a host keeps its lock for a holder that has gone silent.
     pub term: Duration,
-}
-
-impl SshHosts {
-    /// Makes every command carry the number of the lease that `store` holds at the time, if it holds one.
-    pub fn fenced_by(self, store: Arc<dyn StateStore>, term: Duration) -> Self {
-        *self.context.lease.lock() = Some(Arc::new(LeaseSource { store, term }));
-        self
-    }
 }
 
 impl LeaseSource {

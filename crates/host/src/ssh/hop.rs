@@ -27,7 +27,6 @@ use super::config::{Destination, SshConfig};
 use super::driver::{ChannelPurpose, OpenError, SshConnection};
 use super::fencing::LeaseSource;
 use super::host_key::{HostKey, KnownHosts};
-use super::jumps::LastLogin;
 use super::login::{self, Login};
 use super::socket::BufferedSocket;
 use super::trust::{HostKeyTrust, PeerHost};
@@ -50,7 +49,7 @@ pub struct SshContext {
     config: SshConfig,
     trust: Mutex<HostKeyTrust>,
     jumps: Mutex<Vec<Weak<Hop>>>,
-    pub(super) lease: Mutex<Option<Arc<LeaseSource>>>,
+    pub lease: Mutex<Option<Arc<LeaseSource>>>,
 }
 
 impl SshContext {
@@ -103,6 +102,14 @@ pub struct Hop {
     /// Locked while connecting. Callers that waited for the lock share a failure instead of each timing out.
     last_failure: tokio::sync::Mutex<Option<(Instant, String)>>,
     opening_tunnel: tokio::sync::Mutex<()>,
+}
+
+/// A hop's latest login. It is still known once the connection is lost or retired.
+#[derive(Clone)]
+pub struct LastLogin {
+    pub route: String,
+    pub host_key: String,
+    pub login: Login,
 }
 
 /// A connection whose host key was verified.

@@ -6,17 +6,9 @@ use std::sync::Arc;
 use futures::future::join_all;
 use orbiter_engine::model::DesiredHost;
 
-use super::hop::Hop;
+use super::hop::{Hop, LastLogin};
 use super::login::Login;
 use super::remote::RemoteShell;
-
-/// A hop's latest login. It is still known once the connection is lost or retired.
-#[derive(Clone)]
-pub struct LastLogin {
-    pub route: String,
-    pub host_key: String,
-    pub login: Login,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct JumpLogins {

@@ -22,6 +22,7 @@ mod socket;
 mod terminal;
 mod trust;
 
+pub use fencing::LeaseSource;
 pub use hop::SshContext;
 pub use jumps::JumpLogins;
 pub use login::Login;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::observe::sha256;
+use crate::digests::sha256;
 
 #[tokio::test]
 async fn a_command_reports_its_output_and_how_it_ended() {
