@@ -36,7 +36,8 @@ fn value_on(host: &HostObservation, resource: &HostResource) -> Option<(AppliedV
     }
 }
 
-/// The hosts that a new host may copy from: those of its pool that answer and have no attempt, so only proven values.
+/// The hosts that a new host may copy from: those of its pool that answer and have no attempt.
+/// All their values are proven.
 pub fn peers<'a>(input: &'a HostInput<'a>) -> Vec<PoolPeer<'a>> {
     let (own, trials) = (input.host, &input.env.stored.trials);
     let is_new = trials.is_new(own.name()) || own.facts().is_some_and(|facts| facts.mark.is_none());

@@ -70,7 +70,11 @@ impl HostPlanner<'_> {
         let (mut shown, mut implied) = (Vec::new(), Vec::new());
         let touched = Operation::touched_by(&operations);
         for (operation, action) in operations.iter().zip(actions) {
-            if operation.is_implied_by(&operations, &touched) { &mut implied } else { &mut shown }.push(action);
+            if operation.is_implied_by(&operations, &touched) {
+                implied.push(action);
+            } else {
+                shown.push(action);
+            }
         }
         // Each change is carried once, and by an action that is shown.
         let mut carried = BTreeSet::new();

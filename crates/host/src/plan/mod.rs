@@ -145,12 +145,7 @@ pub fn decide(observed: &HostObservation, input: &HostPlanInput<'_>, disposable:
     }
     // Resources depend on each other in unknown ways, so one that is stuck holds back all but the removal of users.
     if !waiting.is_empty() || !desired.obstacles.is_empty() {
-        operations.retain(|operation| match operation {
-            Operation::User { name, .. } | Operation::Record { resource: HostResource::User(name), .. } => {
-                !desired.users.contains_key(name)
-            }
-            _ => false,
-        });
+        operations.retain(|operation| operation.user().is_some_and(|name| !desired.users.contains_key(name)));
     }
     let jump_user = operations.iter().find_map(|operation| unconfirmed_jump_user(observed, operation));
     waiting.extend(jump_user.cloned().map(HostWait::JumpUser));
@@ -174,12 +169,7 @@ pub fn decide(observed: &HostObservation, input: &HostPlanInput<'_>, disposable:
 
 /// The user that the operation is about, if machines that are not listed yet may be reached through its login.
 fn unconfirmed_jump_user<'a>(observed: &'a HostObservation, operation: &Operation) -> Option<&'a String> {
-    match operation {
-        Operation::User { name, .. } | Operation::Record { resource: HostResource::User(name), .. } => {
-            observed.jumps.unconfirmed.get(name)
-        }
-        _ => None,
-    }
+    observed.jumps.unconfirmed.get(operation.user()?)
 }
 
 struct HostPlanner<'a> {

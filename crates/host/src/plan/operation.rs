@@ -177,6 +177,14 @@ impl Operation {
         }
     }
 
+    /// The user whose account the operation edits, or whose value it records.
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::User { name, .. } | Self::Record { resource: HostResource::User(name), .. } => Some(name),
+            _ => None,
+        }
+    }
+
     /// Whether a plan leaves the operation out, because another one of the batch on the same resource implies it.
     /// `touched` is the batch's [`Self::touched_by`].
     pub fn is_implied_by(&self, batch: &[Self], touched: &BTreeSet<HostResource>) -> bool {
@@ -282,7 +290,7 @@ impl FileEdit {
     }
 
     fn action(&self, path: &str, observed: &HostObservation) -> Action {
-        let shown = if path.contains(char::is_control) { format!("{path:?}") } else { path.to_owned() };
+        let shown = HostResource::File(path.to_owned());
         let found = observed.files.get(path).unwrap_or(&PathEntry::Nothing);
         match self {
             Self::Write(file) => {

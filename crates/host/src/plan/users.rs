@@ -14,7 +14,7 @@ use crate::records::UserEntry;
 use crate::ssh::Login;
 
 /// `Keys` holds the lines of authorized_keys. `Close` takes back all that its entry lists. `Track` changes only the
-/// inventory. So does `Spare`, which stands in for `Close` on the account that Orbiter logs in to.
+/// inventory. So does `UntrackLoginUser`, which replaces `Close` on an account that Orbiter logs in to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum UserEdit {
     Create { shell: Option<String> },

@@ -34,7 +34,7 @@ const OPTIONS: [&str; 11] = [
     "PreferredAuthentications=publickey",
     // The default's post-quantum exchange, which libssh2 lacks too, takes longer than many a transfer.
     "KexAlgorithms=curve25519-sha256,ecdh-sha2-nistp256",
-    // After three of these without an answer the connection is lost, as soon as one of libssh2 is.
+    // ssh gives up after three unanswered keepalives. That is 30 s, as for a connection of libssh2.
     "ServerAliveInterval=10",
     "LogLevel=ERROR",
 ];
