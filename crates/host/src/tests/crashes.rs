@@ -1,6 +1,7 @@
 //! A batch that dies before each of its programs, and one that finds a disk full.
 
 use orbiter_engine::model::DesiredService;
+use orbiter_engine::shell::{ShellOutput, ShellStream};
 
 use super::*;
 
@@ -16,11 +17,29 @@ fn version(text: &str) -> DesiredHost {
     DesiredHost { services: [("app".to_owned(), service)].into(), ..with_files(&files) }
 }
 
+/// A shell whose scripts do not sleep. The service of [`version`] is a oneshot, so its state is final once it has
+/// started, and a step need not watch it for a while.
+struct ShellWithoutSleep(Arc<dyn Shell>);
+
+#[async_trait::async_trait]
+impl Shell for ShellWithoutSleep {
+    async fn exec(&self, mut command: ShellCommand) -> anyhow::Result<ShellOutput> {
+        command.script.insert_str(0, "sleep() { :; }\n");
+        self.0.exec(command).await
+    }
+
+    async fn open_tcp(&self, host: &str, port: u16) -> anyhow::Result<Box<dyn ShellStream>> {
+        self.0.open_tcp(host, port).await
+    }
+}
+
 impl Rig {
     fn with_fuse() -> Self {
         let rig = Self::boot(1);
         rig.machines.write("m1", "/fuse", include_str!("fuse.sh"));
         rig.run("mkdir /w; printf theirs >/w/old; chmod 600 /w/old; chmod +x /fuse");
+        // Each daemon-reload would run all generators, and the service needs none.
+        rig.run("rm /usr/lib/systemd/system-generators/*");
         rig.run(&format!("for name in {PROGRAMS}; do ln -s /fuse /usr/local/bin/$name; done"));
         rig
     }
@@ -29,7 +48,8 @@ impl Rig {
     /// The script `whole` must print one of `states` after the kill.
     async fn survive(&self, program: usize, desired: &DesiredHost, whole: &str, states: &[&str]) -> bool {
         println!("before program {program}");
-        let steps = self.plan(desired).await.plan.steps;
+        let shell: Arc<dyn Shell> = Arc::new(ShellWithoutSleep(self.root_shell()));
+        let steps = self.plan_with_shell(desired, shell.clone()).await.plan.steps;
         self.run(&format!("echo {program} >/run/fuse"));
         for step in steps {
             if (step.work)(steps::context()).await.is_err() {
@@ -41,7 +61,7 @@ impl Rig {
         assert!(states.contains(&found), "{found:?} before program {program}");
         // A restart may have to wait for a plan of its own.
         for repairs in 0.. {
-            let plan = self.plan(desired).await.plan;
+            let plan = self.plan_with_shell(desired, shell.clone()).await.plan;
             if plan.is_converged() {
                 break;
             }
@@ -73,8 +93,9 @@ async fn a_first_batch_and_a_removal_that_are_killed_at_any_point_leave_whole_fi
         let mut was_killed = rig.survive_version(program, ["theirs", &text]).await;
         rig.goal = Goal::Absent;
         was_killed |= rig.survive(program, &version(&text), "cat /w/old", &[&text, "theirs"]).await;
-        assert_eq!(rig.run(LISTING), blank);
-        assert!(rig.succeeds("! systemctl is-active app && [ -z \"$(ls -A /var/lib/orbiter)\" ]"));
+        let leftovers =
+            "if systemctl is-active -q app; then echo app runs; fi; ls -A /var/lib/orbiter 2>/dev/null || :";
+        assert_eq!(rig.run(&format!("{LISTING}; {leftovers}")), blank);
         if !was_killed {
             return assert!(program > 15, "only {program} programs were counted");
         }

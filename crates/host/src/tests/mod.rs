@@ -94,9 +94,14 @@ impl Rig {
     }
 
     async fn plan(&self, desired: &DesiredHost) -> HostPlan {
+        self.plan_with_shell(desired, self.root_shell()).await
+    }
+
+    /// The plan's steps run their commands in `shell`.
+    async fn plan_with_shell(&self, desired: &DesiredHost, shell: Arc<dyn Shell>) -> HostPlan {
         let machine = machine("m1", self.access("m1"), desired);
         let observed = self.hosts.probe(&self.env, &machine, &FactsRequest::default(), self.check).await.unwrap();
-        plan_host(&*observed, &self.hosts, &self.env, machine, self.goal, &PoolDemand::Free)
+        plan_host(&*observed, shell, &self.env, machine, self.goal, &PoolDemand::Free)
     }
 
     /// Carries one plan out, and returns its actions.
@@ -127,13 +132,13 @@ pub fn env(now: Timestamp) -> Env {
 
 pub fn plan_host(
     observed: &dyn ObservedHost,
-    hosts: &SshHosts,
+    shell: Arc<dyn Shell>,
     env: &Env,
     machine: Machine,
     goal: Goal,
     demand: &PoolDemand,
 ) -> HostPlan {
-    let (shell, probe_result) = (hosts.shell(env, &machine), ProbeResult::Observed(observed.facts()));
+    let probe_result = ProbeResult::Observed(observed.facts());
     let host = &Host { machine: Arc::new(machine), probe_result, shell, goal, busy: false, paused: false };
     let provider = &TreePath::provider(&host.machine.pool.provider);
     let (fleet, desired) = (&Default::default(), BTreeMap::from([(provider, &*host.machine.desired)]));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use orbiter_engine::kind::Hosts;
 use orbiter_engine::model::{Facts, MachineHealth, OwnerMark, PoolNeed, RequestTimes};
 use orbiter_engine::names::MachineId;
 
@@ -56,7 +57,8 @@ fn outcome(case: Case) -> (String, MachineHealth) {
     }
     let check = Some(ObservedCheck { script: String::new(), passes: case.passes });
     let observed = HostObservation { facts, check, has_packager: case.has_packager, ..HostObservation::default() };
-    let planned = plan_host(&observed, &SshHosts::new(None), &env, machine, Goal::Present, &case.demand);
+    let shell = SshHosts::new(None).shell(&env, &machine);
+    let planned = plan_host(&observed, shell, &env, machine, Goal::Present, &case.demand);
     let steps = planned.plan.steps.iter().map(|step| step.summary());
     let waiting = planned.plan.waiting.iter().map(|it| format!("{:?}: {}", it.wait_kind, it.message.text));
     let notices = planned.plan.notices.iter().map(|notice| notice.text.clone());
