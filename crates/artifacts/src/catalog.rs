@@ -13,12 +13,13 @@ use crate::artifact::{Architecture, Artifact, ImageRecipe, Packages, Recipe, str
 use crate::etcd::EtcdVersion;
 use crate::image_tags::ImageTags;
 use crate::reference::ImageReference;
-use crate::runtime::{self, RUNTIME_PROGRAMS};
+use crate::runtime::{self, ContainerdVersion, RUNTIME_PROGRAMS};
 use crate::version::Version;
 
 const CONTROL_PLANE: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 /// kubeadm picks etcd's flags by the tag, so it must be the true version: that of Debian 13.
 const DEBIAN_ETCD: EtcdVersion = EtcdVersion::new(5, 16);
+const DEBIAN_CONTAINERD: ContainerdVersion = ContainerdVersion([1, 7, 24]);
 const CONDA_COREDNS: &str = "1.8.4";
 /// Before an upgrade kubeadm runs the pause image with `-v`, and waits for it to succeed.
 const PAUSE: [&str; 4] = ["dash", "-c", "[ $# != 0 ] || exec catatonit -P", "pause"];
@@ -126,6 +127,14 @@ impl Artifacts {
         let kubeadm = self.catalog(version, Architecture::Amd64).binary(Program::Kubeadm);
         let recipe = Recipe::ImageList { tag: version.tag(), kubeadm: Box::new(kubeadm.recipe) };
         Artifact { name: "kubeadm's list of images".to_owned(), recipe, ..kubeadm }
+    }
+
+    /// The containerd that a node gets along with this version of Kubernetes.
+    pub fn containerd_for(&self, version: Version) -> ContainerdVersion {
+        match self.source {
+            ArtifactSource::Upstream => version.release().containerd,
+            ArtifactSource::CondaForge => DEBIAN_CONTAINERD,
+        }
     }
 
     /// The only version of etcd that the source has, if it offers no choice.

@@ -3,12 +3,9 @@
 use std::fmt;
 
 use crate::artifact::{Architecture, Packages, Recipe, strings};
-use crate::catalog::{ArtifactSource, Artifacts};
-use crate::version::Version;
 
 const RUNC: &str = "1.4.3";
 const CNI_PLUGINS: &str = "1.9.1";
-const DEBIAN_CONTAINERD: ContainerdVersion = ContainerdVersion([1, 7, 24]);
 
 /// The runtime's programs, by their paths in a version's folder on a node.
 pub const RUNTIME_PROGRAMS: [&str; 8] = [
@@ -30,16 +27,6 @@ impl fmt::Display for ContainerdVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [major, minor, patch] = self.0;
         write!(f, "{major}.{minor}.{patch}")
-    }
-}
-
-impl Artifacts {
-    /// The containerd that a node gets along with this version of Kubernetes.
-    pub fn containerd_for(&self, version: Version) -> ContainerdVersion {
-        match self.source {
-            ArtifactSource::Upstream => version.release().containerd,
-            ArtifactSource::CondaForge => DEBIAN_CONTAINERD,
-        }
     }
 }
 

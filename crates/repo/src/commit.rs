@@ -12,9 +12,15 @@ use parking_lot::Mutex;
 
 use crate::error::{RepoError, cause, one_line};
 use crate::files::{self, RawTree, SUBMODULE, TreeEntry};
-use crate::repository::Repository;
+use crate::git::GitCache;
 
 pub(crate) type ObjectDatabase = Arc<Mutex<git2::Repository>>;
+
+/// The repository whose cached clone holds a commit, and which can repair that clone.
+pub(crate) trait CommitSource: Send + Sync {
+    fn cache(&self) -> &GitCache;
+    fn fetch_again(&self) -> Result<(), RepoError>;
+}
 
 #[derive(Clone)]
 pub struct Commit {
@@ -32,19 +38,24 @@ pub struct Commit {
 }
 
 impl Commit {
-    pub(crate) fn load(repository: &Repository, oid: Oid) -> Result<Self, RepoError> {
-        Self::read(&Arc::new(Mutex::new(repository.remote().cache.open()?)), Some(repository), oid)
+    pub(crate) fn load(source: impl CommitSource + 'static, oid: Oid) -> Result<Self, RepoError> {
+        let objects = Arc::new(Mutex::new(source.cache().open()?));
+        Self::read(&objects, Some(Box::new(source)), oid)
     }
 
     /// `cached` is the repository whose cached clone `objects` is, or `None` if `objects` is a checkout.
-    pub(crate) fn read(objects: &ObjectDatabase, cached: Option<&Repository>, oid: Oid) -> Result<Self, RepoError> {
+    pub(crate) fn read(
+        objects: &ObjectDatabase,
+        cached: Option<Box<dyn CommitSource>>,
+        oid: Oid,
+    ) -> Result<Self, RepoError> {
         let clone = objects.lock();
         let commit = clone.find_commit(oid)?;
         let subject = one_line(&String::from_utf8_lossy(commit.summary_bytes().unwrap_or_default()));
         let time = Timestamp::from_second(commit.time().seconds()).unwrap_or_default();
         let author = one_line(&String::from_utf8_lossy(commit.author().name_bytes()));
         let parents = commit.parent_ids().map(|id| id.to_string()).collect();
-        let (cached, root, has_refetched) = (cached.cloned(), commit.tree_id(), AtomicBool::new(false));
+        let (root, has_refetched) = (commit.tree_id(), AtomicBool::new(false));
         let files = Arc::new(CommitFiles { cached, clone: objects.clone(), commit: oid, root, has_refetched });
         Ok(Self { id: oid.to_string(), subject, author, parents, time, files, oid })
     }
@@ -57,7 +68,7 @@ impl fmt::Debug for Commit {
 }
 
 struct CommitFiles {
-    cached: Option<Repository>,
+    cached: Option<Box<dyn CommitSource>>,
     clone: ObjectDatabase,
     commit: Oid,
     root: Oid,
@@ -93,7 +104,7 @@ impl CommitFiles {
             let Some(repository) = &self.cached else {
                 return format!("the checkout is {what} ({}); clone it again, without --filter", cause(&error));
             };
-            repository.remote().cache.mark_files_suspect(self.commit);
+            repository.cache().mark_files_suspect(self.commit);
             format!("the clone in the cache is {what} ({}); the next fetch repairs it", cause(&error))
         })
     }
@@ -101,9 +112,9 @@ impl CommitFiles {
     /// A fetch checks only some files, so the first read that meets damage has the clone fetched again.
     fn refetch(&self) -> Option<git2::Repository> {
         let repository = self.cached.as_ref().filter(|_| !self.has_refetched.swap(true, Ordering::Relaxed))?;
-        let cache = &repository.remote().cache;
+        let cache = repository.cache();
         cache.mark_files_suspect(self.commit);
-        repository.fetch_tip().and_then(|_| cache.open()).ok()
+        repository.fetch_again().and_then(|()| cache.open()).ok()
     }
 }
 

@@ -12,12 +12,12 @@ use orbiter_engine::files::RepoPath;
 use parking_lot::Mutex;
 
 use crate::checkout::{Checkout, UpstreamBranch};
-use crate::commit::Commit;
+use crate::commit::{Commit, CommitSource};
 use crate::disk::xdg_folder;
 use crate::error::{RepoError, unusable};
 use crate::files::WorkTree;
 use crate::git::{
-    self, Branches, DiskDeadline, GitAddress, GitCredentials, GitRemote, HEADS, STATE_PREFIX, off_thread,
+    self, Branches, DiskDeadline, GitAddress, GitCache, GitCredentials, GitRemote, HEADS, STATE_PREFIX, off_thread,
 };
 use crate::secrets::SecretFolder;
 use crate::signers::AllowedSigners;
@@ -54,6 +54,16 @@ struct RepositoryInner {
     /// Set once, so that a process stays on its branch when the default branch of the remote changes.
     branch: OnceLock<String>,
     last_fetch: Mutex<Option<(Instant, Branches)>>,
+}
+
+impl CommitSource for Repository {
+    fn cache(&self) -> &GitCache {
+        &self.0.remote.cache
+    }
+
+    fn fetch_again(&self) -> Result<(), RepoError> {
+        self.fetch_tip().map(drop)
+    }
 }
 
 impl Repository {
@@ -156,7 +166,7 @@ impl Repository {
     /// once.
     pub async fn fetch(&self) -> Result<Commit, RepoError> {
         let this = self.clone();
-        off_thread(move || Commit::load(&this, this.fetch_tip()?)).await
+        off_thread(move || Commit::load(this.clone(), this.fetch_tip()?)).await
     }
 
     pub(crate) fn fetch_tip(&self) -> Result<Oid, RepoError> {
@@ -185,7 +195,7 @@ impl Repository {
     pub async fn commit(&self, id: &str) -> Result<Commit, RepoError> {
         let (this, id) = (self.clone(), id.to_owned());
         off_thread(move || {
-            let loaded = Oid::from_str(&id).ok().and_then(|oid| Commit::load(&this, oid).ok());
+            let loaded = Oid::from_str(&id).ok().and_then(|oid| Commit::load(this, oid).ok());
             loaded.ok_or_else(|| unusable!("commit {id:.7} is not in the cache; push a good commit to take its place"))
         })
         .await

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -17,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 use super::address::GitAddress;
 use super::branches::{Branches, HEADS, STATE_PREFIX};
+use super::clone_files::{keep_commit, remove, write_file};
 use super::packs;
 use crate::disk::{folder_of, make_private_folder};
 use crate::error::{RepoError, unusable};
@@ -240,30 +240,4 @@ pub fn prune_state_refs(clone: &Repository, branches: &Branches) -> Result<(), R
         }
     }
     Ok(())
-}
-
-/// Saves a commit from compaction, as `refs/NAME`.
-pub fn keep_commit(clone: &Repository, name: &str, id: Oid) -> io::Result<()> {
-    write_file(clone, &format!("refs/{name}"), &format!("{id}\n"))
-}
-
-/// Replaces a small file in the clone. Refs are written this way too, so that a killed process leaves no lock file.
-pub fn write_file(clone: &Repository, name: &str, content: &str) -> io::Result<()> {
-    let path = clone.path().join(name);
-    if fs::read(&path).is_ok_and(|old| old == content.as_bytes()) {
-        return Ok(());
-    }
-    fs::create_dir_all(folder_of(&path))?;
-    let mut file = tempfile::NamedTempFile::new_in(clone.path())?;
-    file.write_all(content.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
-}
-
-pub(super) fn remove(path: &Path) -> io::Result<()> {
-    match fs::symlink_metadata(path) {
-        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-        Ok(_) => fs::remove_file(path),
-        Err(_) => Ok(()),
-    }
 }

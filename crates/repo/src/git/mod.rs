@@ -4,6 +4,7 @@ mod access;
 mod address;
 mod branches;
 mod cache;
+mod clone_files;
 mod credentials;
 mod deadline;
 mod disk_deadline;
@@ -26,7 +27,8 @@ use parking_lot::Mutex;
 
 pub use address::GitAddress;
 pub use branches::{BranchSelector, Branches, CompareAndSwap, HEADS, STATE_PREFIX};
-pub use cache::{GitCache, keep_commit, write_file};
+pub use cache::GitCache;
+pub use clone_files::{keep_commit, write_file};
 pub use credentials::{GitCredentials, token_from_file};
 pub use disk_deadline::DiskDeadline;
 pub use local::open_error;

@@ -15,7 +15,7 @@ use super::access::RemoteCall;
 use super::branches::{BranchSelector, Branches, CompareAndSwap, HEADS};
 use super::known_hosts::ServerKeys;
 use super::system_cas::load_system_cas;
-use super::{cache, deadline};
+use super::{clone_files, deadline};
 use crate::error::{RepoError, cause, one_line, unusable};
 
 /// Falls back to fetching without the tree's proxy, so that a wrong proxy cannot block the commit that corrects it.
@@ -143,7 +143,7 @@ fn configure(call: &RemoteCall<'_>, clone: &Repository) -> Result<Option<HomeGua
     // A server has keys of several types, and libgit2 asks for a type that it finds in ~/.ssh/known_hosts. So libgit2
     // gets a home folder with the known keys. `RemoteCall` does the actual check.
     let hints = ServerKeys::load(credentials, host, server.ssh_port)?.lines();
-    cache::write_file(clone, ".ssh/known_hosts", &hints)?;
+    clone_files::write_file(clone, ".ssh/known_hosts", &hints)?;
     let current = HOME.read();
     if current.as_deref() == Some(clone.path()) {
         return Ok(Some(current));

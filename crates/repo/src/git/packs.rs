@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use git2::{ErrorClass, Oid, Repository};
 
-use super::cache::{keep_commit, remove};
+use super::clone_files::{keep_commit, remove};
 use crate::error::{RepoError, cause};
 
 const MAX_PACKS: usize = 50;
