@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use git2::Signature;
 use orbiter_engine::egress::SharedEgress;
+use orbiter_engine::process::host_name;
 use parking_lot::Mutex;
 
 pub use address::GitAddress;
@@ -67,10 +68,6 @@ where
     let started = std::thread::Builder::new().name("git".into()).spawn(move || drop(sender.send(work())));
     started.map_err(RepoError::NoThread)?;
     receiver.await.map_err(|_| RepoError::Crashed)?
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The author of our commits, whatever git is configured with.

@@ -8,10 +8,10 @@ use std::{fs, io};
 
 use jiff::Timestamp;
 use orbiter_engine::names::OrbId;
+use orbiter_engine::process::host_name;
 use serde::{Deserialize, Serialize};
 
 use super::lease::boot_id;
-use crate::git::host_name;
 
 const PERIOD: Duration = Duration::from_mins(5);
 /// Where the server forbids force-pushes, each heartbeat stays in the log.

@@ -126,6 +126,16 @@ pub enum LeaseStatus {
     Lost(String),
 }
 
+impl LeaseStatus {
+    /// The number of the lease, while it is held.
+    pub fn number(&self) -> Option<u64> {
+        match self {
+            Self::Held { number, .. } => Some(*number),
+            Self::None | Self::Lost(_) => None,
+        }
+    }
+}
+
 /// What a write does to the lease.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LeaseChange {

@@ -96,7 +96,7 @@ impl StateBranch {
         self.0.other_holder().is_some()
     }
 
-    /// Whether there are generated secrets and no identity to decrypt them. `memory` then lacks them, so do not plan.
+    /// Whether there are generated secrets and no identity to decrypt them. `stored` then lacks them, so do not plan.
     pub fn is_locked(&self) -> bool {
         self.0.current().state.is_locked
     }
@@ -181,10 +181,7 @@ impl StateStore for StateBranch {
     }
 
     fn lease_number(&self) -> Option<u64> {
-        match *self.0.lease_status.borrow() {
-            LeaseStatus::Held { number, .. } => Some(number),
-            LeaseStatus::None | LeaseStatus::Lost(_) => None,
-        }
+        self.0.lease_status.borrow().number()
     }
 
     fn cipher(&self) -> anyhow::Result<Arc<dyn Cipher>> {
@@ -194,7 +191,7 @@ impl StateStore for StateBranch {
     async fn lease_lost(&self) -> String {
         let mut lease_status = self.0.lease_status.subscribe();
         loop {
-            let is_held = matches!(*lease_status.borrow_and_update(), LeaseStatus::Held { .. });
+            let is_held = lease_status.borrow_and_update().number().is_some();
             if let Some(cause) = self.0.loss() {
                 return cause;
             }

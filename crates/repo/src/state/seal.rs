@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
+use orbiter_engine::process::host_name;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
@@ -86,6 +87,6 @@ impl Identity {
     /// A line for an allowed-signers file that trusts this identity's seals, but not its signatures on commits.
     pub fn signer_line(&self) -> anyhow::Result<String> {
         let key = signing_key(self)?.public_key().to_openssh()?;
-        Ok(format!("orbiter@{} namespaces=\"{NAMESPACE}\" {key}", crate::git::host_name()))
+        Ok(format!("orbiter@{} namespaces=\"{NAMESPACE}\" {key}", host_name()))
     }
 }

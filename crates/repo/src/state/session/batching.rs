@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use orbiter_engine::state::{StateUpdate, StoredState};
 
 use super::StateSession;
-use crate::state::lease::{Lease, LeaseChange, LeaseStatus, LocalTime};
+use crate::state::lease::{Lease, LeaseChange, LocalTime};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
@@ -81,11 +81,11 @@ impl StateSession {
                 bail!(cause);
             }
             let mut files = self.next_files(change, LeaseChange::Keep)?;
-            let status = self.lease_status.borrow().clone();
+            let held = self.lease_status.borrow().number();
             // The thread of a step that was aborted runs on, and the release of the lease may have overtaken it.
-            let is_held = |lease: &u64| matches!(status, LeaseStatus::Held { number, .. } if number == *lease);
+            let is_held = |lease: &u64| held == Some(*lease);
             ensure!(leases.iter().all(is_held), "the lease was given up before the state was written; run this again");
-            if let LeaseStatus::Held { number, .. } = status
+            if let Some(number) = held
                 && self.is_ours(state)
                 && files != state.files
             {

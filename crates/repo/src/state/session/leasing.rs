@@ -23,7 +23,7 @@ impl StateSession {
 
     pub(super) fn lose(&self, cause: String) {
         self.lease_status.send_if_modified(|status| {
-            let is_held = matches!(status, LeaseStatus::Held { .. });
+            let is_held = status.number().is_some();
             if is_held {
                 *status = LeaseStatus::Lost(format!("the lease is lost: {cause}"));
             }
@@ -65,9 +65,9 @@ impl StateSession {
 
     pub fn renew(&self, number: u64) {
         let started = LocalTime::now();
-        let is_current = |status: &LeaseStatus| matches!(status, LeaseStatus::Held { number: n, .. } if *n == number);
         let written = self.write(RENEWAL, &|state| {
-            ensure!(is_current(&self.lease_status.borrow()) && self.is_ours(state), "the lease is no longer ours");
+            let is_current = self.lease_status.borrow().number() == Some(number);
+            ensure!(is_current && self.is_ours(state), "the lease is no longer ours");
             let mut files = state.files.clone();
             files.set_lease(Some(Lease::new(&self.writer, self.term())))?;
             Ok(files)
@@ -82,7 +82,7 @@ impl StateSession {
     pub(super) fn note_renewal(&self, number: u64, started: LocalTime) {
         if self.loss().is_none() {
             self.lease_status.send_modify(|status| {
-                if matches!(status, LeaseStatus::Held { number: n, .. } if *n == number) {
+                if status.number() == Some(number) {
                     *status = LeaseStatus::Held { number, renewed: started };
                 }
             });
