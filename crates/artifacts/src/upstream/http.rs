@@ -1,10 +1,11 @@
 //! Downloads with deadlines, retries and size limits. A redirect never leaves HTTPS.
 
 use std::error::Error;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use backon::Retryable;
 use orbiter_engine::egress::Egress;
 use reqwest::header::{ACCEPT, HeaderMap, WWW_AUTHENTICATE};
@@ -42,37 +43,37 @@ impl<'a> DownloadRequest<'a> {
     }
 }
 
-/// A request that failed in transport, or that the server answered with an error.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+/// Why a download failed, and whether another try or a token could help.
 pub struct DownloadError {
-    message: String,
+    cause: anyhow::Error,
     is_transient: bool,
     /// The `WWW-Authenticate` header of a 401, and the URL that sent it, which a redirect may have changed.
-    pub challenge: Option<(String, Url)>,
+    pub challenge: Option<(String, Box<Url>)>,
 }
+
+type DownloadResult<T> = Result<T, DownloadError>;
 
 impl<'a> Downloader<'a> {
     pub fn new(job: &'a FetchJob<'a>) -> anyhow::Result<Self> {
         Ok(Self { client: client(job.egress)?, job })
     }
 
-    pub async fn bytes(&self, request: DownloadRequest<'_>) -> anyhow::Result<(HeaderMap, Vec<u8>)> {
+    pub async fn bytes(&self, request: DownloadRequest<'_>) -> DownloadResult<(HeaderMap, Vec<u8>)> {
         let attempt = || async {
             let mut body = Vec::new();
-            anyhow::Ok((self.copy(request, &mut body).await?.0, body))
+            Ok::<_, DownloadError>((self.copy(request, &mut body).await?.0, body))
         };
         self.retry(attempt).await
     }
 
-    pub async fn file(&self, request: DownloadRequest<'_>, expected: &Digest, path: &Path) -> anyhow::Result<()> {
+    pub async fn file(&self, request: DownloadRequest<'_>, expected: &Digest, path: &Path) -> DownloadResult<()> {
         let attempt = || async { self.copy(request, &mut tokio::fs::File::create(path).await?).await };
-        expected.verify(&self.retry(attempt).await?.1, request.url)
+        Ok(expected.verify(&self.retry(attempt).await?.1, request.url)?)
     }
 
-    async fn retry<T, F: Future<Output = anyhow::Result<T>>>(&self, attempt: impl Fn() -> F) -> anyhow::Result<T> {
-        let may_retry = |error: &anyhow::Error| error.downcast_ref::<DownloadError>().is_some_and(|it| it.is_transient);
-        let report = |error: &anyhow::Error, _: Duration| (self.job.progress)(format!("try again: {error}"));
+    async fn retry<T, F: Future<Output = DownloadResult<T>>>(&self, attempt: impl Fn() -> F) -> DownloadResult<T> {
+        let may_retry = |error: &DownloadError| error.is_transient;
+        let report = |error: &DownloadError, _: Duration| (self.job.progress)(format!("try again: {}", error.cause));
         attempt.retry(RETRY_DELAYS.into_iter()).when(may_retry).notify(report).await
     }
 
@@ -80,24 +81,24 @@ impl<'a> Downloader<'a> {
         &self,
         DownloadRequest { url, max_bytes, accept, token }: DownloadRequest<'_>,
         sink: &mut (impl AsyncWrite + Unpin),
-    ) -> anyhow::Result<(HeaderMap, Digest)> {
+    ) -> DownloadResult<(HeaderMap, Digest)> {
         let mut request = self.client.get(url.clone()).header(ACCEPT, accept);
         if let Some(token) = token {
             request = request.bearer_auth(token);
         }
         let mut response = request.send().await.map_err(|error| DownloadError::from_transport(url, &error))?;
         if response.status() != StatusCode::OK {
-            return Err(DownloadError::from_response(url, &response).into());
+            return Err(DownloadError::from_response(url, &response));
         }
         let announced = response.content_length();
         let total = announced.map(|bytes| format!(" of {}", bytes / 1_000_000)).unwrap_or_default();
         let (mut hasher, mut size, mut reported) = (Sha256::new(), 0, 0);
         while let Some(chunk) = response.chunk().await.map_err(|error| DownloadError::from_transport(url, &error))? {
             size += chunk.len() as u64;
-            ensure!(
-                size.max(announced.unwrap_or(0)) <= max_bytes,
-                "{url} is longer than the {max_bytes} bytes that it may have; check the server"
-            );
+            if size.max(announced.unwrap_or(0)) > max_bytes {
+                let cause = anyhow!("{url} is longer than the {max_bytes} bytes that it may have; check the server");
+                return Err(cause.into());
+            }
             hasher.update(&chunk);
             sink.write_all(&chunk).await?;
             if size >= reported + REPORT_EVERY {
@@ -176,8 +177,8 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
 impl DownloadError {
     fn from_transport(url: &Url, error: &reqwest::Error) -> Self {
         let next = "check the network, or set `mirrors` (plain HTTP must be written as http://)";
-        let message = format!("cannot download {url} ({}); {next}", root_cause(error));
-        Self { message, is_transient: !error.is_redirect() && !error.is_builder(), challenge: None }
+        let cause = anyhow!("cannot download {url} ({}); {next}", root_cause(error));
+        Self { cause, is_transient: !error.is_redirect() && !error.is_builder(), challenge: None }
     }
 
     fn from_response(url: &Url, response: &Response) -> Self {
@@ -190,8 +191,27 @@ impl DownloadError {
             _ => "check the server's address",
         };
         let header = if status == StatusCode::UNAUTHORIZED { response.headers().get(WWW_AUTHENTICATE) } else { None };
-        let challenge = header.and_then(|value| Some((value.to_str().ok()?.to_owned(), response.url().clone())));
-        Self { message: format!("{url} answered {status}; {next}"), is_transient, challenge }
+        let challenge =
+            header.and_then(|value| Some((value.to_str().ok()?.to_owned(), Box::new(response.url().clone()))));
+        Self { cause: anyhow!("{url} answered {status}; {next}"), is_transient, challenge }
+    }
+}
+
+impl From<anyhow::Error> for DownloadError {
+    fn from(cause: anyhow::Error) -> Self {
+        Self { cause, is_transient: false, challenge: None }
+    }
+}
+
+impl From<io::Error> for DownloadError {
+    fn from(error: io::Error) -> Self {
+        anyhow::Error::new(error).into()
+    }
+}
+
+impl From<DownloadError> for anyhow::Error {
+    fn from(error: DownloadError) -> Self {
+        error.cause
     }
 }
 

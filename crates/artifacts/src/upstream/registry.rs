@@ -140,16 +140,15 @@ impl ImageRepository<'_> {
     }
 
     /// Gets an anonymous token if that is what `refusal` asks for. Any other error is handed back.
-    async fn log_in(&mut self, refusal: anyhow::Error) -> anyhow::Result<()> {
+    async fn log_in(&mut self, refusal: DownloadError) -> anyhow::Result<()> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
             access_token: Option<String>,
         }
 
-        let challenge = refusal.downcast_ref::<DownloadError>().and_then(|error| error.challenge.clone());
-        let Some((challenge, challenger)) = challenge else { return Err(refusal) };
-        let Some(url) = token_url(&challenge) else { return Err(refusal) };
+        let Some((challenge, challenger)) = refusal.challenge.clone() else { return Err(refusal.into()) };
+        let Some(url) = token_url(&challenge) else { return Err(refusal.into()) };
         ensure!(!is_downgrade(&self.url, &url), "the registry hands out tokens by plain HTTP; give it HTTPS for those");
         let (_, body) = self.http.bytes(DownloadRequest::new(&url, LARGEST_DOCUMENT)).await?;
         let token = serde_json::from_slice::<Grant>(&body).ok().and_then(|grant| grant.token.or(grant.access_token));
