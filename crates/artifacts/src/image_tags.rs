@@ -1,11 +1,14 @@
 //! The tags of the images that do not share Kubernetes' version, and asking a release's kubeadm for them.
 
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use backon::Retryable;
+use orbiter_engine::process;
 use orbiter_engine::shell::last_lines;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +18,7 @@ use crate::job::FetchJob;
 use crate::reference::{ImageReference, TagOrDigest};
 
 const DEADLINE: Duration = Duration::from_secs(30);
+const BUSY_POLL: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageTags {
@@ -46,15 +50,24 @@ pub(crate) async fn ask_kubeadm(job: &FetchJob<'_>, tag: &str, kubeadm: &Recipe)
     let program = job.inputs.path_of(&kubeadm, job.progress).await?;
     // A file that came in a bundle is not executable.
     fs::set_permissions(&program, Permissions::from_mode(0o755))?;
-    let mut command = tokio::process::Command::new(&program);
+    let mut command = process::command(&program);
     // Without the version, kubeadm would ask the internet for one.
     command.args(["config", "images", "list", "--kubernetes-version", tag]);
-    command.env_clear().stdin(Stdio::null()).kill_on_drop(true);
-    let output = tokio::time::timeout(DEADLINE, command.output()).await;
+    let output = tokio::time::timeout(DEADLINE, run_new_program(command.env_clear())).await;
     let output = output.context("kubeadm does not end; run again")?;
     let output = output.map_err(|error| anyhow!("cannot run kubeadm ({error}); let programs run from --cache-dir"))?;
     ensure!(output.status.success(), "kubeadm fails: {}; upgrade Orbiter", last_lines(&output.stderr));
     let tags = ImageTags::parse(&String::from_utf8_lossy(&output.stdout));
     tags.context("kubeadm does not name a release of etcd, CoreDNS and pause; upgrade Orbiter")?;
     Ok(fs::write(&job.output, output.stdout)?)
+}
+
+/// The kernel runs no file that is open for writing. A child that another thread forked during the download keeps the
+/// file open until it starts its own program, so this waits for that.
+async fn run_new_program(command: &mut tokio::process::Command) -> io::Result<Output> {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    let start = || std::future::ready(command.spawn());
+    let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ExecutableFileBusy;
+    let child = start.retry(std::iter::repeat(BUSY_POLL)).when(is_busy).await?;
+    child.wait_with_output().await
 }

@@ -1,5 +1,8 @@
 //! The images of each version: etcd's pin, the program that restores a backup, and minors that Orbiter does not know.
 
+use std::fs::File;
+use std::time::Duration;
+
 use axum::Router;
 use axum::routing::get;
 use orbiter_engine::yaml;
@@ -63,7 +66,15 @@ printf 'registry.k8s.io/%s\\n' kube-proxy:v1.38.1 coredns/coredns:v1.15.0 pause:
     artifacts.read_image_tags(&cache, unknown);
     assert!(artifacts.needs_asking(unknown) && !artifacts.needs_asking(version("1.37.9")));
 
-    cache.fetch(&artifacts.image_list(unknown), &drop).await.unwrap();
+    // The program is open for writing at first, as it is if another thread forks during its download.
+    let program = catalog(&binaries_at(mirror.url()), "1.38.1").binary(Program::Kubeadm);
+    let writer = File::options().append(true).open(cache.fetch(&program, &drop).await.unwrap().path).unwrap();
+    let close_later = async move {
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        drop(writer);
+    };
+    let list = artifacts.image_list(unknown);
+    tokio::join!(cache.fetch(&list, &drop), close_later).0.unwrap();
     artifacts.read_image_tags(&cache, unknown);
     let catalog = artifacts.catalog(unknown, Architecture::Arm64);
     let names = ["etcd", "coredns", "pause"].map(|name| image(&catalog, name).name().replace("registry.k8s.io/", ""));
