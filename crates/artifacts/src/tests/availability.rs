@@ -3,6 +3,7 @@
 use axum::Router;
 use axum::http::StatusCode;
 use orbiter_testkit::artifacts::Server;
+use orbiter_testkit::project::eventually;
 
 use super::{binaries_at, check, empty_cache, mirror_of};
 use crate::ArtifactAvailability::{Available, Missing, Unknown};
@@ -48,7 +49,12 @@ async fn conda_forge_names_a_version_that_it_has() {
     let listed =
         crate::assemble::conda_versions("kubernetes-server", Architecture::Amd64, &Default::default()).await.unwrap();
     assert!(["1.32.3", "1.34.3"].iter().all(|version| listed.iter().any(|it| it == version)), "{listed:?}");
-    let (artifacts, cache) = (check("source: conda-forge").0, empty_cache().1);
-    let answer = artifacts.availability(&cache, "1.33.99".parse().unwrap(), Architecture::Amd64).await;
+    let (cache, mut answer) = (empty_cache().1, Unknown);
+    eventually("micromamba answers within the deadline", async || {
+        let artifacts = check("source: conda-forge").0;
+        answer = artifacts.availability(&cache, "1.33.99".parse().unwrap(), Architecture::Amd64).await;
+        answer != Unknown
+    })
+    .await;
     assert!(matches!(&answer, Missing(text) if text.contains("such as 1.33.")), "{answer:?}");
 }

@@ -5,6 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use orbiter_testkit::artifacts::{read_image, sha256};
+use orbiter_testkit::project::finish;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -28,7 +29,8 @@ impl Container {
     async fn of(image: &Artifact) -> Self {
         let (config, layer) = read_image(&shared().fetch(image, &drop).await.unwrap().path).unwrap();
         let root = tempfile::tempdir().unwrap();
-        tar::Archive::new(&*layer).unpack(root.path()).unwrap();
+        // If this process wrote the programs, another test's child could inherit one open, and so keep it from running.
+        finish(Command::new("tar").args(["-xf", "-", "-C"]).arg(root.path()), &layer).exits(0);
         Self { root, config }
     }
 

@@ -7,15 +7,15 @@ use crate::Version;
 
 #[tokio::test]
 async fn each_program_comes_out_of_its_verified_release() {
-    let (mirror, (_folder, cache)) = (Mirror::start(), empty_cache());
-    let spec = format!("mirrors: {{binaries: 'http://127.0.0.1:9', runtime: '{}'}}", mirror.url());
+    let (mirror, unused, (_folder, cache)) = (Mirror::start(), Mirror::start(), empty_cache());
+    let spec = format!("mirrors: {{binaries: '{}', runtime: '{}'}}", unused.url(), mirror.url());
     let programs = catalog(&spec, "1.37.3").runtime();
     mirror.release_runtime("2.3.4", |program| program.as_bytes().to_vec());
     for program in &programs {
         let fetched = cache.fetch(program, &drop).await.unwrap();
         assert_eq!(std::fs::read_to_string(fetched.path).unwrap(), program.name());
     }
-    assert_eq!(mirror.requests(), 6, "three files and their digests");
+    assert_eq!((mirror.requests(), unused.requests()), (6, 0), "three files and their digests");
 
     let older = catalog(&spec, "1.35.9").runtime();
     assert!(failure(&cache, &older[0]).await.contains("404"));

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::*;
 
-pub const TERM: Duration = Duration::from_secs(3);
+/// A holder loses its lease if a renewal takes half of the term, so this must allow for a busy disk.
+pub const TERM: Duration = Duration::from_secs(6);
 const LONG_TERM: Duration = Duration::from_mins(10);
 
 async fn with_term(env: &TestEnv, bastion: &str, lease_term: Duration) -> StateBranch {
@@ -172,18 +174,19 @@ async fn each_lease_has_a_higher_number_even_after_a_restore_or_a_wrong_clock() 
 async fn a_change_that_the_release_of_its_lease_overtakes_is_not_written() {
     let env = TestEnv::new();
     let holder = new_holder(&env, LONG_TERM).await;
-    let (started, has_started) = tokio::sync::oneshot::channel();
-    let started = std::sync::Mutex::new(Some(started));
+    let ((started, has_started), (go_on, may_go_on)) = (oneshot::channel::<()>(), oneshot::channel::<()>());
+    let first_call = std::sync::Mutex::new(Some((started, may_go_on)));
     // This change keeps the remote busy, so that the next one is still queued when the lease is released.
     let slow = change(move |_| {
-        if let Some(started) = started.lock().unwrap().take() {
+        if let Some((started, may_go_on)) = first_call.lock().unwrap().take() {
             started.send(()).unwrap();
-            std::thread::sleep(Duration::from_millis(300));
+            may_go_on.blocking_recv().unwrap();
         }
     });
     let late = async {
         has_started.await.unwrap();
-        tokio::join!(biased; holder.change("Pin", pin("late", "k")), holder.release("Release", nothing())).0
+        let free = async move { go_on.send(()).unwrap() };
+        tokio::join!(biased; holder.change("Pin", pin("late", "k")), holder.release("Release", nothing()), free).0
     };
     assert!(tokio::join!(holder.change("Wait", slow), late).1.is_err());
     assert!(env.state("reader").await.stored().host_keys.is_empty());

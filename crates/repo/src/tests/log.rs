@@ -71,12 +71,7 @@ async fn a_long_history_is_packed_once_and_stays_whole() {
     let kept = with_extension("keep");
     assert_eq!(kept.len(), 1);
     state.change("Pin again", pin("h", "other")).await.unwrap();
-    for round in 0..55 {
-        let next = env.git(&["commit-tree", "-p", "main", "-m", &round.to_string(), "main^{tree}"]);
-        env.git(&["update-ref", "refs/heads/main", &next]);
-        repository.fetch().await.unwrap();
-    }
-    assert!(with_extension("pack").len() < 10);
+    env.fetch_until_compacted(&repository).await;
     assert_eq!(with_extension("keep"), kept);
     git(kept[0].ancestors().nth(3).unwrap(), &["fsck", "--no-dangling"]);
     assert_eq!(subjects(&repository, &state).unwrap().len(), 4102);

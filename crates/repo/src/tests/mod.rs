@@ -89,6 +89,22 @@ impl TestEnv {
         git(&self.origin.bare(), arguments)
     }
 
+    /// Fetches more commits, one at a time, than a clone keeps packs for, and waits until it has been compacted.
+    async fn fetch_until_compacted(&self, repository: &Repository) {
+        for round in 0..55 {
+            let next = self.git(&["commit-tree", "-p", "main", "-m", &round.to_string(), "main^{tree}"]);
+            self.git(&["update-ref", "refs/heads/main", &next]);
+            assert_eq!(repository.fetch().await.unwrap().id, next);
+        }
+        // A fetch skips the compaction while a child of another test still has the inherited lock.
+        eventually("the clone is compacted", async || {
+            repository.fetch().await.unwrap();
+            let files = files_below(repository.remote().cache.open().unwrap().path());
+            files.iter().filter(|file| file.extension() == Some("pack".as_ref())).count() < 10
+        })
+        .await;
+    }
+
     fn state_tip(&self) -> String {
         self.git(&["rev-parse", STATE])
     }

@@ -140,13 +140,7 @@ async fn compacting_keeps_a_commit_that_was_force_pushed_away() {
     env.origin.commit_and_push("Dropped", &[("orb.yml", "dropped")]);
     let dropped = repository.fetch().await.unwrap();
     env.git(&["update-ref", "refs/heads/main", "main^"]);
-    for round in 0..55 {
-        let next = env.git(&["commit-tree", "-p", "main", "-m", &round.to_string(), "main^{tree}"]);
-        env.git(&["update-ref", "refs/heads/main", &next]);
-        assert_eq!(repository.fetch().await.unwrap().id, next);
-    }
-    let files = files_below(&env.file("a-cache"));
-    assert!(files.iter().filter(|file| file.extension() == Some("pack".as_ref())).count() < 10);
+    env.fetch_until_compacted(&repository).await;
     assert_eq!(orb_yml(&dropped), b"dropped");
     assert_eq!(orb_yml(&env.repository("a").commit(&dropped.id).await.unwrap()), b"dropped");
     refused(repository.commit(&"1".repeat(40)).await, "is not in the cache");
@@ -157,13 +151,7 @@ async fn damage_that_only_compacting_meets_is_repaired() {
     let env = TestEnv::new();
     with_a_damaged_large_file(&env).await;
     let repository = env.repository("a");
-    for round in 0..55 {
-        let next = env.git(&["commit-tree", "-p", "main", "-m", &round.to_string(), "main^{tree}"]);
-        env.git(&["update-ref", "refs/heads/main", &next]);
-        assert_eq!(repository.fetch().await.unwrap().id, next);
-    }
-    let files = files_below(&env.file("a-cache"));
-    assert!(files.iter().filter(|file| file.extension() == Some("pack".as_ref())).count() < 10, "{files:?}");
+    env.fetch_until_compacted(&repository).await;
 }
 
 #[tokio::test]

@@ -187,9 +187,14 @@ async fn one_connection_brings_the_commit_and_the_state() {
     let repository = Repository::open(over_https(&env, "a", &server)).unwrap();
     let state = StateBranch::open(&repository, &prod(), StateOptions::default()).await.unwrap();
     env.state("b").await.change("Pause", pause()).await.unwrap();
-    repository.fetch().await.unwrap();
-    server.stop();
-    assert!(state.refresh().await.unwrap());
+    // A refresh takes over only a fetch that began a moment ago, which a slow one did not.
+    eventually("a refresh needs no connection of its own", async || {
+        server.start();
+        repository.fetch().await.unwrap();
+        server.stop();
+        state.refresh().await.is_ok_and(|has_changed| has_changed)
+    })
+    .await;
     assert_eq!(state.stored().pauses.len(), 1);
     refused(state.refresh().await, "cannot reach");
 }
@@ -208,7 +213,7 @@ async fn a_push_whose_reply_is_lost_is_read_back() {
 async fn the_lease_is_renewed_with_or_without_force_pushes_and_lost_in_an_outage() {
     let env = TestEnv::new();
     let server = HttpsServer::serve(&env.origin.bare());
-    let state = state_at(over_https(&env, "a", &server), 2 * TERM).await;
+    let state = state_at(over_https(&env, "a", &server), TERM).await;
     assert_eq!(state.acquire("Start", nothing()).await.unwrap(), Acquired::Held);
     let mut tips = std::collections::BTreeSet::new();
     eventually("the lease is renewed twice", async || tips.insert(env.state_tip()) && tips.len() > 2).await;
