@@ -4,6 +4,7 @@ mod access;
 mod address;
 mod branches;
 mod cache;
+mod clone_files;
 mod credentials;
 mod deadline;
 mod disk_deadline;
@@ -22,11 +23,13 @@ use std::time::Duration;
 
 use git2::Signature;
 use orbiter_engine::egress::SharedEgress;
+use orbiter_engine::process::host_name;
 use parking_lot::Mutex;
 
 pub use address::GitAddress;
 pub use branches::{BranchSelector, Branches, CompareAndSwap, HEADS, STATE_PREFIX};
-pub use cache::{GitCache, keep_commit, write_file};
+pub use cache::GitCache;
+pub use clone_files::{keep_commit, write_file};
 pub use credentials::{GitCredentials, token_from_file};
 pub use disk_deadline::DiskDeadline;
 pub use local::open_error;
@@ -65,10 +68,6 @@ where
     let started = std::thread::Builder::new().name("git".into()).spawn(move || drop(sender.send(work())));
     started.map_err(RepoError::NoThread)?;
     receiver.await.map_err(|_| RepoError::Crashed)?
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The author of our commits, whatever git is configured with.
