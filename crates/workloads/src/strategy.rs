@@ -3,7 +3,6 @@
 //! The query calls [`Strategy::observe`], which only reads, and then [`ObservedStrategy::decide`], which is pure. A
 //! decision may serve several rounds, and holds for the time of its observation.
 
-use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -19,7 +18,7 @@ use serde_json::Value;
 use crate::object::{Object, ObjectKey};
 
 #[async_trait]
-pub trait Strategy: Any + Send + Sync {
+pub trait Strategy: Send + Sync {
     /// `declared` are the workload's rendered objects. After an error, nothing in the cluster is pruned.
     async fn observe(
         self: Arc<Self>,

@@ -21,9 +21,23 @@ use crate::blueprint::{Blueprint, SettingOrigin};
 use crate::common::{manifest, own_name};
 use crate::declared::{Workload, with_strategy, workload};
 use crate::object::Json;
-use crate::rollout;
+use crate::rollout::{self, RolloutConfig};
+
+pub(crate) struct CheckedApp {
+    pub image: String,
+    pub blueprint: Blueprint,
+    pub rollout: Option<Arc<RolloutConfig>>,
+}
 
 pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
+    let CheckedApp { image, blueprint, rollout } = read(node)?;
+    Some(match rollout {
+        Some(rollout) => with_strategy(image, blueprint, rollout),
+        None => workload(image, blueprint),
+    })
+}
+
+pub(crate) fn read(node: &mut Adapt<'_>) -> Option<CheckedApp> {
     let layer: YamlNode = node.spec()?;
     let spec: Spec = node.decode(&layer)?;
     let mut blueprint = spec.blueprint(node);
@@ -43,22 +57,18 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
         }
         _ => {}
     }
-    let strategy = match spec.rollout.as_ref().zip(layer.get("rollout")) {
+    let rollout = match spec.rollout.as_ref().zip(layer.get("rollout")) {
         Some((rollout, written)) => Some(rollout::strategy(node, rollout, written, service.as_ref())?),
         None => None,
     };
     let mut deployment = pods.deployment(&name, spec.replicas);
-    if strategy.is_none() {
+    if rollout.is_none() {
         objects::keep_old_pods(&mut deployment);
     }
     let bodies = [deployment].into_iter().chain(service);
     blueprint.manifests.extend(bodies.map(|body| manifest(body, &node.place())));
     (blueprint.announce, blueprint.versions_secrets) = (true, true);
-    let summary = pods.image().to_owned();
-    Some(match strategy {
-        Some(strategy) => with_strategy(summary, blueprint, strategy),
-        None => workload(summary, blueprint),
-    })
+    Some(CheckedApp { image: pods.image().to_owned(), blueprint, rollout })
 }
 
 /// A spec merged over its template and runtime.

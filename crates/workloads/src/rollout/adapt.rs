@@ -17,7 +17,6 @@ use super::spec::{self, Pattern, Pause, RouteKind, Spec, Step};
 use crate::memo::digest;
 use crate::object::{Json, read};
 use crate::request::KeptClient;
-use crate::strategy::Strategy;
 use crate::{quota, request};
 
 const LONGEST_NAME: usize = 63;
@@ -30,7 +29,7 @@ pub fn strategy(
     spec: &Spec,
     written: &YamlNode,
     service: Option<&Value>,
-) -> Option<Arc<dyn Strategy>> {
+) -> Option<Arc<RolloutConfig>> {
     let place = &written.place;
     let style = match (&spec.canary, &spec.blue_green) {
         (Some(_), None) => RolloutStyle::Canary,

@@ -26,7 +26,7 @@ use std::sync::Arc;
 pub use adapt::strategy;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use config::RolloutConfig;
+pub use config::RolloutConfig;
 use objects::AppObjects;
 use record::RolloutRecord;
 use serde_json::Value;

@@ -1,5 +1,6 @@
 //! The stage without the engine, for what the binary's tests cannot set up.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -11,7 +12,7 @@ use orbiter_engine::names::{OrbId, Owner, TreePath};
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Shell, ShellCommand, ShellOutput, ShellStream};
 use orbiter_engine::state::StoredState;
-use orbiter_engine::tree::{self, Adapter, Orb, Registry, TreeSource};
+use orbiter_engine::tree::{self, Adapter, Orb, Registry, TreeSource, WorkloadSpecs};
 use orbiter_kube::ApiConnection;
 use orbiter_testkit::control_plane::ControlPlane;
 use orbiter_testkit::ports::free_ports;
@@ -41,16 +42,35 @@ pub fn load(spec: &str, workloads: &str, files: MemoryFiles) -> Result<WorkloadS
     Ok(load_tree(spec, workloads, files)?.1.of(&"main".parse().unwrap()))
 }
 
+/// What `adapt` makes of this spec of the App `shop`, given in flow YAML; or its mistakes.
+pub fn load_app<W: Display>(spec: &str, adapt: Adapter<W>) -> Result<Arc<W>, String> {
+    let source = source("{}", &format!("shop: {{kind: App, spec: {{{spec}}}}}"), MemoryFiles::default());
+    let mut adapted = None;
+    let stage = |specs: WorkloadSpecs<W>| {
+        adapted = specs.into_values().flatten().next();
+        TreeWorkloads::new(&Arc::default(), WorkloadSpecs::new())
+    };
+    tree::load_with_workloads(&registry(), &[("App", adapt)].into(), &source, stage).map_err(|it| it.to_string())?;
+    Ok(adapted.unwrap().node)
+}
+
 fn load_tree(spec: &str, workloads: &str, files: MemoryFiles) -> Result<(Orb, Arc<TreeWorkloads>), String> {
-    let registry = Registry::default().cluster("Unused", |_| Some(Arc::new(Unused)));
     let kinds: [(_, Adapter<Workload>); 3] =
         [("App", crate::app::adapt), ("HelmRelease", crate::helm::adapt), ("TemporalWorker", crate::temporal::adapt)];
+    let source = source(spec, workloads, files);
+    let stage = |specs| TreeWorkloads::new(&Arc::default(), specs);
+    tree::load_with_workloads(&registry(), &kinds.into(), &source, stage).map_err(|error| error.to_string())
+}
+
+fn registry() -> Registry {
+    Registry::default().cluster("Unused", |_| Some(Arc::new(Unused)))
+}
+
+fn source(spec: &str, workloads: &str, files: MemoryFiles) -> TreeSource {
     let tree = format!(
         "kind: Orb\nname: test\nspec: {spec}\nclusters: {{main: {{kind: Unused, workloads: {{{workloads}}}}}}}"
     );
-    let source = TreeSource { files: Arc::new(files.with("orb.yml", tree)), dir: Default::default(), vault: None };
-    let stage = |specs| TreeWorkloads::new(&Arc::default(), specs);
-    tree::load_with_workloads(&registry, &kinds.into(), &source, stage).map_err(|error| error.to_string())
+    TreeSource { files: Arc::new(files.with("orb.yml", tree)), dir: Default::default(), vault: None }
 }
 
 /// Connects to the shared control plane as a new user.

@@ -1,7 +1,7 @@
 //! A stateful fake of a cluster with one app and one RouteTable, on a clock that moves only when it is told to.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use orbiter_engine::plan::WaitKind;
 use orbiter_kube::Discovery;
 use serde_json::{Value, json};
 
+use crate::app::{self, CheckedApp};
 use crate::object::marks::TRACK_LABEL;
 use crate::object::read::tests::yaml;
 use crate::object::{DEPLOYMENT, Json, Object, ObjectKey, ObjectRole, Scopes};
@@ -22,7 +23,7 @@ use crate::rollout::plan::{ObservedCleanup, ObservedRollout};
 use crate::rollout::record::RolloutRecord;
 use crate::rollout::route::overlay::with_split;
 use crate::rollout::routing::{RolloutEdit, Routing};
-use crate::stage::tests::load;
+use crate::stage::tests::load_app;
 use crate::strategy::{StrategyDecision, StrategyWait};
 
 pub const ROUTE: &str = "route: {kind: RouteTable, name: web}";
@@ -34,17 +35,23 @@ pub struct LoadedApp {
     pub app: AppObjects,
 }
 
+/// The tree's loader asks each workload for its summary.
+impl fmt::Display for CheckedApp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.image)
+    }
+}
+
 impl LoadedApp {
     /// `spec` is that of the App `shop`, in flow YAML.
     pub fn load(spec: &str) -> Result<Self, String> {
-        let set = load("{}", &format!("shop: {{kind: App, spec: {{{spec}}}}}"), Default::default())?;
-        let (workload, catalog) = (&set.entries[0].node, Discovery::default());
+        let checked = load_app::<CheckedApp>(spec, |node| app::read(node).map(Arc::new))?;
+        let catalog = Discovery::default();
         let scopes = Scopes::new(&catalog, std::iter::empty());
         let mut objects =
-            workload.blueprint.manifests.iter().rev().map(|it| Object::new(it, ObjectRole::Own, "ns", &scopes));
+            checked.blueprint.manifests.iter().rev().map(|it| Object::new(it, ObjectRole::Own, "ns", &scopes));
         let app = AppObjects { service: objects.next().unwrap(), deployment: objects.next().unwrap() };
-        let strategy = workload.strategy.clone().unwrap() as Arc<dyn Any + Send + Sync>;
-        Ok(Self { config: strategy.downcast().unwrap(), app })
+        Ok(Self { config: checked.rollout.clone().unwrap(), app })
     }
 
     pub fn of(image: &str, rollout: &str) -> Result<Self, String> {
