@@ -103,6 +103,7 @@ fn a_cluster_made_by_hand_is_taken_over_without_a_restart_and_then_upgraded() {
     spec(&mut tree)["artifacts"]["images"] = tools;
     spec(&mut tree)["controlPlane"]["taints"] = json!([]);
     spec(&mut tree)["version"] = json!("1.34.3");
+    crate::shorten_trials(&mut tree);
     assert_eq!(targets(&cluster.change("1.34.3", &tree), "upgrade to 1.34.3"), NODES);
     assert_eq!(cluster.ready_nodes(), ["m1", WORKER]);
     // The worker's own configuration was edited by hand.

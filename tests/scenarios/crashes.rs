@@ -19,6 +19,7 @@ fn app(version: &str) -> Value {
 fn a_cluster_is_made_changed_upgraded_and_destroyed_through_kills_and_cuts() {
     let mut harness = Harness::new();
     let mut tree = harness.cluster.tree("1.33.4", 3, 1);
+    crate::shorten_trials(&mut tree);
     let set_file = |tree: &mut Value, version| {
         tree["providers"]["lab"]["spec"]["host"] = json!({"files": {FILE: {"content": file_of(version)}}});
     };

@@ -25,3 +25,14 @@ mod temporal;
 mod trials;
 mod upgrade;
 mod why;
+
+use serde_json::{Value, json};
+
+/// Makes the trials of every pool end as soon as their machine is healthy.
+fn shorten_trials(tree: &mut Value) {
+    for provider in tree["providers"].as_object_mut().unwrap().values_mut() {
+        for pool in provider["spec"]["pools"].as_object_mut().unwrap().values_mut() {
+            pool["rollout"] = json!({"settleTime": "1s"});
+        }
+    }
+}

@@ -7,14 +7,12 @@ mod migration;
 mod people;
 
 use orbiter_testkit::cluster::Cluster;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// The tree of [`Cluster::tree`], with trials that end as soon as their machine is healthy.
+/// The tree of [`Cluster::tree`], with short trials.
 fn tree(cluster: &Cluster, version: &str, control_planes: usize, workers: usize) -> Value {
     let mut tree = cluster.tree(version, control_planes, workers);
-    for pool in ["cp", "w"] {
-        tree["providers"]["lab"]["spec"]["pools"][pool]["rollout"] = json!({"settleTime": "1s"});
-    }
+    crate::shorten_trials(&mut tree);
     tree
 }
 

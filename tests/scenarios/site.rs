@@ -27,7 +27,9 @@ fn tree(machines: &Machines, address: impl Fn(&str) -> String) -> Value {
         "controlPlane": {"provider": "dc", "pool": "masters", "taints": []},
         "workers": [{"provider": "dc", "pool": "workers"}],
     });
-    orb("prod", provider, cluster)
+    let mut tree = orb("prod", provider, cluster);
+    crate::shorten_trials(&mut tree);
+    tree
 }
 
 /// The pod `client` must get an answer from the pod `server` on m2.

@@ -196,6 +196,7 @@ fn a_lone_control_plane_comes_back_from_bad_settings_and_takes_good_ones() {
     cluster.kubectl("wait pod/debug --for=condition=Ready --timeout=20s");
     let mut tree = good.clone();
     spec(&mut tree)["kubelet"] = json!({"maxPods": 42});
+    crate::shorten_trials(&mut tree);
     cluster.project.commit_tree(&tree.to_string());
     cluster.project.run(&["plan"]).says("drained in this order: lab-cp-1, lab-w-1").says("no controller");
     cluster.takeoff().exits(3).says("discard: [Pod default/debug]");

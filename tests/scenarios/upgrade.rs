@@ -26,6 +26,7 @@ fn assert_runs(cluster: &Cluster, version: &str) {
 fn three_control_planes_and_a_worker_go_up_a_minor_under_a_running_app() {
     let cluster = Cluster::local();
     let mut tree = cluster.tree("1.33.4", 3, 1);
+    crate::shorten_trials(&mut tree);
     spec(&mut tree)["controlPlane"]["taints"] = json!([]);
     cluster.change("1.33.4", &tree);
     cluster.deploy_web("shop", 2, one_per_node("shop"));
@@ -60,6 +61,7 @@ fn a_small_cluster_goes_up_two_minors_though_orbiter_is_killed() {
     let cluster = Cluster::local();
     let (project, machines) = (&cluster.project, &cluster.machines);
     let mut tree = cluster.tree("1.32.3", 1, 1);
+    crate::shorten_trials(&mut tree);
     let beta = json!({"name": "runtime-config", "value": "admissionregistration.k8s.io/v1beta1=true"});
     spec(&mut tree)["kubeadm"] = json!({"apiServer": {"extraArgs": [beta]}});
     cluster.change("1.32.3", &tree);
