@@ -46,9 +46,10 @@ fn server_addresses(cluster: &Cluster) -> Vec<Value> {
     pod["status"]["podIPs"].as_array().unwrap().iter().map(|it| it["ip"].clone()).collect()
 }
 
+/// A takeoff does not wait for a CoreDNS pod that it has replaced, so pods that are ending are left out.
 fn containers(cluster: &Cluster) -> Vec<Value> {
     let ids = |pod: &Value| json!([pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]]);
-    cluster.list("pods -A").iter().map(ids).collect()
+    cluster.list("pods -A").iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).map(ids).collect()
 }
 
 /// Gives each machine a second interface, and drops and counts what the first gets from anyone but the bastion.

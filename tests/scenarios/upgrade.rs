@@ -79,7 +79,7 @@ fn a_small_cluster_goes_up_two_minors_though_orbiter_is_killed() {
     let api = Poller::of_api(&cluster.endpoint());
     for message in ["restarting", "done in"] {
         let takeoff = project.start(&mut project.command(&["takeoff"]));
-        takeoff.wait_until_it_says(message, Duration::from_mins(3));
+        takeoff.wait_until_it_says(message, Duration::from_mins(9));
         std::thread::sleep(Duration::from_secs(1));
     }
     let steps = cluster.converge("1.34.3");

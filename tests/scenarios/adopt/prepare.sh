@@ -45,7 +45,7 @@ sandbox_image = "$pause"
 restrict_oom_score_adj = true
 disable_apparmor = true
 cni.bin_dir = "/opt/site/cni"
-containerd.runtimes.runc = {runtime_type = "io.containerd.runc.v2", options = {SystemdCgroup = true}}
+containerd.runtimes.runc = {runtime_type = "io.containerd.runc.v2", options = {SystemdCgroup = true, NoNewKeyring = true}}
 END
 sysctl -w net.ipv4.ip_forward=1
 systemctl daemon-reload

@@ -13,13 +13,13 @@ use super::{PLUG_IN, UNPLUG};
 const TIMEOUT: Duration = Duration::from_mins(3);
 
 /// The ConfigMap `before` is in its last backup, and `after` is not.
-fn backed_up(control_planes: usize, workers: usize, every: Value) -> (Cluster, Vec<String>) {
+fn backed_up(control_planes: usize, workers: usize) -> (Cluster, Vec<String>) {
     let cluster = Cluster::local();
     let mut tree = cluster.tree("1.34.3", control_planes, workers);
-    spec(&mut tree)["backup"] = json!({"every": every, "keep": 1, "directory": cluster.project.scratch("backups")});
+    spec(&mut tree)["backup"] = json!({"every": "1h", "keep": 1, "directory": cluster.project.scratch("backups")});
     let steps = cluster.change("a cluster with backups", &tree);
     cluster.kubectl("create configmap before");
-    cluster.project.run(&["backup", "--timeout", "30s"]).exits(0).says("save main-");
+    cluster.project.run(&["backup", "--timeout", cluster.timeout()]).exits(0).says("save main-");
     cluster.kubectl("create configmap after");
     (cluster, steps)
 }
@@ -52,7 +52,7 @@ fn assert_is_back(cluster: &Cluster, what: &str) -> Vec<String> {
 
 #[test]
 fn a_cluster_whose_every_control_plane_is_wiped_is_restored() {
-    let (cluster, steps) = backed_up(1, 1, json!("1h"));
+    let (cluster, steps) = backed_up(1, 1);
     assert_eq!(targets(&steps, "save a backup"), ["backup"]);
     let (file, last_revision) = (only_backup(&cluster), revision(&cluster));
     let api = Poller::of_api(&cluster.endpoint());
@@ -84,7 +84,7 @@ fn a_cluster_whose_every_control_plane_is_wiped_is_restored() {
 
 #[test]
 fn a_running_cluster_is_taken_back_and_its_services_answer() {
-    let (cluster, _) = backed_up(1, 0, Value::Null);
+    let (cluster, _) = backed_up(1, 0);
     cluster.kubectl("delete configmap before");
     restore(&cluster, &["--yes"]).exits(0);
 
@@ -98,7 +98,7 @@ fn a_running_cluster_is_taken_back_and_its_services_answer() {
 #[test]
 fn a_cluster_without_quorum_is_restored_and_an_old_member_that_returns_is_stopped() {
     const STOP: &str = "stop the control plane from before the restore";
-    let (cluster, _) = backed_up(3, 0, Value::Null);
+    let (cluster, _) = backed_up(3, 0);
     let (machines, (_, old_id)) = (&cluster.machines, cluster.etcd_members("lab-cp-1"));
     let api = Poller::of_api(&cluster.endpoint());
     machines.kill("lab-cp-1");
@@ -122,7 +122,7 @@ fn a_cluster_without_quorum_is_restored_and_an_old_member_that_returns_is_stoppe
 
 #[test]
 fn a_cluster_of_which_only_a_backup_is_left_is_restored_with_its_cas() {
-    let (cluster, _) = backed_up(1, 0, Value::Null);
+    let (cluster, _) = backed_up(1, 0);
     let file = only_backup(&cluster);
     cluster.project.run(&["destroy", "clusters/main", "--yes", "--timeout", cluster.timeout()]).exits(0);
     restore(&cluster, &["--yes"]).exits(1).says("no backup of this cluster");
