@@ -75,9 +75,9 @@ fn flatness(rounds: u32) -> bool {
         daemon.wait_for_state("converged", &repo.push_tree(&tree(&machines, motd(&goal.to_string()))));
         daemon.wait_for("more rounds", || daemon.rounds() >= f64::from(goal));
         if goal % 1000 == 0 {
-            let [stored, threads, descriptors] = sample();
-            println!("{goal:>7} {:>8} {stored:>8} {threads:>8} {descriptors:>12}", start.elapsed().as_secs());
-            samples.push([stored, threads, descriptors]);
+            let [memory, threads, descriptors] = sample();
+            println!("{goal:>7} {:>8} {memory:>8} {threads:>8} {descriptors:>12}", start.elapsed().as_secs());
+            samples.push([memory, threads, descriptors]);
         }
     }
     // A sample may catch a fetch or a request under way.

@@ -11,7 +11,7 @@ use crate::fleet::{Fleet, files};
 
 const WEBHOOK_SECRET: &str = "a-secret-for-benchmarks";
 /// Longer than the least time between two of the daemon's fetches.
-const REST: Duration = Duration::from_millis(700);
+pub const REST: Duration = Duration::from_millis(700);
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub fn few() -> Vec<Figure> {
@@ -58,7 +58,7 @@ pub fn many() -> Vec<Figure> {
     takeoff(&small);
     fleet.assert_done(220, &files(20, 0));
     let [on_few, on_many] = medians(5, |_| [converged_takeoff(&small), converged_takeoff(&large)]);
-    let (stored, _) = with_peak_memory(&large.command(&["takeoff"]));
+    let (memory, _) = with_peak_memory(&large.command(&["takeoff"]));
 
     let daemon = start_daemon(&large);
     let [ssh, round, own] = medians(5, |_| {
@@ -73,7 +73,7 @@ pub fn many() -> Vec<Figure> {
     daemon.stop();
     vec![
         Figure::ratio("converged takeoff on 200 hosts / on 20", on_many, on_few, Target::AtMost(11.0)),
-        Figure::plain("its peak memory in MB", stored, Target::AtMost(60.0)),
+        Figure::plain("its peak memory in MB", memory, Target::AtMost(60.0)),
         Figure::ratio("converged daemon round on 200 hosts / ssh true", round, ssh, Target::AtMost(0.25)),
         Figure::plain("the daemon's own processor time per host and round, in ms", own * 1e3 / 200.0, Target::None),
     ]
@@ -96,7 +96,7 @@ pub fn start_daemon(repo: &Repo) -> Daemon {
     repo.launch_converged(repo.prepare("bastion").envs(settings))
 }
 
-fn post_webhook(daemon: &Daemon) {
+pub fn post_webhook(daemon: &Daemon) {
     assert_eq!(daemon.webhook(&[("X-Gitlab-Token", WEBHOOK_SECRET)], ""), 202);
 }
 

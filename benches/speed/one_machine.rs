@@ -9,11 +9,7 @@ use serde_json::json;
 use crate::daemon::{DEADLINE, Daemon, Repo};
 use crate::figures::{Figure, Target, medians};
 use crate::fleet::{FOLDER, Fleet, MACHINE, files};
-use crate::hosts::takeoff;
-
-const WEBHOOK_SECRET: &str = "a-secret-for-benchmarks";
-/// Longer than the least time between two of the daemon's fetches.
-const REST: Duration = Duration::from_millis(700);
+use crate::hosts::{REST, post_webhook, start_daemon, takeoff};
 
 /// A daemon on some of the fleet's hosts, of which the first is the one that changes.
 struct Site<'a> {
@@ -47,8 +43,7 @@ impl<'a> Site<'a> {
     fn start(fleet: &'a Fleet, hosts: &'a [SocketAddr], first: usize) -> Self {
         let repo = Repo::new(&tree(fleet, hosts, 0));
         println!("the first takeoff on {} hosts took {:.1} s", hosts.len(), takeoff(&repo));
-        let settings = [("ORBITER_INTERVAL", "1h"), ("ORBITER_WEBHOOK_SECRET", WEBHOOK_SECRET)];
-        let daemon = repo.launch_converged(repo.prepare("bastion").envs(settings));
+        let daemon = start_daemon(&repo);
         Self { fleet, hosts, first, repo, daemon }
     }
 
@@ -57,7 +52,7 @@ impl<'a> Site<'a> {
         let commit = self.repo.push_tree(&tree(self.fleet, self.hosts, revision));
         sleep(REST);
         let start = Instant::now();
-        assert_eq!(self.daemon.webhook(&[("X-Gitlab-Token", WEBHOOK_SECRET)], ""), 202);
+        post_webhook(&self.daemon);
         let has_converged = || {
             let status = self.daemon.status();
             status["state"] == "converged" && status["commit"] == commit.as_str()

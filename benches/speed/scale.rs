@@ -36,8 +36,8 @@ pub fn run() -> Vec<Figure> {
     let (validate_memory, _) = with_peak_memory(&large.command(&["validate"]));
     let [(_, plan_small), (plan_memory, plan_large)] = [small, large].map(|project| {
         let mut planner = Command::new(std::env::current_exe().expect("we have a path"));
-        let (stored, run) = with_peak_memory(planner.env(PLANNER, project.dir()).current_dir(project.scratch("")));
-        (stored, run.stdout.trim().parse().expect("a time"))
+        let (memory, run) = with_peak_memory(planner.env(PLANNER, project.dir()).current_dir(project.scratch("")));
+        (memory, run.stdout.trim().parse().expect("a time"))
     });
     vec![
         Figure::ratio("validate / a tenth", validate_large, validate_small, Target::AtMost(12.0)),

@@ -4,7 +4,6 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use orbiter_engine::yaml;
 use orbiter_testkit::Machines;
 use orbiter_testkit::artifacts::Registry;
 use orbiter_testkit::cluster::{Cluster, spec};
@@ -27,9 +26,9 @@ fn publish_image(project: &Project, registry: &Registry) {
 }
 
 /// The example's tree, with this test's addresses in place of its own.
-fn example(machines: &Machines, registry: &Registry, server: &SshServer) -> Value {
-    let node = yaml::parse("orb.yml", EXAMPLE.as_bytes(), &mut Vec::new()).unwrap();
-    let mut tree: Value = yaml::decode(&node, &mut Vec::new()).value.unwrap();
+fn example(Cluster { project, machines, .. }: &Cluster, registry: &Registry, server: &SshServer) -> Value {
+    project.write("orb.yml", EXAMPLE);
+    let mut tree = project.read_tree();
     for (pool, name) in ["masters", "workers"].into_iter().zip(MACHINES) {
         tree["providers"]["dc"]["spec"]["pools"][pool]["machines"][0]["address"] = json!(machines.address(name));
     }
@@ -50,7 +49,7 @@ fn the_daemon_applies_a_push_and_reboots_the_nodes_that_it_runs_on() {
     let cluster = Cluster::new(project, Machines::boot(2));
     let Cluster { project, machines, .. } = &cluster;
     let server = SshServer::serve_at(&origin.bare(), machines.bastion_address());
-    let mut tree = example(machines, &registry, &server);
+    let mut tree = example(&cluster, &registry, &server);
     project.write("daemon.yml", include_str!("../../examples/inside/daemon.yml"));
     project.set_secret("status-token", "a-token-for-the-page");
     for (name, file) in [

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::http::Uri;
 use axum::{Json, Router};
+use orbiter_testkit::artifacts::Server;
 use orbiter_testkit::project::{Project, holds_within};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -16,13 +17,13 @@ use super::replies::assert_has_fields;
 
 /// The message to Slack and the commit status that announce a converged orb.
 fn announcements(release: Release, forge: &str) -> Value {
-    let (runtime, received) = (tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(json!({}))));
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let (url, shared) = (format!("http://{}", listener.local_addr().unwrap()), received.clone());
+    let received = Arc::new(Mutex::new(json!({})));
+    let shared = received.clone();
     let record = move |uri: Uri, Json(body): Json<Value>| async move {
         shared.lock()[if uri.path() == "/slack" { "slack" } else { "status" }] = body;
     };
-    runtime.spawn(axum::serve(listener, Router::new().fallback(record)).into_future());
+    let server = Server::start(Router::new().fallback(record));
+    let url = &server.url;
 
     let project = Project::new(EMPTY);
     project.write("../token", TOKEN);

@@ -124,7 +124,7 @@ class Fake(Cloud):
             item |= {"status": "changing", "zone": {"slug": body["zone"]}, "flavor": {"slug": body["flavor"]}}
             self.launches += bool(item["tags"])
             item |= {"status": "error"} if self.faults.dies_at_launch else {}
-            item["interfaces"] = [self.interface(wish, serial) for wish in body["interfaces"]]
+            item["interfaces"] = [self.interface(spec, serial) for spec in body["interfaces"]]
         elif path.endswith("/members"):
             self.add_target(body["address"])
         elif path == "load-balancers":
@@ -136,10 +136,10 @@ class Fake(Cloud):
         self.resources[identifier] = path, item
         return item
 
-    def interface(self, wish, serial):
-        if wish.get("network") == "public":
+    def interface(self, spec, serial):
+        if spec.get("network") == "public":
             return {"type": "public", "addresses": [{"address": f"192.0.2.{serial}"}]}
-        return {"type": "private", "addresses": [self.linked(wish["addresses"][0]) | {"address": f"10.10.0.{serial}"}]}
+        return {"type": "private", "addresses": [self.linked(spec["addresses"][0]) | {"address": f"10.10.0.{serial}"}]}
 
     def everything(self):
         return self.resources

@@ -3,7 +3,7 @@
     server.py gce|ec2|cloudscale
 
 It prints one line of JSON: its URL, the credentials that it accepts, and a network that is there already.
-A test steers it through POST /control/METHOD.
+A test controls it through POST /control/METHOD.
 """
 
 import importlib
