@@ -166,7 +166,7 @@ pub struct FakeMachine {
 }
 
 /// A change of the setting takes a second. The setting `bad` takes a machine down, `worse` also fails the step, `slow`
-/// takes it down after 5 s and `slower` after 15 s. With `hiccup` its check fails in the sixth minute, and with
+/// takes it down after 5 s and `slower` after 15 s. With `hiccup` its check fails from 90 s to 110 s, and with
 /// `flaps` every other 5 s. `stuck` cannot be written, and `precious` would lose a disk.
 #[derive(Clone, Default)]
 pub struct FakeHosts(Arc<Mutex<BTreeMap<Name, FakeMachine>>>);
@@ -265,7 +265,7 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
             "bad" | "worse" => true,
             "slow" => has_run_for(5),
             "slower" => has_run_for(15),
-            "hiccup" => has_run_for(300) && !has_run_for(320),
+            "hiccup" => has_run_for(90) && !has_run_for(110),
             "flaps" => found.changed_at.is_some_and(|at| at.elapsed().as_secs() % 10 >= 5),
             _ => false,
         };

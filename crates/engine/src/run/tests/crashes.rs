@@ -20,7 +20,10 @@ enum Fault {
     GitCut,
 }
 
-/// Injects a fault at one point of a run, and at every later point.
+/// This outlasts the minute that a host has to become healthy. A run that is cut off from git would poll for ever.
+const LONGEST_FAULTY_RUN: Duration = Duration::from_secs(90);
+
+/// Injects a fault at one point of a run, and at every later point. The points of a cut are the uses of its connection.
 struct FaultInjector {
     fault: Fault,
     fails_at: usize,
@@ -34,12 +37,15 @@ impl FaultInjector {
     }
 
     async fn pass(&self, cut: Fault) -> anyhow::Result<()> {
+        if self.fault != Fault::Kill && self.fault != cut {
+            return Ok(());
+        }
         self.passed.fetch_add(1, Ordering::SeqCst);
         if self.has_failed() && self.fault == Fault::Kill {
             self.killed.notify_one();
             pending::<()>().await;
         }
-        anyhow::ensure!(!self.has_failed() || self.fault != cut, "the connection is cut");
+        anyhow::ensure!(!self.has_failed(), "the connection is cut");
         Ok(())
     }
 
@@ -129,7 +135,7 @@ impl TestOrb {
             tokio::select! {
                 biased;
                 () = injector.killed.notified() => {}
-                _ = engine.converge(request, sleep(Duration::from_mins(10))) => {}
+                _ = engine.converge(request, sleep(LONGEST_FAULTY_RUN)) => {}
             }
         });
         // A lease ends with its process.
@@ -170,7 +176,7 @@ fn at_every_point(before: Option<&RunRequest>, request: &RunRequest, check: impl
             check(&orb);
             has_crashed
         };
-        assert!((0..).take_while(recovers).count() > 10);
+        assert!((0..).take_while(recovers).count() > 5, "{fault:?}");
     }
 }
 

@@ -71,7 +71,7 @@ async fn an_old_retry_after_on_another_machine_retries_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_hiccup_late_in_a_long_settling_time_fails_nothing_and_flapping_does() {
     let orb = TestOrb::new().await;
-    let request = with_budget("hiccup", ", settle: 6m");
+    let request = with_budget("hiccup", ", settle: 2m");
     orb.engine().converge(&request, sleep(Duration::from_mins(15))).await;
     assert_eq!(orb.settings(), ["hiccup"; 3]);
 
