@@ -311,8 +311,10 @@ impl<'a> Adapt<'a> {
 
     fn render(&mut self, path: &RepoPath, bytes: &[u8], may_open_secrets: bool) -> Option<Content> {
         let text = text::decode(bytes).map_err(|error| self.report(error.in_file(path.as_str()))).ok()?;
-        let (vars, source) = (&self.context.orb_spec.vars, &self.context.source);
-        let rendered = self.context.renderer.render(path, text.into(), vars, source, may_open_secrets);
+        // The files and secrets that the template reads are inputs of the entry too.
+        let source = TreeSource { files: self.files(), ..self.context.source.clone() };
+        let vars = &self.context.orb_spec.vars;
+        let rendered = self.context.renderer.render(path, text.into(), vars, &source, may_open_secrets);
         let is_secret = !rendered.secrets.is_empty();
         for outcome in rendered.secrets {
             self.keep_secret(&Place::start_of(path.as_str()), outcome);

@@ -49,7 +49,7 @@ pub struct Orb {
     pub outline: Vec<Entry<()>>,
     /// Each entry's `spec` as it is written, with includes followed.
     pub specs: BTreeMap<TreePath, YamlNode>,
-    /// The files that each entry reads, including those of its secrets and not those of its includes.
+    /// The files that each entry reads, including those of its secrets and templates, and not those of its `include`.
     pub inputs: BTreeMap<TreePath, BTreeSet<RepoPath>>,
     /// The items of each entry's `discard`. They consent to losses of that entry and of those below it.
     pub discards: BTreeMap<TreePath, BTreeSet<String>>,

@@ -2,7 +2,8 @@
 
 use super::LoadError;
 use crate::fake::{load, name};
-use crate::files::MemoryFiles;
+use crate::files::{MemoryFiles, RepoPath};
+use crate::names::TreePath;
 
 const HEAD: &str = "kind: Orb\nname: test\n";
 
@@ -56,6 +57,17 @@ fn a_mistake_in_another_file_names_that_file() {
     assert!(found[0].starts_with("b.yml:1:10: include: b.yml includes itself"), "{found:#?}");
     assert!(found[1].contains("../c.yml leads outside the repository"), "{found:#?}");
     assert_eq!(found[2], "t.j2:2:1: `servre` is undefined; did you mean `server`?");
+}
+
+#[test]
+fn what_a_template_includes_and_its_secrets_are_inputs_of_its_entry() {
+    let files = tree("providers: {dc: {kind: Fake, spec: {machines: [], template: t.j2}}}")
+        .with("t.j2", "{% include 'part.j2' %} {{ secret('token') }}")
+        .with("part.j2", "one")
+        .with("secrets/token.age", "sealed");
+    let orb = load(files).unwrap();
+    let inputs: Vec<_> = orb.inputs[&TreePath::provider(&name("dc"))].iter().map(RepoPath::as_str).collect();
+    assert_eq!(inputs, ["part.j2", "secrets/token.age", "t.j2"]);
 }
 
 #[test]
