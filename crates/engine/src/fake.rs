@@ -20,7 +20,7 @@ use crate::plan::{Action, Goal, Impact, Loss, Plan};
 use crate::secret::{Secret, SecretRef};
 use crate::shell::{Shell, ShellCommand, ShellOutput, ShellStream};
 use crate::state::{Acquired, StateStore, StateUpdate, StoredState};
-use crate::tree::{self, Adapt, LoadError, Orb, Registry, TreeSource};
+use crate::tree::{self, Adapt, LoadError, Registry, TreeSource};
 use crate::yaml::At;
 
 pub fn name(text: &str) -> Name {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::causes::{RootCause, root_causes};
 use crate::code::Code;
 use crate::evidence::Finding;
 use crate::names::TreePath;
@@ -51,11 +50,6 @@ pub struct Report {
 }
 
 impl Report {
-    /// Call this after any change to the waits or the errors.
-    pub fn find_causes(&mut self) {
-        self.causes = root_causes(self, |_, _| true);
-    }
-
     /// The report as the state branch may have it. Evidence quotes logs, which may hold anything, and the branch is
     /// kept for ever. Findings change from one round to the next, and would flood its history.
     pub fn without_evidence(mut self) -> Self {
@@ -148,6 +142,43 @@ impl MessageLine {
     pub fn error(node: TreePath, target: impl Into<String>, code: Code, message: impl Into<String>) -> Self {
         Self { code: code.as_ref().to_owned(), ..Self::new(node, target, message) }
     }
+}
+
+/// A wait, an error or a finding that nothing else in the report explains.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RootCause {
+    #[serde(flatten)]
+    pub fault: Fault,
+    /// The worst state among all that it affects.
+    pub state: State,
+    /// The longest path that leads here, from the outermost symptom inwards. It does not include the cause itself.
+    pub chain: Vec<Fault>,
+    /// The place of every wait and error that leads here, including the cause's own.
+    pub affects: Vec<AffectedPlace>,
+}
+
+/// A wait, an error or a finding, as one link in a chain of causes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fault {
+    pub node: TreePath,
+    /// The machines, the object or the tree entry that it is about.
+    pub subject: String,
+    pub code: String,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_step: Option<String>,
+    /// It may quote a log, so it must not go into a notification or a commit status.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AffectedPlace {
+    pub node: TreePath,
+    /// Empty for the entry as a whole.
+    pub target: String,
 }
 
 /// The progress of one change through the machines that are to get it.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::kind::Orb;
 use crate::names::TreePath;
 use crate::queue::StepFailure;
 use crate::state::StoredState;
-use crate::tree::Orb;
 
 /// A tree, and what to do with it.
 #[derive(Clone)]

@@ -7,48 +7,17 @@ mod tests;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use self::graph::{CauseGraph, Vertex};
 use crate::names::TreePath;
-use crate::report::{Report, State};
+use crate::report::{AffectedPlace, Report};
+pub use crate::report::{Fault, RootCause};
 use crate::words::list;
 
-/// A wait, an error or a finding that nothing else in the report explains.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RootCause {
-    #[serde(flatten)]
-    pub fault: Fault,
-    /// The worst state among all that it affects.
-    pub state: State,
-    /// The longest path that leads here, from the outermost symptom inwards. It does not include the cause itself.
-    pub chain: Vec<Fault>,
-    /// The place of every wait and error that leads here, including the cause's own.
-    pub affects: Vec<AffectedPlace>,
-}
-
-/// A wait, an error or a finding, as one link in a chain of causes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Fault {
-    pub node: TreePath,
-    /// The machines, the object or the tree entry that it is about.
-    pub subject: String,
-    pub code: String,
-    pub message: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub next_step: Option<String>,
-    /// It may quote a log, so it must not go into a notification or a commit status.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub evidence: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct AffectedPlace {
-    pub node: TreePath,
-    /// Empty for the entry as a whole.
-    pub target: String,
+impl Report {
+    /// Call this after any change to the waits or the errors.
+    pub fn find_causes(&mut self) {
+        self.causes = root_causes(self, |_, _| true);
+    }
 }
 
 /// The roots that have the same code and say the same, as when a service dies on twenty machines.

@@ -62,6 +62,16 @@ pub struct MachineState {
     pub retry_after: Option<Timestamp>,
 }
 
+/// How a cluster's machines are doing.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterStatus {
+    /// The members of the cluster. Spares and blank machines are left out.
+    pub nodes: BTreeMap<Name, MemberState>,
+    /// The control planes, and the machines that are joining or leaving them.
+    pub control_planes: BTreeSet<Name>,
+    pub quorum: Quorum,
+}
+
 /// How a member of a cluster is doing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemberState {

@@ -14,8 +14,8 @@ mod wait;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use availability::MemberState;
 pub(crate) use availability::{Availability, ControlPlaneState, MachineState, PoolState};
+pub use availability::{ClusterStatus, MemberState};
 use jiff::Timestamp;
 pub use quorum::{HealthyMembers, Quorum};
 pub(crate) use wait::DisruptionWait;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Backups, ClusterVersions, Env, Reviewable, WorkloadRules};
-use crate::model::{ApiAccess, ClusterStatus, FactsRequest, Fleet, Needs, OpenPort};
+use crate::disruption::ClusterStatus;
+use crate::model::{ApiAccess, FactsRequest, Fleet, Needs, OpenPort};
 use crate::names::{Name, PoolRef};
 use crate::plan::{Goal, Plan};
 use crate::secret::Secret;

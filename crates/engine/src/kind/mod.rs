@@ -5,6 +5,7 @@
 mod backups;
 mod cluster;
 mod hosts;
+mod orb;
 mod provider;
 mod review;
 mod versions;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 pub use backups::*;
 pub use cluster::*;
 pub use hosts::*;
+pub use orb::*;
 pub use provider::*;
 pub use review::*;
 pub use versions::*;

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
+use super::Orb;
 use crate::plan::{Impact, Plan};
-use crate::tree::Orb;
 
 pub trait Reviewable {
     /// The values that a takeoff of `orb` would put in force, and against which a later edit is checked.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::disruption::Change;
+use crate::change::Change;
 use crate::secret::Content;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! What kinds ask of providers and hosts, and what clusters tell admission.
+//! What kinds ask of providers and hosts, and whether a machine does its job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use ipnet::IpNet;
 
 use super::{DesiredHost, Endpoint};
-use crate::disruption::{MemberState, Problem, Quorum, Severity};
+use crate::change::{Problem, Severity};
 use crate::names::{Name, PoolRef};
 
 /// What one tree entry needs.
@@ -108,14 +108,4 @@ impl MachineHealth {
             Some(Severity::Failing | Severity::Fatal) => Self::Down,
         }
     }
-}
-
-/// How a cluster's machines are doing.
-#[derive(Clone, Debug, Default)]
-pub struct ClusterStatus {
-    /// The members of the cluster. Spares and blank machines are left out.
-    pub nodes: BTreeMap<Name, MemberState>,
-    /// The control planes, and the machines that are joining or leaving them.
-    pub control_planes: BTreeSet<Name>,
-    pub quorum: Quorum,
 }

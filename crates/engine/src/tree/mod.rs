@@ -11,8 +11,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 pub use adapt::Adapt;
 pub use load::{FILE_NAMES, LoadError, WorkloadSpecs, egress, load, load_with_workloads, orb_name};
@@ -23,41 +22,8 @@ use serde::Deserialize;
 pub use source::TreeSource;
 pub use template::isolate_templates;
 
-use crate::egress::Egress;
-use crate::files::RepoPath;
-pub use crate::kind::Entry;
-use crate::kind::{Cluster, Provider, Workloads};
-use crate::model::Flags;
-use crate::names::{Name, TreePath};
-use crate::secret::Secret;
+pub use crate::kind::{Entry, Orb};
 use crate::yaml::{At, OneOrMany, YamlNode};
-
-/// A valid tree.
-#[derive(Clone)]
-pub struct Orb {
-    pub name: Name,
-    pub flags: Flags,
-    /// These settings bypass the proxy for every address that the tree names.
-    pub egress: Egress,
-    pub providers: BTreeMap<Name, Entry<Arc<dyn Provider>>>,
-    pub clusters: BTreeMap<Name, Entry<Arc<dyn Cluster>>>,
-    /// By cluster.
-    pub workloads: BTreeMap<Name, Vec<Entry<String>>>,
-    /// `None` if the tree was loaded with no kinds of workload.
-    pub workload_stage: Option<Arc<dyn Workloads>>,
-    /// Every entry but the Orb, parents first.
-    pub outline: Vec<Entry<()>>,
-    /// Each entry's `spec` as it is written, with includes followed.
-    pub specs: BTreeMap<TreePath, YamlNode>,
-    /// The files that each entry reads, including those of its secrets and templates, and not those of its `include`.
-    pub inputs: BTreeMap<TreePath, BTreeSet<RepoPath>>,
-    /// The items of each entry's `discard`. They consent to losses of that entry and of those below it.
-    pub discards: BTreeMap<TreePath, BTreeSet<String>>,
-    /// The machines that the tree lists.
-    pub machines: Vec<Name>,
-    /// The secrets are kept so that the scrubber knows them for as long as the tree is in use.
-    _secrets: Vec<Secret>,
-}
 
 /// The Orb's own `spec`, which every kind can read.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

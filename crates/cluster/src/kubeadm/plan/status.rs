@@ -1,7 +1,7 @@
 //! What the cluster tells the engine of its members: who is healthy, who votes, and what a change is judged by.
 
-use orbiter_engine::disruption::{MemberState, Problem, Quorum, Severity};
-use orbiter_engine::model::{ClusterStatus, MachineHealth};
+use orbiter_engine::disruption::{ClusterStatus, MemberState, Problem, Quorum, Severity};
+use orbiter_engine::model::MachineHealth;
 use orbiter_engine::shell::quote;
 use orbiter_engine::words;
 

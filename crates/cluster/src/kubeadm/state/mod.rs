@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use orbiter_engine::disruption::MemberState;
-use orbiter_engine::model::{ClusterStatus, MachineHealth};
+use orbiter_engine::disruption::{ClusterStatus, MemberState};
+use orbiter_engine::model::MachineHealth;
 use orbiter_engine::names::{MachineId, PoolRef};
 
 pub use self::api::*;
