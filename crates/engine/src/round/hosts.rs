@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use super::clusters::ClusterPlans;
 use super::fleet::HostRefusal;
 use super::gather::value_or_report;
+use super::pins::pin_host_keys;
 use super::{EngineWait, Planner, PoolDemands, handover};
 use crate::code::Code;
 use crate::disruption::Problem;
 use crate::kind::{HostInput, ProviderInput};
 use crate::model::{DesiredHost, Host, PoolDemand, Power, ProbeResult};
 use crate::names::{Name, TreePath};
-use crate::plan::{Action, Goal, Plan, Target};
+use crate::plan::{Goal, Plan};
 use crate::shell::STATE_FOLDER;
-use crate::state::StoredState;
 
 #[derive(Default)]
 pub struct HostPlans {
@@ -137,25 +137,4 @@ fn report_unplanned(path: &TreePath, host: &Host, error: Option<&str>, refusal: 
         (_, Some(error), _) => plan.error(path, name, Code::HostUnreachable, error),
         (_, None, _) => plan.wait(path, name, &EngineWait::Late),
     }
-}
-
-/// Adds one step for all of a provider's hosts, so that the first contact with many hosts makes one commit.
-fn pin_host_keys(state: &StoredState, path: &TreePath, hosts: &[&Host], plan: &mut Plan) {
-    let (mut pins, mut actions) = (BTreeMap::new(), Vec::new());
-    for host in hosts.iter().filter(|host| host.goal == Goal::Present) {
-        let Some(facts) = host.facts() else { continue };
-        let before = pins.len();
-        let is_new = |(route, key): &(String, String)| state.host_keys.get(route) != Some(key);
-        pins.extend(facts.new_host_keys.clone().into_iter().filter(is_new));
-        if pins.len() > before {
-            actions.push(Action::safe(format!("pin the host key of {}", host.name())));
-        }
-    }
-    if pins.is_empty() {
-        return;
-    }
-    let why = format!("Pin host keys for {path}");
-    plan.step(path, Target::part("host keys"), actions, |context| async move {
-        context.update_state(&why, move |state| state.host_keys.extend(pins.clone())).await
-    });
 }

@@ -14,6 +14,7 @@ mod pins;
 mod query;
 mod reuse;
 mod scope;
+mod state_loss;
 mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};

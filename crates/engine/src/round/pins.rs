@@ -1,11 +1,12 @@
-//! Finds the pinned host keys of machines that have left the orb, so that their names and addresses can be reused.
+//! Pins new host keys, and finds the pins of machines that have left, so that their names and addresses can be reused.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Planner;
-use crate::names::Name;
-use crate::plan::Goal;
-use crate::state::{KnownResources, pinned_machine};
+use crate::model::Host;
+use crate::names::{Name, TreePath};
+use crate::plan::{Action, Goal, Plan, Target};
+use crate::state::{KnownResources, StoredState, pinned_machine};
 
 impl Planner<'_> {
     /// An orphan keeps its pin, and a machine that is destroyed or detached keeps it until its mark is gone.
@@ -34,4 +35,25 @@ impl Planner<'_> {
         let obsolete = pins.iter().filter(|(pin, key)| gone.contains_key(pin) || unused.contains(key));
         obsolete.map(|(pin, key)| (pin.clone(), key.clone())).collect()
     }
+}
+
+/// Adds one step for all of a provider's hosts, so that the first contact with many hosts makes one commit.
+pub fn pin_host_keys(state: &StoredState, path: &TreePath, hosts: &[&Host], plan: &mut Plan) {
+    let (mut pins, mut actions) = (BTreeMap::new(), Vec::new());
+    for host in hosts.iter().filter(|host| host.goal == Goal::Present) {
+        let Some(facts) = host.facts() else { continue };
+        let before = pins.len();
+        let is_new = |(route, key): &(String, String)| state.host_keys.get(route) != Some(key);
+        pins.extend(facts.new_host_keys.clone().into_iter().filter(is_new));
+        if pins.len() > before {
+            actions.push(Action::safe(format!("pin the host key of {}", host.name())));
+        }
+    }
+    if pins.is_empty() {
+        return;
+    }
+    let why = format!("Pin host keys for {path}");
+    plan.step(path, Target::part("host keys"), actions, |context| async move {
+        context.update_state(&why, move |state| state.host_keys.extend(pins.clone())).await
+    });
 }
