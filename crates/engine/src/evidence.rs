@@ -62,7 +62,7 @@ impl Finding {
 }
 
 /// The last lines of a log. It is scrubbed before it is cut, because the scrubber would not know half a secret.
-pub fn excerpt(log: &str) -> Option<String> {
+pub(crate) fn excerpt(log: &str) -> Option<String> {
     let log = scrub(log);
     let mut lines: Vec<_> = log.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
     // Many programs answer a wrong flag with one line and then their usage, which would push that line out.

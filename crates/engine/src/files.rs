@@ -97,8 +97,11 @@ impl MemoryFiles {
 
 impl Files for MemoryFiles {
     fn read(&self, path: &RepoPath) -> Result<Vec<u8>, FileError> {
+        if let Some(content) = self.0.get(path) {
+            return Ok(content.clone());
+        }
         self.list(path)?;
-        self.0.get(path).cloned().ok_or_else(|| FileError::Folder(path.clone()))
+        Err(FileError::Folder(path.clone()))
     }
 
     fn list(&self, path: &RepoPath) -> Result<Vec<RepoPath>, FileError> {

@@ -93,7 +93,7 @@ impl MachineId {
     }
 }
 
-fn random_hex() -> String {
+pub(crate) fn random_hex() -> String {
     hex::encode(rand::random::<[u8; 8]>())
 }
 

@@ -36,7 +36,7 @@ pub fn host_name() -> String {
 pub fn user() -> String {
     let user = ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
     let user = user.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
-    format!("{user}@{}", rustix::system::uname().nodename().to_string_lossy()).replace(char::is_control, " ")
+    format!("{user}@{}", host_name()).replace(char::is_control, " ")
 }
 
 /// A command whose process is killed when its handle is dropped or Orbiter dies.

@@ -37,7 +37,7 @@ impl Secret {
         let bytes = bytes.into();
         let inner = Arc::new(SecretBytes { spellings: spellings(&bytes), bytes: bytes.into() });
         let mut live = LIVE.lock();
-        // The dead are swept out only when the list is full, so that making many secrets takes linear time.
+        // Dropped secrets are removed only when the list is full, so that making many secrets takes linear time.
         if live.len() == live.capacity() {
             live.retain(|secret| secret.strong_count() > 0);
             let room = live.len();

@@ -35,11 +35,11 @@ pub fn needs_decoding(bytes: &[u8]) -> bool {
 }
 
 /// Whether the line holds the typographic quotes or no-break spaces of word processors and web pages.
-pub fn is_typeset(line: &str) -> bool {
+pub(crate) fn is_typeset(line: &str) -> bool {
     line.contains(['\u{a0}', '“', '”', '‘', '’'])
 }
 
-/// YAML's rule: a file starts with an ASCII character, whose zero byte gives UTF-16 away.
+/// As in YAML, a file is taken to start with an ASCII character, which has a zero byte only in UTF-16.
 fn unmarked_encoding(bytes: &[u8]) -> &'static Encoding {
     match bytes {
         [1..=255, 0, ..] => UTF_16LE,

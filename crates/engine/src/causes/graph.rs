@@ -137,7 +137,7 @@ impl<'a> CauseGraph<'a> {
             return Vec::new();
         }
         let own_machine = self.by_target.get(waiter.target).filter(|_| waiter.is_line && !waiter.target.is_empty());
-        // The start of a service that keeps dying fails with the words of the service's own wait.
+        // If a service keeps dying, the error of the step that starts it quotes the service's own wait.
         let is_quoted = |it: &Vertex<'_>| {
             waiter.code == Code::StepFailed.as_ref() && it.state == State::Degraded && waiter.text.contains(it.text)
         };
@@ -171,7 +171,8 @@ impl<'a> CauseGraph<'a> {
         self.first_match(waiter, self.by_entry.get(entry), &preferences)
     }
 
-    /// The candidates that the first preference to accept any accepts. The waiter and its like are left out.
+    /// Tries the preferences in order, and returns the candidates of the first that accepts any. A candidate with the
+    /// waiter's own entry, target and code is left out.
     fn first_match(
         &self,
         waiter: &Vertex<'_>,

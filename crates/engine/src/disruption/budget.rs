@@ -64,7 +64,7 @@ impl Admission<'_> {
         let may_be_fixed = candidate.is_broken && *candidate.disrupts != Disruption::Maintenance;
         let (mut busy, mut unhealthy) = (Vec::new(), Vec::new());
         for (name, other) in self.others(candidate.name, pool) {
-            let is_returning = self.trials.attempts.contains_key(name) || (other.is_drained() && other.is_healthy());
+            let is_returning = self.trials.has_attempt(name) || (other.is_drained() && other.is_healthy());
             let is_blocking = if may_be_fixed { other.has_failed() && !own.has_failed() } else { !other.is_healthy() };
             if self.is_busy(name) || (is_returning && !candidate.is_broken) {
                 busy.push(name.clone());

@@ -30,7 +30,7 @@ impl Quorum {
         HealthyMembers { healthy: self.0.len() - self.unhealthy().count(), size: self.0.len() }
     }
 
-    pub fn while_stopped(&self, member: &str) -> HealthyMembers {
+    pub(crate) fn while_stopped(&self, member: &str) -> HealthyMembers {
         let (all, is_healthy) = (self.now(), self.0.get(member) == Some(&MachineHealth::Healthy));
         HealthyMembers { healthy: all.healthy - usize::from(is_healthy), ..all }
     }

@@ -21,7 +21,7 @@ pub trait Backups: Send + Sync {
     fn backing_up(&self, env: &Env) -> anyhow::Result<Arc<dyn Cluster>>;
 
     /// Reads and verifies a whole backup, and changes nothing. Returns its name, and a cluster whose plan restores it.
-    async fn restoring(&self, env: &Env, order: RestoreRequest) -> anyhow::Result<(String, Arc<dyn Cluster>)>;
+    async fn restoring(&self, env: &Env, request: RestoreRequest) -> anyhow::Result<(String, Arc<dyn Cluster>)>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -12,7 +12,7 @@ use crate::model::ApiAccess;
 use crate::names::TreePath;
 use crate::plan::Plan;
 
-/// All workloads of one cluster. To the engine, a workload is its spec in a few words.
+/// All workloads of one cluster. The engine has only a short description of each.
 #[derive(Clone)]
 pub struct WorkloadSet<W = String> {
     pub cluster: TreePath,

@@ -55,7 +55,7 @@ pub struct Host {
     pub paused: bool,
 }
 
-/// The engine reports every result but `Seen`, so planners need not.
+/// The engine reports every result but `Observed`, so planners need not.
 #[derive(Clone, Debug)]
 pub enum ProbeResult {
     /// The machine is unmarked, or bears this orb's mark.

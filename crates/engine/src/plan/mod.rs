@@ -293,7 +293,7 @@ impl TargetMessage {
 
 impl StepLine {
     /// Returns one line per action.
-    pub fn all_of(step: &Step) -> Vec<Self> {
+    pub(crate) fn all_of(step: &Step) -> Vec<Self> {
         let mut note = step.note.as_deref().map(scrub);
         let line = |action: &Action| Self {
             node: step.node.clone(),

@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{functions, outcome};
 use crate::disruption::ChangeFailed;
+use crate::names::random_hex;
 use crate::plan::StepContext;
 use crate::shell::{Shell, ShellCommand};
 
@@ -33,7 +34,7 @@ impl RevertTimer {
     pub const DEFAULT_LENGTH: Duration = Duration::from_secs(30);
 
     pub fn new(length: Duration) -> Self {
-        Self { token: format!("{:016x}", rand::random::<u64>()), length }
+        Self { token: random_hex(), length }
     }
 
     /// The line that comes before a script's first change.

@@ -126,7 +126,7 @@ impl Planner<'_> {
             machine.is_some_and(|it| it.is_observed && !it.is_busy && it.problems().next().is_none())
                 && pool.is_some_and(|pool| pool.cluster.is_none() && pool.unknown_cluster.is_none())
                 && host.facts().is_some_and(|facts| !matches!(facts.files.get(BALANCER_MEMBERS), Some(Some(_))))
-                && !trials.attempts.contains_key(name)
+                && !trials.has_attempt(name)
                 && !involved.has(&host.machine)
         };
         self.fleet.hosts.values().filter(is_quiet).map(|host| host.name().clone()).collect()

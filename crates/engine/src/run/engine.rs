@@ -188,7 +188,7 @@ impl Engine {
         self.round(request, QueryWait::Briefly).await
     }
 
-    /// Also returns whether the plan rests on no reused probe.
+    /// Also returns whether the plan involves none of the hosts whose probes were reused.
     async fn query_and_plan(&mut self, request: &RunRequest, wait: QueryWait) -> ((Env, Round, Fleet), bool) {
         let began = self.executor.now();
         let (env, was_deleted) = (self.env(request), self.store.was_deleted());

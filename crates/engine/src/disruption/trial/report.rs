@@ -54,7 +54,7 @@ pub fn report(
     let mut changes: BTreeMap<&str, (&TreePath, &Change)> = BTreeMap::new();
     for (path, name, change) in &pending {
         lacking.entry(&change.id).or_default().push((path, name));
-        if !trials.new_machines.contains(name) {
+        if !trials.is_new(name) {
             changes.entry(&change.id).or_insert((path, change));
         }
     }
