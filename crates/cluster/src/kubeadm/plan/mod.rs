@@ -22,8 +22,8 @@ mod versions;
 use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_artifacts::{EtcdVersion, NodeRole, Version};
-use orbiter_engine::disruption::Change;
-use orbiter_engine::model::{ClusterStatus, PoolNeed};
+use orbiter_engine::disruption::{Change, ClusterStatus};
+use orbiter_engine::model::PoolNeed;
 use orbiter_engine::names::{Name, PoolRef, TreePath};
 use orbiter_engine::plan::{Goal, Plan, Target, Wait, WaitSubject};
 pub use reason::ClusterWait;
