@@ -236,13 +236,13 @@ impl<'a> NodeRenderer<'a> {
         let taint =
             |taint: &Taint| json!({"key": taint.key.0, "value": taint.value.0, "effect": taint.effect.to_string()});
         // A separate disk for etcd has a lost+found. Real data is refused when the machine is claimed.
-        let mut ignored = vec!["DirAvailable--var-lib-etcd"];
+        let mut ignored = vec!["DirAvailable--var-lib-etcd".to_owned()];
         if self.user_namespace || self.config.allows_cgroup_v1() {
             // This check refuses cgroup v1, and reads the kernel's configuration, which a user namespace lacks.
-            ignored.push("SystemVerification");
+            ignored.push("SystemVerification".to_owned());
         }
         if self.config.shares_api_port {
-            ignored.push("Port-6443");
+            ignored.push(format!("Port-{}", self.record.fixed.api_port));
         }
         json!({
             "name": identity.node,
@@ -251,5 +251,26 @@ impl<'a> NodeRenderer<'a> {
             "ignorePreflightErrors": ignored,
             "taints": taints.iter().map(taint).collect::<Vec<_>>(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubeadm::tests::{config, record};
+
+    #[test]
+    fn kubeadm_skips_the_check_of_the_port_that_the_balancer_shares() {
+        let (config, mut record) = (ClusterConfig { shares_api_port: true, ..config(1, 1, false) }, record());
+        record.fixed.api_port = 8443;
+        let identity = MemberIdentity {
+            node: "cp1".to_owned(),
+            machine: record.init_machine.clone(),
+            role: NodeRole::ControlPlane,
+            address: record.init_address,
+            second_address: None,
+        };
+        let init = NodeRenderer::new(&config, &record, config.version, &Facts::default()).init(&identity, &[], true);
+        assert!(init.contains("Port-8443"), "{init}");
     }
 }
