@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use orbiter_artifacts::Version;
 use orbiter_engine::model::{DesiredHost, Facts};
+use orbiter_engine::names::PoolRef;
 use sha2::{Digest, Sha256};
 
 use crate::kubeadm::changes::SettingsGroup;
+use crate::kubeadm::cluster_record::ClusterRecord;
+use crate::kubeadm::config::ClusterConfig;
 use crate::kubeadm::observe::RoundContext;
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
@@ -18,6 +22,18 @@ const SHORT_LIFE: Duration = Duration::from_hours(90 * 24);
 pub fn settings_digest(renderer: &NodeRenderer<'_>) -> String {
     let [_containerd, kubelet, _unit] = renderer.node_files();
     hex::encode(Sha256::digest(kubelet.text))
+}
+
+/// An adoption checks only the cluster's kubelet settings, so those of a pool count as a change.
+fn wanted_digest(
+    config: &ClusterConfig,
+    pool: &PoolRef,
+    record: &ClusterRecord,
+    version: Version,
+    facts: &Facts,
+) -> String {
+    let config = config.for_pool(pool);
+    settings_digest(&NodeRenderer::new(&config, record, version, facts))
 }
 
 /// Leaves out the packages that Orbiter's scripts can do without on a node that works already.
@@ -34,7 +50,9 @@ pub fn adjust_inherited(round: &RoundContext<'_>, state: &mut ClusterState) {
         let digest = NodeProbe::of(facts).and_then(|probe| probe.state("inherited/settings"));
         let (Some(digest), Some(install)) = (digest, &mut host.install) else { continue };
         let Some(version) = install.version else { continue };
-        let is_unchanged = digest == settings_digest(&NodeRenderer::new(round.config, record, version, facts));
+        // A node that an Orbiter once managed may have the very files already.
+        let is_unchanged = !install.differs.contains(&SettingsGroup::Kubelet)
+            || digest == wanted_digest(round.config, &machine.pool, record, version, facts);
         let node = state.api.iter_mut().flat_map(|api| &mut api.nodes).find(|node| node.name == install.identity.node);
         adjust_install(install, node, is_unchanged);
     }
@@ -56,5 +74,24 @@ pub fn adjust_install(install: &mut Install, node: Option<&mut ObservedNode>, ha
         && own.minor() == version.minor()
     {
         *own = version;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::kubeadm::tests::{config, record};
+
+    #[test]
+    fn the_kubelet_settings_of_a_pool_are_a_change_for_its_adopted_members_alone() {
+        let (mut config, record, facts) = (config(1, 1, false), record(), Facts::default());
+        let own = json!({"maxPods": 50}).as_object().cloned().unwrap();
+        config.pool_kubelets.insert(config.pools[1].reference.to_string(), own);
+        let adopted_with = settings_digest(&NodeRenderer::new(&config, &record, config.version, &facts));
+        let wanted = |pool: &PoolRef| wanted_digest(&config, pool, &record, config.version, &facts);
+        assert_eq!(wanted(&config.pools[0].reference), adopted_with);
+        assert_ne!(wanted(&config.pools[1].reference), adopted_with);
     }
 }
