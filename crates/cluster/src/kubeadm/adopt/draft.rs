@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 use super::found::{FoundCluster, FoundNode};
 use crate::kubeadm::config::CONTROL_PLANE_ROLE;
 
+/// How a Node's `osImage` starts on each system that `checks.rs` accepts.
+const SYSTEMS: [&str; 5] = ["Debian", "Ubuntu", "Rocky Linux", "AlmaLinux", "Red Hat Enterprise Linux"];
+
 pub struct SpecDraft {
     /// Each pool's machines: a name, and the address for cluster traffic.
     pub pools: BTreeMap<String, Vec<(String, IpAddr)>>,
@@ -144,10 +147,10 @@ impl FoundCluster {
             ),
         ];
         let notes = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned());
-        let others =
-            self.nodes.iter().filter(|node| !["Debian", "Ubuntu"].iter().any(|os| node.system.starts_with(os)));
-        let note =
-            |node: &FoundNode| format!("{} runs {}, and only Debian and Ubuntu are taken over", node.name, node.system);
+        let others = self.nodes.iter().filter(|node| !SYSTEMS.iter().any(|name| node.system.starts_with(name)));
+        let note = |node: &FoundNode| {
+            format!("{} runs {}, and only Debian, Ubuntu, Rocky, Alma and RHEL are taken over", node.name, node.system)
+        };
         notes.chain(others.map(note)).collect()
     }
 }

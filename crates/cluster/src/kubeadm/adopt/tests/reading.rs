@@ -64,6 +64,16 @@ fn an_endpoint_at_one_control_planes_address_is_named_only_if_there_are_several(
 }
 
 #[test]
+fn only_a_system_that_cannot_be_a_node_gets_a_note() {
+    let mut readings = cluster();
+    for (node, system) in readings.nodes.iter_mut().zip(["Rocky Linux 9.6 (Blue Onyx)", "Alpine Linux v3.20"]) {
+        patch(node, json!({"status": {"nodeInfo": {"osImage": system}}}));
+    }
+    let notes = FoundCluster::of(readings).unwrap().draft("dc", &name("main")).notes;
+    assert!(matches!(&notes[..], [note] if note.starts_with("w.a runs Alpine")), "{notes:?}");
+}
+
+#[test]
 fn what_orbiter_would_break_is_named() {
     type Case = (fn(&mut ClusterReadings), &'static str);
     let cases: [Case; 12] = [
