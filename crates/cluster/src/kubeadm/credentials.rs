@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::cluster_record::ClusterRecord;
 use super::hardening::api_server::add;
 use super::pki::SIGNER_PREFIX;
+use super::settings::merge;
 
 /// The part of a cluster's record that rotations and moves write.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,7 +120,7 @@ impl CredentialsRecord {
             let mut names = cluster["apiServer"]["certSANs"].as_array().cloned().unwrap_or_default();
             let missing: Vec<_> = self.api_hosts.iter().map(|it| json!(it)).filter(|it| !names.contains(it)).collect();
             names.extend(missing);
-            cluster["apiServer"]["certSANs"] = names.into();
+            merge(cluster, &json!({"apiServer": {"certSANs": names}}));
         }
         // A cluster that was detached and imported again has these flags in its spec.
         if let Some(Value::Array(flags)) = cluster.pointer_mut("/controllerManager/extraArgs") {
@@ -190,4 +191,17 @@ impl CredentialsTask {
 /// The host of `HOST:PORT`, without the brackets of an IPv6 address.
 pub fn host_of(server: &str) -> &str {
     server.rsplit_once(':').map_or(server, |(host, _)| host).trim_matches(['[', ']'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_are_named_even_if_the_spec_has_no_map_for_the_api_server() {
+        let credentials = CredentialsRecord { api_hosts: ["192.0.2.1".to_owned()].into(), ..Default::default() };
+        let mut cluster = json!({"apiServer": []});
+        credentials.add_to_settings(&mut cluster);
+        assert_eq!(cluster, json!({"apiServer": {"certSANs": ["192.0.2.1"]}}));
+    }
 }
