@@ -20,7 +20,7 @@ use super::backup::spec::BackupSpec;
 use super::controllers::ControllersConfig;
 use super::dns::is_host;
 use super::hardening::Hardening;
-use super::hardening::api_server::add;
+use super::hardening::api_server::add_flag;
 use super::hardening::kubelet::has_own_certificate;
 use super::ranges::{self, Ranges};
 use super::registries;
@@ -215,7 +215,7 @@ impl ClusterConfig {
 /// Lets the load balancer bind the API server's port. The kernel then gives it all that comes to its own address.
 fn permit_port_sharing(kubeadm: &mut Settings) {
     let mut settings = Value::Object(std::mem::take(kubeadm));
-    add(&mut settings, "apiServer", "extraArgs", "name", json!({"name": "permit-port-sharing", "value": "true"}));
+    add_flag(&mut settings, "apiServer", ("permit-port-sharing", "true"));
     *kubeadm = settings.as_object().cloned().unwrap_or_default();
 }
 

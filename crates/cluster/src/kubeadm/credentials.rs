@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::cluster_record::ClusterRecord;
-use super::hardening::api_server::add;
+use super::hardening::api_server::add_flag;
 use super::pki::SIGNER_PREFIX;
 use super::settings::merge;
 
@@ -131,7 +131,7 @@ impl CredentialsRecord {
         if let Some(id) = self.authorities.last() {
             let path = format!("/etc/kubernetes/pki/{SIGNER_PREFIX}{id}.pem");
             for name in ["cluster-signing-cert-file", "cluster-signing-key-file"] {
-                add(cluster, "controllerManager", "extraArgs", "name", json!({"name": name, "value": path}));
+                add_flag(cluster, "controllerManager", (name, path.as_str()));
             }
         }
     }
@@ -186,11 +186,6 @@ impl CredentialsTask {
     pub fn leads_to_restarts(&self) -> bool {
         !matches!(self, Self::ReleaseEndpoints | Self::FinishRotation(_))
     }
-}
-
-/// The host of `HOST:PORT`, without the brackets of an IPv6 address.
-pub fn host_of(server: &str) -> &str {
-    server.rsplit_once(':').map_or(server, |(host, _)| host).trim_matches(['[', ']'])
 }
 
 #[cfg(test)]

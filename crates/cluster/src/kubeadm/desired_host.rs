@@ -9,6 +9,7 @@ use orbiter_engine::secret::Content;
 use super::config::ClusterConfig;
 use super::observe::RoundContext;
 use super::probe::NodeProbe;
+use super::ranges::host_of;
 use super::state::{ClusterState, ObservedMachine, ProbedHost};
 
 const DEBIAN_PACKAGES: [&str; 5] = ["conntrack", "curl", "iproute2", "iptables", "nftables"];
@@ -95,7 +96,6 @@ fn proxy_file(
     });
     let own = host.networks.iter().filter(|own| addresses(machine, host).contains(&Some(own.addr())));
     let networks: Vec<_> = listed.chain(own.map(IpNet::trunc)).chain(round.config.networks.iter().copied()).collect();
-    let endpoint = state.fixed_in_force().and_then(|fixed| fixed.endpoint.as_ref()?.rsplit_once(':'));
-    let endpoint = endpoint.map(|(host, _)| host.trim_matches(['[', ']']).to_owned());
+    let endpoint = state.fixed_in_force().and_then(|fixed| fixed.endpoint.as_deref()).map(host_of).map(str::to_owned);
     round.config.egress.clone().bypassing(&networks, round.config.addresses().into_iter().chain(endpoint)).proxy_file()
 }

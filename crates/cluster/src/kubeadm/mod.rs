@@ -101,6 +101,16 @@ struct KubernetesCluster {
     command: Option<BackupTask>,
 }
 
+impl KubernetesCluster {
+    /// Fails unless the init is complete.
+    fn keys_and_record(&self, env: &Env) -> anyhow::Result<(ClusterKeys, ClusterRecord)> {
+        let path = &self.config.path;
+        let record = ClusterRecord::recorded(&env.stored, path)?.filter(|record| record.complete);
+        let made = ClusterKeys::stored(&env.stored, path)?.zip(record);
+        made.with_context(|| format!("{path} is not made yet; run `orbiter takeoff`"))
+    }
+}
+
 #[async_trait]
 impl Cluster for KubernetesCluster {
     fn pools(&self) -> BTreeSet<PoolRef> {
@@ -189,9 +199,7 @@ impl Cluster for KubernetesCluster {
         lifetime: Duration,
     ) -> anyhow::Result<Secret> {
         let (config, path) = (&*self.config, &self.config.path);
-        let record = ClusterRecord::recorded(&env.stored, path)?.filter(|record| record.complete);
-        let made = ClusterKeys::stored(&env.stored, path)?.zip(record);
-        let (keys, record) = made.with_context(|| format!("{path} is not made yet; run `orbiter takeoff`"))?;
+        let (keys, record) = self.keys_and_record(env)?;
         let round = RoundContext { config, env, fleet, keys: Some(&keys), record: Some(&record) };
         let entry = controllers::access::user_kubeconfig(&round, self.caches.connect(&round), user, lifetime).await?;
         keys.kubeconfig(&format!("{}-{}-{user}", env.owner.name, path.name()), &record.server(), &entry)
@@ -199,9 +207,7 @@ impl Cluster for KubernetesCluster {
 
     fn kubeconfig(&self, env: &Env, _: &Fleet, lifetime: Duration) -> anyhow::Result<Secret> {
         let path = &self.config.path;
-        let record = ClusterRecord::recorded(&env.stored, path)?.filter(|record| record.complete);
-        let made = ClusterKeys::stored(&env.stored, path)?.zip(record);
-        let (keys, record) = made.with_context(|| format!("{path} is not made yet; run `orbiter takeoff`"))?;
+        let (keys, record) = self.keys_and_record(env)?;
         let client = keys.issue("orbiter-admin", ADMINS, lifetime)?;
         keys.kubeconfig(&format!("{}-{}", env.owner.name, path.name()), &record.server(), &client.kubeconfig_user())
     }

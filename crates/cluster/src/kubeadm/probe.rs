@@ -114,9 +114,13 @@ impl<'a> NodeProbe<'a> {
         Some(ContainerdVersion([numbers.next()??, numbers.next()??, numbers.next()??]))
     }
 
-    /// The etcd in the settings that Orbiter has left on a control plane.
+    /// The ClusterConfiguration that Orbiter has left on a control plane.
+    pub fn cluster_settings(&self) -> String {
+        self.text(&format!("{STATE}/cluster.yaml"))
+    }
+
     pub fn etcd_in_settings(&self) -> Option<EtcdVersion> {
-        etcd_in(&self.text(&format!("{STATE}/cluster.yaml")))
+        etcd_in(&self.cluster_settings())
     }
 
     /// The etcd that a control plane starts. On an adopted one, the manifest may name another than the settings.

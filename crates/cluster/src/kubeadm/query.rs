@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use orbiter_artifacts::{ArtifactAvailability, ArtifactCache};
+use orbiter_artifacts::ArtifactAvailability;
 use orbiter_engine::model::{ApiAccess, Host, MachineHealth, Power};
 use orbiter_engine::plan::Goal;
 use orbiter_engine::secret::Secret;
@@ -119,7 +119,7 @@ async fn missing_version(round: &RoundContext<'_>, state: &ClusterState) -> Opti
     let newest = newest.filter(|newest| *newest != wanted && newest.minor() <= wanted.minor())?;
     let stops = if newest.minor() == wanted.minor() { vec![wanted] } else { artifacts.upgrade_path(newest, wanted) };
     let architecture = architecture(round.control_planes().first()?.0.facts()?);
-    let cache = ArtifactCache::new(&round.env.cache_dir).through(round.config.bastion_egress.get());
+    let cache = round.artifact_cache();
     for version in stops {
         match artifacts.availability(&cache, version, architecture).await {
             ArtifactAvailability::Available => {}

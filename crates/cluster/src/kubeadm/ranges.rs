@@ -95,6 +95,11 @@ pub fn bracketed(host: impl fmt::Display) -> String {
     if host.contains(':') { format!("[{host}]") } else { host }
 }
 
+/// The host of `HOST:PORT`, without the brackets of an IPv6 address.
+pub fn host_of(server: &str) -> &str {
+    server.rsplit_once(':').map_or(server, |(host, _)| host).trim_matches(['[', ']'])
+}
+
 pub type RangeSpec = Option<At<OneOrMany<String>>>;
 
 /// `podCidr` and `serviceCidr`, checked against each other, the number of nodes and the machines' networks.

@@ -118,7 +118,7 @@ impl ObservedAdoption {
 
 /// Reads the immutable settings from the files that Orbiter has left on a control plane, which needs no API.
 fn facts_on_member(probe: &NodeProbe<'_>) -> Option<ImmutableFacts> {
-    let cluster: Value = serde_saphyr::from_str(&probe.text("/var/lib/orbiter/kubernetes/cluster.yaml")).ok()?;
+    let cluster: Value = serde_saphyr::from_str(&probe.cluster_settings()).ok()?;
     let has_joined = probe.phase() == InstallPhase::Joined && probe.is_present("/etc/kubernetes/pki/ca.crt");
     let api = SocketAddr::new(probe.identity()?.address, probe.variable("member", "API_PORT")?.parse().ok()?);
     let network = if probe.state("network.sh").is_some() { Network::Bridge } else { Network::None };

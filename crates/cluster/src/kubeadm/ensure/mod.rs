@@ -16,7 +16,7 @@ use anyhow::Context;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kube::Client;
-use orbiter_artifacts::{ArtifactCache, EtcdVersion, NodeRole, Version};
+use orbiter_artifacts::{EtcdVersion, NodeRole, Version};
 use orbiter_engine::model::{Facts, Host};
 use orbiter_engine::plan::{Action, Step, StepContext, Target};
 
@@ -70,7 +70,7 @@ impl StepBuilder<'_> {
         let path = config.path.clone();
         let (actions, work) = match task {
             ClusterTask::AskKubeadm(version) => {
-                let (cache, list) = (self.cache(), config.artifacts.image_list(version));
+                let (cache, list) = (self.round.artifact_cache(), config.artifacts.image_list(version));
                 let run = |context: StepContext| async move {
                     cache.fetch(&list, &|text| context.progress(text)).await.map(drop)
                 };
@@ -167,14 +167,10 @@ impl StepBuilder<'_> {
         Ok(TargetMachine {
             shell: self.host()?.0.shell.clone(),
             cluster: self.round.config.path.name().to_owned(),
-            cache: Arc::new(self.cache()),
+            cache: Arc::new(self.round.artifact_cache()),
             now: self.round.env.now,
             pod_cidr: self.round.record.map(|record| record.fixed.pod_cidr),
         })
-    }
-
-    fn cache(&self) -> ArtifactCache {
-        ArtifactCache::new(&self.round.env.cache_dir).through(self.round.config.bastion_egress.get())
     }
 
     pub fn artifacts(&self, version: Version, role: NodeRole) -> anyhow::Result<RequiredArtifacts> {

@@ -38,19 +38,18 @@ pub async fn begin_init(
 }
 
 pub async fn complete_init(context: StepContext, cluster: TreePath) -> anyhow::Result<()> {
-    set(&context, &format!("Finish initializing {cluster}"), cluster, "complete", true.into()).await
+    set_true(&context, &format!("Finish initializing {cluster}"), cluster, "complete").await
 }
 
 pub async fn begin_detaching(context: StepContext, cluster: TreePath) -> anyhow::Result<()> {
-    set(&context, &format!("Begin to detach {cluster}"), cluster, "detaching", true.into()).await
+    set_true(&context, &format!("Begin to detach {cluster}"), cluster, "detaching").await
 }
 
 /// Sets one field of the record, if there is a record.
-pub async fn set(context: &StepContext, why: &str, cluster: TreePath, key: &str, value: Value) -> anyhow::Result<()> {
-    let key = key.to_owned();
+async fn set_true(context: &StepContext, why: &str, cluster: TreePath, key: &'static str) -> anyhow::Result<()> {
     let set = move |stored: &mut StoredState| {
         if let Some(record) = stored.records.get_mut(&cluster).and_then(Value::as_object_mut) {
-            record.insert(key.clone(), value.clone());
+            record.insert(key.to_owned(), Value::Bool(true));
         }
     };
     context.update_state(why, set).await

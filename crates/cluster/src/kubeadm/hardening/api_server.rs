@@ -51,10 +51,10 @@ pub fn add_defaults(cluster: &mut Value, hardening: &ControlPlaneHardening) {
         hardening.verifies_kubelets.then_some(KUBELET_CA),
     ];
     for added in AUDIT_FLAGS.into_iter().filter(|_| audits).chain(others.into_iter().flatten()) {
-        add(cluster, "apiServer", "extraArgs", "name", argument(added));
+        add_flag(cluster, "apiServer", added);
     }
     for component in COMPONENTS.into_iter().filter(|_| is_on) {
-        add(cluster, component, "extraArgs", "name", argument(NO_PROFILING));
+        add_flag(cluster, component, NO_PROFILING);
     }
     for (folder, volume) in volumes() {
         let arguments = cluster["apiServer"]["extraArgs"].as_array().into_iter().flatten();
@@ -81,8 +81,9 @@ pub fn remove_defaults(cluster: &mut Value, hardening: &ControlPlaneHardening) {
     }
 }
 
-fn argument((name, value): (&str, &str)) -> Value {
-    json!({"name": name, "value": value})
+/// Gives a component the flag, unless it has one of that name.
+pub fn add_flag(cluster: &mut Value, component: &str, (name, value): (&str, &str)) {
+    add(cluster, component, "extraArgs", "name", json!({"name": name, "value": value}));
 }
 
 fn volumes() -> [(&'static str, Value); 2] {
@@ -94,7 +95,7 @@ fn volumes() -> [(&'static str, Value); 2] {
 }
 
 /// Appends the item to a component's list, unless one there has the same value at `key`.
-pub fn add(cluster: &mut Value, component: &str, list: &str, key: &str, item: Value) {
+fn add(cluster: &mut Value, component: &str, list: &str, key: &str, item: Value) {
     let mut items = cluster[component][list].as_array().cloned().unwrap_or_default();
     if items.iter().all(|own| own[key] != item[key]) {
         items.push(item);

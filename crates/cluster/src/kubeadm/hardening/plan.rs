@@ -67,7 +67,7 @@ pub fn next_task(
 }
 
 /// Whether every API server runs with kubeadm's present settings, no undo can take them back, and a join gets them.
-pub fn are_control_planes_current(state: &ClusterState, decisions: &ClusterDecisions) -> bool {
+fn are_control_planes_current(state: &ClusterState, decisions: &ClusterDecisions) -> bool {
     let is_current = |install: &Install| {
         install.phase == InstallPhase::Joined
             && install.serves_api

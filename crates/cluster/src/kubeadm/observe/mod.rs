@@ -6,7 +6,7 @@ mod removed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use orbiter_artifacts::{Artifact, EtcdVersion, NodeRole, Program, Version};
+use orbiter_artifacts::{Artifact, ArtifactCache, EtcdVersion, NodeRole, Program, Version};
 use orbiter_engine::kind::Env;
 use orbiter_engine::model::{self, Facts, Fleet, MachineHealth};
 use orbiter_engine::names::{Name, PoolRef};
@@ -60,6 +60,10 @@ impl<'a> RoundContext<'a> {
 
     pub fn facts(&self, machine: &Name) -> Option<&'a Facts> {
         self.fleet.hosts.get(machine)?.facts()
+    }
+
+    pub fn artifact_cache(&self) -> ArtifactCache {
+        ArtifactCache::new(&self.env.cache_dir).through(self.config.bastion_egress.get())
     }
 
     fn pools(&self) -> BTreeSet<&'a PoolRef> {

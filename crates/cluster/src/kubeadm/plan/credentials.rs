@@ -10,8 +10,9 @@ use super::membership_plan::MembershipPlan;
 use super::{ClusterPlanner, ClusterTask, ClusterWait, PodRestart};
 use crate::kubeadm::changes::SettingsGroup;
 use crate::kubeadm::cluster_record::ClusterRecord;
-use crate::kubeadm::credentials::{ApiLocation, CredentialsTask, Rotation, RotationPhase, host_of};
+use crate::kubeadm::credentials::{ApiLocation, CredentialsTask, Rotation, RotationPhase};
 use crate::kubeadm::hardening;
+use crate::kubeadm::ranges::host_of;
 use crate::kubeadm::state::{Install, InstallPhase, ObservedNode};
 
 impl<'a> ClusterPlanner<'a> {

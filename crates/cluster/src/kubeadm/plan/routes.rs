@@ -23,10 +23,6 @@ fn is_on_link(machine: &ObservedMachine, address: IpAddr) -> Option<bool> {
     Some(networks.iter().any(|own| own.contains(&address)))
 }
 
-fn addresses(node: &ObservedNode) -> impl Iterator<Item = IpAddr> {
-    node.address.into_iter().chain(node.second_address)
-}
-
 impl<'a> ClusterPlanner<'a> {
     pub(super) fn machines_by_address(&self) -> MachinesByAddress<'a> {
         self.members.all.iter().filter_map(|member| Some((member.address()?, member.machine))).collect()
@@ -43,8 +39,8 @@ impl<'a> ClusterPlanner<'a> {
             let Some(peer) = other.address else { continue };
             let machine = machines.get(&peer).copied();
             let views = [
-                addresses(other).map(|address| is_on_link(own, address)).min().flatten(),
-                addresses(node).map(|address| is_on_link(machine?, address)).min().flatten(),
+                other.addresses().map(|address| is_on_link(own, address)).min().flatten(),
+                node.addresses().map(|address| is_on_link(machine?, address)).min().flatten(),
             ];
             // A machine that does not answer keeps its tunnel.
             let has_tunnel = install.routes.as_ref().is_some_and(|routes| {

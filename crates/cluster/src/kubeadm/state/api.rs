@@ -165,11 +165,14 @@ pub enum Absence {
 }
 
 impl ObservedNode {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.address.into_iter().chain(self.second_address)
+    }
+
     /// Each pod CIDR of the Node, with the Node's own address of the same family.
     pub fn routes(&self) -> impl Iterator<Item = (IpNet, IpAddr)> {
         self.pod_ranges.iter().filter_map(|range| {
-            let mut own = self.address.into_iter().chain(self.second_address);
-            Some((*range, own.find(|address| address.is_ipv4() == range.addr().is_ipv4())?))
+            Some((*range, self.addresses().find(|address| address.is_ipv4() == range.addr().is_ipv4())?))
         })
     }
 

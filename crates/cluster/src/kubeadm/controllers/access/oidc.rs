@@ -145,9 +145,8 @@ impl IssuerCheck {
     pub async fn fault(&self, round: &RoundContext<'_>) -> Option<String> {
         let (issuer, now) = (&round.config.controllers.access.oidc.as_ref()?.issuer, round.env.now);
         // The issuer of a tree that is only being planned is not contacted.
-        let is_in_force = |settings: &str| settings.contains(issuer.as_str());
         let control_planes = round.control_planes();
-        let (host, _) = control_planes.iter().find(|(_, probe)| is_in_force(&probe.text(CLUSTER_SETTINGS)))?;
+        let (host, _) = control_planes.iter().find(|(_, probe)| probe.cluster_settings().contains(issuer.as_str()))?;
         let shell = host.shell.clone();
         let last = self.last.lock().clone();
         if let Some((_, fault)) = last.filter(|(until, _)| now < *until) {
@@ -159,8 +158,6 @@ impl IssuerCheck {
         fault
     }
 }
-
-const CLUSTER_SETTINGS: &str = "/var/lib/orbiter/kubernetes/cluster.yaml";
 
 async fn ask(shell: &dyn Shell, issuer: &str) -> anyhow::Result<()> {
     let url = format!("{}{DISCOVERY}", issuer.trim_end_matches('/'));
