@@ -5,6 +5,7 @@
 //! spec's own. A new cluster starts with them. `plan` takes an older one through the phases that lead there.
 
 pub mod api_server;
+mod coredns;
 pub mod encryption;
 pub mod kubelet;
 mod plan;

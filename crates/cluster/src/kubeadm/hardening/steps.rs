@@ -12,8 +12,9 @@ use orbiter_kube::explain;
 use serde_json::json;
 
 use super::HardenedSince;
+use super::coredns::dns_pod_to_move;
 use super::encryption::EncryptionKeys;
-use super::plan::{HardeningTask, dns_pod_to_move, next_task};
+use super::plan::{HardeningTask, next_task};
 use crate::kubeadm::ensure::StepBuilder;
 use crate::kubeadm::observe::RoundContext;
 use crate::kubeadm::observe::api::{ApiAnswer, ENCRYPTED_WITH, PUBLISHED, SYSTEM};

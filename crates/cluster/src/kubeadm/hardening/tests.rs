@@ -7,8 +7,9 @@ use orbiter_engine::plan::Goal;
 use orbiter_engine::state::StoredState;
 use serde_json::{Value, json};
 
+use super::coredns::dns_pod_to_move;
 use super::encryption::EncryptionKeys;
-use super::plan::{HardeningTask, HardeningWait, dns_pod_to_move, next_task};
+use super::plan::{HardeningTask, HardeningWait, next_task};
 use super::{ControlPlaneHardening, HardenedSince, PodSecurityLevel, api_server, kubelet};
 use crate::kubeadm::changes::{SettingsChanges, SettingsGroup, dropped_guard};
 use crate::kubeadm::config::ClusterConfig;
