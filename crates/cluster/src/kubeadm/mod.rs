@@ -9,7 +9,7 @@
 //!
 //! 1. `members`: which Node and which etcd member belong to each machine.
 //! 2. `membership_plan`: which machines should join and which should leave.
-//! 3. `init`: `kubeadm init` on the first control plane. Until that is complete, 4 to 8 are skipped.
+//! 3. `init`: `kubeadm init` on the first control plane. Until that is complete, 4 to 8 and 10 are skipped.
 //! 4. `rollout`: undos and repairs.
 //! 5. `membership`: resets, removals and joins.
 //! 6. `rollout` again: upgrades, new settings and certificates, and the settings that are published in the cluster.

@@ -184,7 +184,7 @@ fn needs_and_status(round: &RoundContext<'_>, state: &ClusterState, decisions: &
     for machine in state.machines.iter().filter(|machine| decisions.node_hosts.contains(&machine.name)) {
         let Some((host, facts)) = machine.host().zip(round.facts(&machine.name)) else { continue };
         let mut desired = desired_host::of(round, state, machine, host);
-        adopt::keep_own_runtime(facts, &mut desired);
+        adopt::drop_unneeded_packages(facts, &mut desired);
         needs.desired.insert(machine.name.clone(), desired);
     }
     ClusterPlan { plan, needs: Some(needs), status: decisions.status.clone(), identity: None }

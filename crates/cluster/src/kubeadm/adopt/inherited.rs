@@ -37,7 +37,7 @@ fn wanted_digest(
 }
 
 /// Leaves out the packages that Orbiter's scripts can do without on a node that works already.
-pub fn keep_own_runtime(facts: &Facts, desired: &mut DesiredHost) {
+pub fn drop_unneeded_packages(facts: &Facts, desired: &mut DesiredHost) {
     if NodeProbe::of(facts).is_some_and(|probe| probe.is_inherited()) {
         desired.packages.retain(|name, _| ["curl", "diffutils", "iproute", "iproute2", "tar"].contains(&name.as_str()));
     }

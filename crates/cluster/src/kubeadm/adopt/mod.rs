@@ -16,7 +16,7 @@ mod tests;
 
 pub use draft::SpecDraft;
 pub use found::FoundCluster;
-pub(super) use inherited::{adjust_inherited, keep_own_runtime};
+pub(super) use inherited::{adjust_inherited, drop_unneeded_packages};
 pub use inspect::ControlPlaneFiles;
 pub(super) use observe::{ObservedAdoption, script};
 pub(super) use plan::AdoptionPlan;

@@ -35,7 +35,7 @@ impl BootstrapToken {
     }
 
     /// Makes the token valid while `work` runs. If Orbiter dies meanwhile, it expires by itself.
-    pub async fn with_kubeconfig(
+    pub async fn valid_during(
         &self,
         client: Client,
         work: impl Future<Output = anyhow::Result<()>>,

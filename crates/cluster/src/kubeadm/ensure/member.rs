@@ -37,7 +37,7 @@ impl StepBuilder<'_> {
         let renderer = NodeRenderer::new(&config, &record, version, self.host()?.1);
         let upload =
             node_upload(&config, &record, &renderer, identity, self.keys()?)?.with_files([renderer.control_plane()]);
-        let upload = upload.with("founding.yaml", renderer.init(identity, self.taints()?, true));
+        let upload = upload.with("first-start.yaml", renderer.init(identity, self.taints()?, true));
         let upload = upload.with("kubeadm.yaml", renderer.init(identity, self.taints()?, false));
         let (machine, path, before) = (self.machine()?, self.round.config.path.clone(), self.round.record.cloned());
         Ok(work(move |context| async move {
@@ -65,7 +65,7 @@ impl StepBuilder<'_> {
         let (machine, client) = (self.machine()?, self.client());
         Ok(work(move |_| async move {
             machine.check(version, &upload).await?;
-            token.with_kubeconfig(client()?, machine.apply(include_str!("../scripts/join.sh"), version, &upload)).await
+            token.valid_during(client()?, machine.apply(include_str!("../scripts/join.sh"), version, &upload)).await
         }))
     }
 
@@ -199,6 +199,7 @@ impl StepBuilder<'_> {
         }))
     }
 
+    /// Makes a step that wipes the machine check first that etcd does not list it.
     pub(super) fn rechecked(&self, recheck: Option<Recheck>, wiping: StepFn) -> Result<StepFn> {
         let Some(Recheck { through, address }) = recheck else { return Ok(wiping) };
         let peer = self.peer(&through)?;

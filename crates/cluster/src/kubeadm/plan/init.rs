@@ -91,7 +91,7 @@ impl<'a> ClusterPlanner<'a> {
             (HostProbe::Lost, _) => {}
             (_, Some(why)) => self.wait(member.name(), ClusterWait::Unfit(why)),
             _ => {
-                // This is no unfitness, as it depends on the version that the machine is to get.
+                // The check is not among those of `Unfit`, as it depends on the version that the machine is to get.
                 if let Err(reason) = self.check_runtime(member, version) {
                     self.wait(member.name(), reason);
                 } else if self.deliver(member, version, etcd, role) {

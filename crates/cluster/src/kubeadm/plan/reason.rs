@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use super::status::log_of;
 use orbiter_artifacts::{Artifacts, ContainerdVersion, EtcdVersion, NodeRole, Version};
 use orbiter_engine::evidence::EvidenceSource;
 use orbiter_engine::names::{Name, PoolRef, TreePath};
 use orbiter_engine::plan::{WaitKind, WaitReason, WaitSubject};
 use orbiter_engine::shell::quote;
 
+use super::status::log_of;
 use crate::kubeadm::config::NodePool;
 use crate::kubeadm::state::Unfit;
 

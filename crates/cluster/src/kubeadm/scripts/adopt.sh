@@ -1,4 +1,5 @@
-# Claims a machine that is a node already, and restarts nothing. The claim goes last: until then it is another's.
+# Claims a machine that is a node already, and restarts nothing. The claim is written last, so a run that
+# is cut short leaves the machine unclaimed.
 receive
 [ ! -e $state/claim ] || fail "the machine is claimed already; run again"
 [ "$(tr -d '[:space:]' <$kube/pki/ca.crt)" = "$(tr -d '[:space:]' <"$sent/ca.crt")" ] ||

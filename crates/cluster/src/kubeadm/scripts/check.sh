@@ -1,4 +1,4 @@
-# Lets the programs of $version judge the settings that were sent. Changes nothing.
+# Lets the programs of $version check the settings that were sent. Changes nothing.
 receive
 [ ! -e "$sent/kubeadm.yaml" ] || "$programs/v$version/kubeadm" config validate --config "$sent/kubeadm.yaml" >/dev/null ||
   refuse check "kubeadm refuses the settings; correct spec.kubeadm or spec.kubeProxy"

@@ -2,9 +2,9 @@
 receive
 begin_membership
 install_keys
-# etcd founds its cluster once, and from then on runs with a manifest that could not found another.
+# Only its first start lets etcd create a cluster. From then on its manifest says that the cluster exists.
 later=upload-config,upload-certs,mark-control-plane,bootstrap-token,addon,show-join-command
-quietly kubeadm init --config "$sent/founding.yaml" --skip-phases control-plane,wait-control-plane,kubelet-finalize,$later
+quietly kubeadm init --config "$sent/first-start.yaml" --skip-phases control-plane,wait-control-plane,kubelet-finalize,$later
 answers http://localhost:2381/health 120 || fail "etcd does not start; see journalctl -u kubelet and /var/log/pods"
 systemctl stop kubelet
 stop_containers etcd
@@ -12,6 +12,6 @@ stop_containers etcd
 quietly kubeadm init --config "$sent/kubeadm.yaml" --skip-phases preflight,certs,kubeconfig,$later
 # This also gives admin.conf its role. The other phases are left to publish.sh.
 quietly kubeadm init phase mark-control-plane --config "$sent/kubeadm.yaml"
-# No role binding can revoke this one, and Orbiter can issue its like from the stored CA.
+# No role binding can revoke this kubeconfig, and Orbiter can issue such a one from the stored CA.
 rm -f $kube/super-admin.conf
 finish_membership

@@ -33,7 +33,7 @@ receive() {
   tar -xm --no-same-owner -C "$sent"
   chmod 700 "$sent"
   # kubeadm takes no --patches beside --config. The document that has this key comes first in each file.
-  for file in "$sent/kubeadm.yaml" "$sent/founding.yaml" "$sent/join.yaml"; do
+  for file in "$sent/kubeadm.yaml" "$sent/first-start.yaml" "$sent/join.yaml"; do
     [ ! -d "$sent/patches" ] || [ ! -e "$file" ] || sed -i "1i patches: {directory: $sent/patches}" "$file"
   done
   keep_containerd
@@ -249,7 +249,7 @@ wipe() {
     systemctl stop containerd
   fi
   systemctl stop kubepods.slice 2>/dev/null || true
-  # kube-proxy empties the chain of an endpoint that went, and the next kube-proxy takes a chain that exists for whole.
+  # kube-proxy empties the chain of an endpoint that is gone, and a later kube-proxy would leave that chain empty.
   for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || true; done
   # A volume that stays mounted would lose its data below.
   mounts() { grep -oE ' (/var/lib/kubelet/|/run/netns/cni-|/run/containerd/[^ ]*(k8s.io|grpc.v1.cri)/)[^ ]*' /proc/mounts; }

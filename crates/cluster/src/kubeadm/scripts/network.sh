@@ -1,4 +1,4 @@
-# Sets the built-in pod network up, now and at every boot. The script goes last: the probe takes it as proof.
+# Sets the built-in pod network up, now and at every boot. network.sh is stored last, as the probe reads it as done.
 receive
 require_claim
 # firewalld has a table of its own, whose refusal to forward no other rule can overrule.

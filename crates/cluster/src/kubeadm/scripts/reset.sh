@@ -1,4 +1,4 @@
-# Takes all of the cluster off the machine. The claim goes last, so that a reset that is cut short is done again.
+# Takes all of the cluster off the machine. The claim is removed last, so that a reset that is cut short is done again.
 [ -e $state/claim ] || exit 0
 require_claim
 [ ! -e $state/member ] || echo leaving | put $state/phase

@@ -100,7 +100,7 @@ pub struct Install {
     /// The certificates that only Orbiter renews: those of a control plane, and the kubelet's serving certificate.
     pub certificates: BTreeMap<String, Validity>,
     pub kubelet_certificate: Option<Validity>,
-    /// The first of the kubelet and the static pods that fails its health check on the machine itself.
+    /// Of the kubelet and the static pods, the first with the worst result of its health check on the machine itself.
     pub unhealthy: Option<(&'static str, MachineHealth)>,
     /// The unhealthy program has crashed several times since Orbiter last restarted the node.
     pub is_crash_looping: bool,
