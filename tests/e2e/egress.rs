@@ -7,6 +7,7 @@ use axum::Router;
 use axum::http::{StatusCode, Uri};
 use orbiter_testkit::artifacts::Server;
 use orbiter_testkit::git::{HttpsServer, Origin, git};
+use orbiter_testkit::ports::closed_port;
 use orbiter_testkit::project::{Project, finish};
 use orbiter_testkit::proxy::Proxy;
 use parking_lot::Mutex;
@@ -37,7 +38,8 @@ fn git_takes_the_proxy_and_a_wrong_one_does_not_lock_the_next_commit_out() {
     takeoff(&[]).exits(0);
     assert!(is_applied());
 
-    project.commit_tree(&project.read("orb.yml").replace(&proxy.url, "http://127.0.0.1:1"));
+    let (_socket, closed) = closed_port();
+    project.commit_tree(&project.read("orb.yml").replace(&proxy.url, &format!("http://127.0.0.1:{closed}")));
     push();
     takeoff(&[("https_proxy", &proxy.url)]).exits(0);
     assert!(is_applied());

@@ -1,6 +1,6 @@
 //! The kubeconfig and the pinned identity of an ExternalCluster.
 
-use orbiter_testkit::ports::free_ports;
+use orbiter_testkit::ports::closed_port;
 use serde_json::{Value, json};
 
 use super::*;
@@ -27,7 +27,7 @@ fn a_kubeconfig_may_neither_run_a_program_nor_name_a_file() {
 #[test]
 fn a_cluster_that_does_not_answer_or_refuses_us_is_an_error_with_the_cause() {
     let orb = Orb::without_namespace();
-    let [port] = free_ports();
+    let (_socket, port) = closed_port();
     let closed = format!("https://127.0.0.1:{port}");
     let unreachable = with_kubeconfig(&orb, |it| it["clusters"][0]["cluster"]["server"] = closed.into());
     unreachable.exits(1).says("cannot connect to 127.0.0.1");
@@ -73,7 +73,7 @@ fn a_lost_state_branch_starts_no_second_orb_even_on_a_new_bastion() {
     orb.takeoff().exits(1).says("there is no state branch");
     assert!(orb.get("configmap/new").is_null());
 
-    let [port] = free_ports();
+    let (_socket, port) = closed_port();
     with_kubeconfig(&orb, |it| it["clusters"][0]["cluster"]["server"] = format!("https://127.0.0.1:{port}").into());
     orb.takeoff().exits(1);
     assert_eq!(orb.git(&["branch", "--list", "orbiter/state/demo"]), "");
