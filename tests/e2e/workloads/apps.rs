@@ -57,9 +57,7 @@ fn old_pods_keep_their_secret_and_config_map_until_the_new_ones_are_ready() {
     let old_pods = running();
 
     commit("b", "new");
-    let takeoff = orb.start(&mut orb.command(&["takeoff"]));
-    takeoff.wait_until_it_says(&orb.fill("ConfigMap NS/old stays until Deployment NS/shop is ready"), TIMEOUT);
-    drop(takeoff);
+    orb.stop_takeoff_at("ConfigMap NS/old stays until Deployment NS/shop is ready");
     assert_eq!((orb.secret_values("PIN"), running()), (vec!["YQ==".into(), "Yg==".into()], old_pods.clone()));
 
     commit("a", "old");

@@ -91,7 +91,7 @@ fn a_dependent_waits_until_its_dependency_is_ready_and_a_fix_overtakes_a_stuck_r
         "db: {kind: Manifests, spec: {path: db, namespace: NS}}",
         "shop: {kind: Manifests, spec: {path: shop, namespace: NS, dependsOn: db}}",
     ]);
-    orb.run(&["takeoff", "--timeout", "3s"]).exits(3).says("is not ready").says("it depends on db");
+    orb.stop_takeoff_at("is not ready").exits(3).says("it depends on db");
     assert!(orb.get("configmap/shop").is_null());
     orb.file("db/db.yml", &deployment("db", "", "args: [fixed]"));
     orb.commit("Fix it");

@@ -91,6 +91,15 @@ impl Orb {
         self.run(&["takeoff", "--json", "--timeout", "40s"])
     }
 
+    /// Stops a takeoff once it has logged `wait`, which it does when that has lasted 2 s.
+    #[track_caller]
+    fn stop_takeoff_at(&self, wait: &str) -> Run {
+        let mut takeoff = self.start(&mut self.command(&["takeoff"]));
+        takeoff.wait_until_it_says(&self.fill(wait), TIMEOUT);
+        takeoff.terminate();
+        Run { code: takeoff.wait(TIMEOUT), stdout: String::new(), stderr: takeoff.log() }
+    }
+
     /// The actions of a takeoff that converges.
     #[track_caller]
     fn converge(&self) -> Vec<String> {
@@ -129,6 +138,16 @@ impl Orb {
     #[track_caller]
     fn apply(&self, manifests: &str) {
         self.cluster.apply(&self.namespace, &self.fill(manifests));
+    }
+
+    /// Applies a CustomResourceDefinition and waits until it is served. `kubectl wait` fails while it has no conditions.
+    #[track_caller]
+    fn define(&self, name: &str, definition: &str) {
+        self.apply(definition);
+        let path = self.fill(&format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"));
+        let conditions = || self.cluster.read(&path)["status"]["conditions"].as_array().cloned().unwrap_or_default();
+        let is_established = || conditions().iter().any(|it| it["type"] == "Established" && it["status"] == "True");
+        assert!(holds_within(TIMEOUT, is_established), "{name}: {:?}", conditions());
     }
 
     #[track_caller]

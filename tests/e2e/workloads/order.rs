@@ -12,7 +12,7 @@ fn old_pods_and_their_configuration_stay_until_their_successors_are_ready() {
 
     orb.file("base/all.yml", &(config_map("new", "") + &deployment("new", "", "")));
     orb.workloads(&[base]);
-    orb.run(&["takeoff", "--timeout", "3s"]).exits(3).says(&orb.fill("stays until Deployment NS/new is ready"));
+    orb.stop_takeoff_at("stays until Deployment NS/new is ready").exits(3);
     assert!(orb.get("serviceaccount/old").is_null());
     assert!(!orb.get("configmap/old").is_null() && !orb.get("deployment/old").is_null());
     orb.converge_with_pods();
@@ -22,14 +22,14 @@ fn old_pods_and_their_configuration_stay_until_their_successors_are_ready() {
 #[test]
 fn an_operator_outlives_the_finalizer_of_a_release_that_leaves_with_it() {
     let orb = Orb::new();
-    orb.apply(WIDGETS);
+    orb.define("widgets.NS.example.org", WIDGETS);
     orb.file("operator/all.yml", &deployment("operator", "replicas: 0", ""));
     orb.file("chart/Chart.yaml", "{apiVersion: v2, name: chart, version: 1.0.0}");
     orb.file("chart/templates/all.yaml", &WIDGET.replace("name: one", "name: one, finalizers: [example.org/clean]"));
     orb.deploy(&[&folder("operator"), "widgets: {kind: HelmRelease, spec: {chart: chart, namespace: NS}}"]);
 
     orb.workloads(&[]);
-    orb.run(&["takeoff", "--timeout", "3s"]).exits(3).says("is still being deleted");
+    orb.stop_takeoff_at("is still being deleted").exits(3);
     orb.uid("deployment/operator");
     orb.by_hand(r#"kubectl patch widgets.NS.example.org/one --type=merge -p {"metadata":{"finalizers":null}}"#);
     orb.converge();
@@ -99,11 +99,8 @@ fn a_conversion_webhook_that_is_down_holds_up_neither_a_commit_nor_the_repair_of
     let orb = Orb::new();
     // The kind has no namespace and its preferred version needs no conversion, so other tests can still list all.
     let (_, version) = WIDGETS.split_once("  versions:\n").expect("a version");
-    orb.apply(
-        &(WIDGETS.replace("Namespaced", "Cluster").replace("storage: true", "storage: false")
-            + &version.replace("v1", "v2")),
-    );
-    orb.by_hand("kubectl wait --for=condition=Established crd/widgets.NS.example.org");
+    let first = WIDGETS.replace("Namespaced", "Cluster").replace("storage: true", "storage: false");
+    orb.define("widgets.NS.example.org", &(first + &version.replace("v1", "v2")));
     orb.file("base/all.yml", WIDGET);
     orb.file("chart/Chart.yaml", "{apiVersion: v2, name: chart, version: 1.0.0}");
     orb.file("chart/templates/all.yaml", &(config_map("charted", "") + &WIDGET.replace("one", "two")));

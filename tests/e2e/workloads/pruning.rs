@@ -135,7 +135,7 @@ fn an_operator_outlives_the_custom_resources_that_it_has_to_clean_up_after() {
     let widget = WIDGET.replace("name: one", "name: one, finalizers: [example.org/operator]");
     let orb = Orb::with_objects(&[WIDGETS, &widget, &deployment("operator", "", "")]);
     orb.workloads(&["base: {kind: Manifests, destroy: true, spec: {path: base, namespace: NS}}"]);
-    orb.run(&["takeoff", "--timeout", "3s"]).exits(3).says("is still being deleted");
+    orb.stop_takeoff_at("is still being deleted").exits(3);
     orb.uid("deployment/operator");
     orb.by_hand(r#"kubectl patch widgets.NS.example.org/one --type=merge -p {"metadata":{"finalizers":null}}"#);
     orb.converge();

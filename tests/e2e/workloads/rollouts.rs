@@ -28,8 +28,7 @@ const HEADER: &str = "{header: {name: testers, match: {x-canary: {exact: '1'}}}}
 
 fn with_route_tables() -> Orb {
     let orb = Orb::new();
-    orb.apply(ROUTE_TABLES);
-    orb.by_hand("kubectl wait --for=condition=Established crd/routetables.networking.gloo.solo.io");
+    orb.define("routetables.networking.gloo.solo.io", ROUTE_TABLES);
     orb
 }
 

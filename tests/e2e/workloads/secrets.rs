@@ -48,7 +48,7 @@ spec: {policyName: NS, validationActions: [Deny]}",
     assert!(holds_within(TIMEOUT, || orb.cluster.run("kubectl", &arguments, &manifest).stderr.contains("refused ")));
     orb.file("base/a.yml", &manifest);
     orb.workloads(&[&folder("base")]);
-    assert_hidden(orb.run(&["takeoff", "-vv", "--timeout", "3s"])).says("refused <secret>");
+    assert_hidden(orb.run(&["takeoff", "-vv", "--timeout", "40s"])).says("refused <secret>");
     assert_hidden(orb.run(&["status"])).says("refused <secret>");
 }
 
