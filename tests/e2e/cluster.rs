@@ -24,7 +24,7 @@ fn the_demo_comes_up_stays_put_and_leaves_nothing() {
     let status = project.run(&["status"]).exits(0).says("serves http://").stdout;
     let address = status.split_whitespace().find(|word| word.starts_with("http://")).unwrap();
     // kube-proxy learns of a ready pod a moment after the Deployment does.
-    let retries = ["--retry", "3", "--retry-all-errors", "--max-time", "3"];
+    let retries = ["--retry", "20", "--retry-delay", "1", "--retry-all-errors", "--max-time", "3"];
     finish(Command::new("curl").args(["-sS", "--noproxy", "*", address]).args(retries), b"").says("Hello from hello-");
     assert_eq!(cluster.ready_nodes(), ["local-masters-1", "local-workers-1", "local-workers-2"]);
     cluster.assert_pods_reach("local-workers-1", "local-workers-2");

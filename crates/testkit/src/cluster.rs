@@ -142,7 +142,9 @@ impl Cluster {
         let is_orphan = |pod: &Value| {
             pod["spec"].get("nodeName").is_some_and(|name| nodes.iter().all(|node| node["metadata"]["name"] != *name))
         };
-        for object in nodes.iter().chain(self.list("pods -n kube-system").iter().filter(|pod| !is_orphan(pod))) {
+        // A takeoff does not wait for the end of a CoreDNS pod that has been replaced.
+        let stays = |pod: &&Value| !is_orphan(pod) && pod["metadata"]["deletionTimestamp"].is_null();
+        for object in nodes.iter().chain(self.list("pods -n kube-system").iter().filter(stays)) {
             let conditions = object["status"]["conditions"].as_array().expect("conditions");
             let is_ready = conditions.iter().any(|found| found["type"] == "Ready" && found["status"] == "True");
             assert!(is_ready && object["spec"]["unschedulable"] != true, "not ready: {object}");

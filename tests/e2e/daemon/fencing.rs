@@ -1,7 +1,7 @@
 //! A holder that freezes with its connections open, while another writer takes over.
 
 use orbiter_testkit::Machines;
-use orbiter_testkit::project::{finish, holds_within};
+use orbiter_testkit::project::holds_within;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -20,13 +20,12 @@ fn no_host_goes_back_to_the_commit_of_a_holder_that_was_suspended() {
     };
     let repo = Repo::new(&tree(&machines, json!({})));
     repo.takeoff().exits(0);
-    let takeoff = || repo.command(&["takeoff", "--lease-term", "3s", "--timeout", "2m"]);
 
     for (moment, wakes) in [("m1: write", true), ("m2: write", true), ("locked", true), ("locked", false)] {
         let (old, new) = (format!("old {moment} {wakes}"), format!("new {moment} {wakes}"));
         repo.write("large", old.repeat(400_000));
         repo.push_tree(&version(&old));
-        let mut holder = repo.start(&mut takeoff());
+        let mut holder = repo.start(&mut repo.command(&["takeoff", "--lease-term", "3s", "--timeout", "2m"]));
         let has_come = || {
             holder.log().contains(if moment == "locked" { "converged" } else { moment })
                 || machines.succeeds("m1", "ls /run/orbiter.lock.*") && moment == "locked"
@@ -36,7 +35,7 @@ fn no_host_goes_back_to_the_commit_of_a_holder_that_was_suspended() {
 
         repo.write("large", &new);
         repo.push_tree(&version(&new));
-        finish(&mut takeoff(), b"").exits(0);
+        repo.takeoff().exits(0);
         holder.signal(if wakes { Signal::CONT } else { Signal::KILL });
         holder.wait(3 * DEADLINE);
         machines.on_all(AWAIT_LOCKS);

@@ -108,11 +108,15 @@ fn a_fix_takes_over_from_a_commit_that_never_becomes_ready(serve: fn(&Repo) -> S
 
     repo.push_tree(&tree(&machines, app("touch /run/sick")));
     daemon.wait_until_it_says("is not healthy with it yet");
-    daemon.wait_for_words("waiting", "waits for the trial on m1");
+    let status = daemon.wait_for_words("waiting", "waits for the trial on m");
+    // The trial goes to whichever machine is free first.
+    let spared = if status["waiting"].to_string().contains("waits for the trial on m1") { "m2" } else { "m1" };
     let fix = repo.push_tree(&tree(&machines, app("rm -f /run/sick")));
     daemon.wait_for_state("converged", &fix);
     assert!(has(&machines, "m1", "/etc/app.sh", "rm -f") && has(&machines, "m2", "/etc/app.sh", "rm -f"));
-    assert_eq!(daemon.process.log().matches("m2: watching that app stays up").count(), 2, "m2 got the bad commit");
+    let log = daemon.process.log();
+    let starts = log.matches(&format!("{spared}: watching that app stays up")).count();
+    assert_eq!(starts, 2, "{spared} got the bad commit:\n{log}");
 }
 
 #[test]

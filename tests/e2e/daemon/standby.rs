@@ -23,7 +23,8 @@ fn finish_the_rollout(machines: &Machines, daemon: &Daemon, commit: &str) {
 #[test]
 fn the_standby_takes_no_step_while_the_holder_lives_and_carries_on_when_it_is_killed() {
     let (machines, repo) = Repo::on_machines(2, app("true"));
-    let holder = repo.daemon();
+    // The term outlasts every wait of this test, so the standby must notice that the holder is dead.
+    let holder = repo.launch(repo.prepare("bastion").env("ORBITER_LEASE_TERM", "90s"));
     let commit = start_a_long_step(&repo, &machines, &holder);
 
     let standby = repo.launch(&mut repo.prepare("standby"));

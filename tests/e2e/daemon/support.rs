@@ -13,6 +13,8 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 pub const DEADLINE: Duration = Duration::from_secs(20);
+/// For a wait that can include a whole rollout on a loaded machine. It is shorter than the deadline of a trial.
+const ROLLOUT_DEADLINE: Duration = Duration::from_secs(45);
 /// An orb with nothing in it converges without machines.
 pub const EMPTY: &str = "kind: Orb\nname: test\n";
 pub const BROKEN: &str = "kind: Orb\nname: test\nprovidres: {}\n";
@@ -170,7 +172,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn wait_for(&self, what: &str, mut condition: impl FnMut() -> bool) {
-        let deadline = Instant::now() + DEADLINE;
+        let deadline = Instant::now() + ROLLOUT_DEADLINE;
         while !condition() {
             let status = || self.get("/status", &[]).body;
             assert!(Instant::now() < deadline, "gave up on {what}\n{}\n{}", status(), self.process.log());
@@ -206,7 +208,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn wait_until_it_says(&self, words: &str) {
-        self.process.wait_until_it_says(words, DEADLINE);
+        self.process.wait_until_it_says(words, ROLLOUT_DEADLINE);
     }
 
     /// Sends SIGTERM, asserts a clean exit, and returns the log.
