@@ -18,14 +18,15 @@ const CONFIG: &str = "/etc/orbiter/balancer/haproxy.cfg";
 /// The back ends: port 9000 says its machine's name, and 9001 the client's address from a PROXY header.
 const APP: &str = include_str!("fixtures/balancer-app.cfg");
 
-fn tree(machines: &Machines, hosts: usize, endpoints: &[&str]) -> String {
+fn tree(machines: &Machines, hosts: usize, apps: usize, endpoints: &[&str]) -> String {
     let (name, network, address) = (machines.orb_name(), machines.network(), machines.unused_address(0));
     let endpoint = |text: &&str| text.replacen('{', &format!("{{address: {address}, hostedOn: edge, "), 1);
     let endpoints = endpoints.iter().map(endpoint).collect::<Vec<_>>().join(", ");
     let balancer = format!("loadBalancer: {{kind: LoadBalancer, spec: {{endpoints: {{{endpoints}}}}}}}");
     let tree =
         include_str!("fixtures/balancer-tree.yml").replace("$NAME", name).replace("$NETWORK", &network.to_string());
-    tree.replace("$HOSTS", &hosts.to_string()).replace("$BALANCER", if endpoints.is_empty() { "" } else { &balancer })
+    let tree = tree.replace("$HOSTS", &hosts.to_string()).replace("$APPS", &apps.to_string());
+    tree.replace("$BALANCER", if endpoints.is_empty() { "" } else { &balancer })
 }
 
 fn get(address: impl Into<SocketAddr>) -> Option<String> {
@@ -54,8 +55,8 @@ fn holders(machines: &Machines) -> Vec<String> {
 const WEB: &str = "web: {port: 80, backend: {pools: [app], port: 9000}, healthCheck: {path: /healthz}}";
 const BOTH: [&str; 2] = ["lab-app-1", "lab-app-2"];
 
-fn project(machines: &Machines, hosts: usize, endpoints: &[&str]) -> Project {
-    let project = Project::new(&tree(machines, hosts, endpoints));
+fn project(machines: &Machines, tree: &str) -> Project {
+    let project = Project::new(tree);
     project.write("app.cfg", APP);
     project.commit("Add the app");
     project.takeoff().exits(0);
@@ -71,7 +72,7 @@ fn traffic_follows_health_and_outlives_the_holder_of_the_address() {
         "proxied: {port: 81, backend: {pools: [app], port: 9001}, proxyProtocol: true}",
         "closed: {port: 82, backend: {pools: [app], port: 9000}, allow: [203.0.113.0/24]}",
     ];
-    let project = project(&machines, 1, &endpoints);
+    let project = project(&machines, &tree(&machines, 1, 2, &endpoints));
     let (address, bastion) = (machines.unused_address(0), machines.bastion_address());
     assert_served_by(&machines, 80, &BOTH);
     assert_eq!(get((address, 81)), Some(bastion.to_string()));
@@ -85,7 +86,7 @@ fn traffic_follows_health_and_outlives_the_holder_of_the_address() {
     drop(connection);
     assert_served_by(&machines, 80, &BOTH);
 
-    project.apply_tree(&tree(&machines, 2, &endpoints)).exits(0);
+    project.apply_tree(&tree(&machines, 2, 2, &endpoints)).exits(0);
     std::thread::scope(|scope| {
         scope.spawn(|| assert_eq!(project.takeoff().exits(0).steps(), [""; 0]));
         assert!(!holds_within(TAKEOVER, || holders(&machines) != [HOSTS[0]]), "a new host takes nothing");
@@ -103,36 +104,42 @@ fn traffic_follows_health_and_outlives_the_holder_of_the_address() {
 #[test]
 fn a_bad_change_is_undone_or_reaches_no_host_and_a_removal_leaves_nothing() {
     let machines = Machines::for_orb();
-    let project = project(&machines, 2, &[WEB]);
-    assert_served_by(&machines, 80, &BOTH);
+    let tree = |endpoints: &[&str]| tree(&machines, 2, 1, endpoints);
+    let project = project(&machines, &tree(&[WEB]));
+    assert_served_by(&machines, 80, &["lab-app-1"]);
     let configs = || HOSTS.map(|host| machines.read(host, CONFIG));
     let before = configs();
 
-    let unserved = project.apply_tree(&tree(&machines, 2, &[&WEB.replace("9000", "9999")]));
+    let unserved = project.apply_tree(&tree(&[&WEB.replace("9000", "9999")]));
     let steps = unserved.exits(1).says("the endpoint web has no healthy back end").steps();
     // The trial goes to whichever host is free first.
     let reloads_of = |host: &str| format!("{host}: reload orbiter-haproxy");
     assert_eq!(HOSTS.iter().filter(|host| steps.contains(&reloads_of(host))).count(), 1, "{steps:?}");
     assert_eq!(configs(), before);
-    assert_served_by(&machines, 80, &BOTH);
-    project.apply_tree(&tree(&machines, 2, &[WEB])).exits(0);
+    assert_served_by(&machines, 80, &["lab-app-1"]);
+    project.apply_tree(&tree(&[WEB])).exits(0);
 
-    machines.run(HOSTS[0], "systemd-run --unit squatter socat TCP-LISTEN:81,fork PIPE");
-    let more = tree(&machines, 2, &[WEB, "more: {port: 81, backend: {pools: [app], port: 9000}}"]);
+    for host in HOSTS {
+        machines.run(host, "systemd-run --unit squatter socat TCP-LISTEN:81,fork PIPE");
+        assert!(holds_within(LIMIT, || machines.succeeds(host, "ss -Hltn 'sport = :81' | grep -q .")));
+    }
+    let more = tree(&[WEB, "more: {port: 81, backend: {pools: [app], port: 9000}}"]);
     project.apply_tree(&more).exits(1).says("another program listens on port 81");
     assert_eq!(configs(), before);
 
-    machines.run(HOSTS[0], "systemctl stop squatter");
+    for host in HOSTS {
+        machines.run(host, "systemctl stop squatter");
+    }
     project.commit_tree(&more.replace("      firewall:", "      retryAfter: 2020-01-01T00:00:00Z\n      firewall:"));
     let steps = project.takeoff().exits(0).steps();
     let mut reloads: Vec<_> = steps.iter().filter(|step| step.contains("reload orbiter-haproxy")).collect();
     reloads.sort();
     assert_eq!(reloads, HOSTS.map(reloads_of).each_ref());
-    assert_served_by(&machines, 81, &BOTH);
-    project.apply_tree(&tree(&machines, 2, &[WEB])).exits(0);
+    assert_served_by(&machines, 81, &["lab-app-1"]);
+    project.apply_tree(&tree(&[WEB])).exits(0);
     assert!(!machines.run(HOSTS[0], "nft list ruleset").contains("dport 81 "), "one takeoff closes the old endpoint");
 
-    project.apply_tree(&tree(&machines, 2, &[])).exits(0);
+    project.apply_tree(&tree(&[])).exits(0);
     assert_eq!((configs(), holders(&machines)), ([None, None], vec![]));
     assert!(!machines.succeeds(HOSTS[0], "pgrep 'haproxy|keepalived'"));
 }
