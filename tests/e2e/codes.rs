@@ -4,19 +4,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
 
-use crate::docs::root;
+use crate::docs::{files_below, root};
 
 const PAGE: &str = "docs/guides/troubleshooting.md";
 /// The codes that several enums have, with the same meaning.
 const SHARED: [&str; 5] = ["adopted-away", "cluster-unknown", "key-lost", "no-healthy-backend", "not-released"];
-
-fn sources(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).expect("a folder").flatten().map(|entry| entry.path());
-    let files = paths.flat_map(|path| if path.is_dir() { sources(&path) } else { vec![path] });
-    files.filter(|path| path.extension().is_some_and(|ending| ending == "rs")).collect()
-}
 
 fn first_word(text: &str) -> &str {
     text.split(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or_default()
@@ -53,7 +46,7 @@ fn codes_of(source: &str, name: &str) -> Vec<String> {
 /// By code, the enums that have it.
 fn declared() -> BTreeMap<String, Vec<String>> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
-    for path in ["crates", "providers", "src"].iter().flat_map(|folder| sources(&root().join(folder))) {
+    for path in ["crates", "providers", "src"].iter().flat_map(|folder| files_below(&root().join(folder), "rs")) {
         let source = fs::read_to_string(&path).expect("a source file is text");
         let reasons = source.lines().filter_map(|line| line.strip_prefix("impl")?.split_once("WaitReason for "));
         let names =

@@ -12,19 +12,16 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
+/// The files at any depth of a folder whose names have this ending.
+pub fn files_below(folder: &Path, ending: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).expect("a folder").flatten().map(|entry| entry.path());
+    let files = paths.flat_map(|path| if path.is_dir() { files_below(&path, ending) } else { vec![path] });
+    files.filter(|path| path.extension().is_some_and(|found| found == ending)).collect()
+}
+
 fn pages() -> Vec<PathBuf> {
-    let mut pages = Vec::from(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root().join(name)));
-    let mut folders = vec![root().join("docs")];
-    while let Some(folder) = folders.pop() {
-        for path in fs::read_dir(folder).expect("a folder of the docs").flatten().map(|entry| entry.path()) {
-            if path.is_dir() {
-                folders.push(path);
-            } else if path.extension().is_some_and(|ending| ending == "md") {
-                pages.push(path);
-            }
-        }
-    }
-    pages
+    let top = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root().join(name));
+    top.into_iter().chain(files_below(&root().join("docs"), "md")).collect()
 }
 
 fn read(page: &Path) -> String {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use orbiter_testkit::Machines;
+use orbiter_testkit::git::SshKey;
 use orbiter_testkit::project::{Project, finish};
 
 const TREE: &str = include_str!("fixtures/leaks-tree.yml");
@@ -31,10 +32,8 @@ fn age_key() -> (String, String) {
 #[test]
 fn an_identity_that_opens_the_secrets_is_refused_unless_git_ignores_it() {
     let project = project();
-    let ssh_key = project.scratch("ssh-key");
-    run("ssh-keygen", &["-q", "-t", "ed25519", "-N", "", "-f", ssh_key.to_str().unwrap()], b"");
-    let ssh = [ssh_key.clone(), ssh_key.with_extension("pub")].map(|path| fs::read_to_string(path).unwrap());
-    for (private, public) in [age_key(), ssh.into()] {
+    let ssh_key = SshKey::generate("ed25519");
+    for (private, public) in [age_key(), (fs::read_to_string(ssh_key.file()).unwrap(), ssh_key.public() + "\n")] {
         project.write(".gitignore", "");
         project.write("deploy/values.yml", format!("key: |\n  {}", private.replace('\n', "\n  ")));
         project.run(&["validate"]).exits(0);

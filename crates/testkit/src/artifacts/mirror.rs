@@ -1,9 +1,7 @@
-//! An HTTP server on loopback, and a mirror that is laid out like the official release server.
+//! A mirror on loopback that is laid out like the official release server.
 
 use std::collections::BTreeMap;
-use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread;
 
 use axum::Router;
 use axum::body::Bytes;
@@ -11,30 +9,8 @@ use axum::http::{StatusCode, Uri};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
-use super::{architecture, sha256};
-
-/// Serves from a thread of its own until it is dropped, so that tests may block.
-pub struct Server {
-    pub url: String,
-    _stop: oneshot::Sender<()>,
-}
-
-impl Server {
-    pub fn start(router: Router) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
-        listener.set_nonblocking(true).expect("a socket");
-        let url = format!("http://{}", listener.local_addr().expect("a bound socket"));
-        let (_stop, stopped) = oneshot::channel();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-        thread::spawn(move || {
-            runtime.spawn(async { axum::serve(tokio::net::TcpListener::from_std(listener)?, router).await });
-            let _ = runtime.block_on(stopped);
-        });
-        Self { url, _stop }
-    }
-}
+use super::{Server, architecture, sha256};
 
 #[derive(Default)]
 struct State {

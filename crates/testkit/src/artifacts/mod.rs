@@ -2,6 +2,7 @@
 
 mod mirror;
 mod registry;
+mod server;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -10,8 +11,9 @@ use std::{env, fs};
 use anyhow::Context;
 use sha2::{Digest, Sha256};
 
-pub use self::mirror::{Mirror, Server};
+pub use self::mirror::Mirror;
 pub use self::registry::{Format, Registry, gzip};
+pub use self::server::Server;
 pub use self::upstream::{Additions, Upstream, read_image};
 
 /// Makes a fresh `--cache-dir` keep its artifacts in the shared cache.

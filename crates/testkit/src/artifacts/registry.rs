@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use flate2::Compression;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::sha256;
-use crate::project::{Process, holds_within};
+use crate::project::{Process, finish, holds_within};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Format {
@@ -142,10 +142,8 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 fn send(method: &str, url: &str, media_type: &str, body: &[u8]) -> String {
     let mut command = Command::new("curl");
     command.args(["-sS", "--noproxy", "*", "--max-time", "120", "--data-binary", "@-", "-D", "-", "-X", method, url]);
-    command.args(["-H", &format!("Content-Type: {media_type}")]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut curl = command.spawn().expect("curl is installed");
-    curl.stdin.take().expect("a pipe").write_all(body).expect("curl reads its input");
-    let reply = String::from_utf8_lossy(&curl.wait_with_output().expect("curl ends").stdout).into_owned();
+    command.args(["-H", &format!("Content-Type: {media_type}")]);
+    let reply = finish(&mut command, body).output();
     let location = reply.lines().find_map(|line| line.strip_prefix("Location: "));
     location.unwrap_or_else(|| panic!("{method} {url}: {reply}")).to_owned()
 }

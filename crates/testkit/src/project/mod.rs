@@ -1,148 +1,23 @@
 //! A user's checkout in a temp folder, with its own home, identity and cache, and the `orbiter` binary to run in it.
 
+mod process;
+mod waiting;
+
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Command, Stdio};
 
 use orbiter_engine::yaml;
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
+
+pub use self::process::{Background, Process, Run, finish};
+pub use self::waiting::{eventually, holds_within};
 
 pub struct Project {
     temp: TempDir,
     /// More variables for `orbiter`.
     pub variables: Vec<(std::ffi::OsString, std::ffi::OsString)>,
-}
-
-/// How a run of `orbiter` ended.
-#[derive(Debug)]
-pub struct Run {
-    pub code: Option<i32>,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Run {
-    /// Asserts the exit code, and shows all output if it is another.
-    #[track_caller]
-    pub fn exits(self, code: i32) -> Self {
-        assert_eq!(self.code, Some(code), "\n--- stdout\n{}\n--- stderr\n{}", self.stdout, self.stderr);
-        self
-    }
-
-    /// Asserts that standard output or standard error holds `text`.
-    #[track_caller]
-    pub fn says(self, text: &str) -> Self {
-        assert!(self.output().contains(text), "no {text:?} in:\n{}", self.output());
-        self
-    }
-
-    #[track_caller]
-    pub fn never_says(self, text: &str) -> Self {
-        assert!(!self.output().contains(text), "{text:?} is in:\n{}", self.output());
-        self
-    }
-
-    pub fn output(&self) -> String {
-        format!("{}{}", self.stdout, self.stderr)
-    }
-
-    #[track_caller]
-    pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error} in:\n{}", self.output()))
-    }
-
-    /// The steps of a `--json` report, each as `TARGET: ACTION`.
-    #[track_caller]
-    pub fn steps(&self) -> Vec<String> {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let report = self.json();
-        let steps = report["steps"].as_array().expect("a report has steps");
-        steps.iter().map(|step| format!("{}: {}", text(&step["target"]), text(&step["action"]))).collect()
-    }
-}
-
-/// A child process that is killed when this is dropped.
-pub struct Process(pub Child);
-
-impl Process {
-    pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).expect("it is our child");
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// A program in the background whose output goes to a file. It is killed when this is dropped.
-pub struct Background {
-    child: Process,
-    log: PathBuf,
-}
-
-impl Background {
-    pub fn id(&self) -> u32 {
-        self.child.0.id()
-    }
-
-    /// Standard output and standard error so far.
-    pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).expect("the log exists")).into_owned()
-    }
-
-    #[track_caller]
-    pub fn wait_until_it_says(&self, text: &str, limit: Duration) {
-        assert!(holds_within(limit, || self.log().contains(text)), "no {text:?} in:\n{}", self.log());
-    }
-
-    /// The exit code, once it has ended by itself.
-    #[track_caller]
-    pub fn wait(&mut self, limit: Duration) -> Option<i32> {
-        let has_ended = holds_within(limit, || self.child.0.try_wait().expect("it is our child").is_some());
-        assert!(has_ended, "still running:\n{}", self.log());
-        self.child.0.wait().expect("it is our child").code()
-    }
-
-    pub fn terminate(&self) {
-        self.signal(Signal::TERM);
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        self.child.signal(signal);
-    }
-}
-
-/// Polls `condition` until it holds or the time is up.
-///
-/// After 5 s, a costly condition gets only a fifth of the time, so that a long wait leaves the processor to other tests.
-pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    loop {
-        let asked = Instant::now();
-        if condition() {
-            return true;
-        } else if start.elapsed() > limit {
-            return false;
-        }
-        let rest = if start.elapsed() > Duration::from_secs(5) { 4 * asked.elapsed() } else { Duration::ZERO };
-        std::thread::sleep(rest.clamp(Duration::from_millis(25), Duration::from_millis(500)));
-    }
-}
-
-/// Like [`holds_within`] a minute, in an async test that fails otherwise.
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_mins(1);
-    while !holds().await {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
 }
 
 impl Project {
@@ -301,17 +176,4 @@ impl Project {
         command.env("HOME", self.home()).env("GIT_CONFIG_NOSYSTEM", "1").current_dir(self.dir());
         command
     }
-}
-
-/// Runs a command to its end.
-pub fn finish(command: &mut Command, input: &[u8]) -> Run {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
-    let mut stdin = child.stdin.take().expect("it is piped");
-    let output = std::thread::scope(|scope| {
-        scope.spawn(move || stdin.write_all(input));
-        child.wait_with_output().expect("it is our child")
-    });
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Run { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
 }
