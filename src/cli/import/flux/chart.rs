@@ -148,9 +148,10 @@ fn is_exact(version: &str) -> bool {
 }
 
 fn docker_login(config: &Value, host: &str) -> Option<(String, String)> {
+    let is_docker_hub = |host: &str| host == "docker.io" || host.ends_with(".docker.io");
     let is_for_host = |url: &str| {
         let own = url.split_once("://").map_or(url, |(_, rest)| rest).split('/').next().unwrap_or_default();
-        own == host || own.ends_with("docker.io") && host.ends_with("docker.io")
+        own == host || (is_docker_hub(own) && is_docker_hub(host))
     };
     let (_, entry) = config["auths"].pairs().find(|(url, _)| is_for_host(url))?;
     let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].text()).ok()?).ok()?;
@@ -177,5 +178,6 @@ mod tests {
         let login =
             |host| docker_login(&json!({"auths": auths}), host).map(|(user, password)| format!("{user} {password}"));
         assert_eq!(["docker.io", "ghcr.io", "quay.io"].map(login), [Some("a b:c".into()), Some("d e".into()), None]);
+        assert_eq!(login("mydocker.io"), None);
     }
 }
