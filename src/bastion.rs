@@ -147,7 +147,7 @@ impl Bastion {
     }
 
     /// Decrypts nothing: each secret is a placeholder.
-    pub async fn load_sealed(&self, files: &Arc<dyn Files>) -> anyhow::Result<LoadedTree> {
+    pub async fn load_sealed(&self, files: &Arc<dyn Files>) -> Result<LoadedTree, LoadError> {
         self.validate(self.source(files, None)).await
     }
 
@@ -157,14 +157,14 @@ impl Bastion {
             None => Arc::new(NoIdentity(self.options.identity_path()?)),
         };
         let loaded = self.validate(self.source(files, Some(vault))).await;
-        if let Some(LoadError::Sealed(_)) = loaded.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+        if matches!(loaded, Err(LoadError::Sealed(_))) {
             // Report mistakes in preference to a secret that does not open: they need fixing whoever holds the key.
             self.load_sealed(files).await?;
         }
-        loaded
+        Ok(loaded?)
     }
 
-    async fn validate(&self, source: TreeSource) -> anyhow::Result<LoadedTree> {
+    async fn validate(&self, source: TreeSource) -> Result<LoadedTree, LoadError> {
         let files = Arc::new(DigestedFiles::new(source.files));
         let source = TreeSource { files: files.clone(), ..source };
         let (recipients, mut mistakes) = match Recipients::read(&*source.files, &source.dir) {
@@ -173,8 +173,8 @@ impl Bastion {
         };
         let (orb, workloads) = match kinds::load(&source, &self.workload_stage) {
             Ok(tree) => tree,
-            Err(LoadError::Invalid(found)) => bail!(LoadError::Invalid([found, mistakes].concat())),
-            Err(sealed) => bail!(sealed),
+            Err(LoadError::Invalid(found)) => return Err(LoadError::Invalid([found, mistakes].concat())),
+            Err(sealed) => return Err(sealed),
         };
         let (mut notices, mut unchecked) = (Vec::new(), 0);
         let runs_programs = orb
@@ -194,7 +194,9 @@ impl Bastion {
                 notices.extend(validation.notices);
             }
         }
-        ensure!(mistakes.is_empty(), LoadError::Invalid(mistakes));
+        if !mistakes.is_empty() {
+            return Err(LoadError::Invalid(mistakes));
+        }
         // A workload that could not be rendered may show its mistake once its chart is in the cache.
         if let Some(record) = record.filter(|_| !has_passed && unchecked == 0) {
             record.write();

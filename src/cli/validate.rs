@@ -52,7 +52,7 @@ fn print_upgrade_steps(steps: &[UpgradeStep]) -> anyhow::Result<()> {
 /// Loads the tree without decrypting, and also refuses a repository that leaks secrets.
 pub async fn load_audited(bastion: &Bastion, files: &Arc<dyn Files>) -> anyhow::Result<LoadedTree> {
     let (loaded, leaks) = (bastion.load_sealed(files).await, SecretFolder::audit(&bastion.repository, &**files));
-    if let Some(LoadError::Invalid(mistakes)) = loaded.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+    if let Err(LoadError::Invalid(mistakes)) = &loaded {
         return Err(LoadError::Invalid([mistakes.clone(), leaks.unwrap_or_default()].concat()).into());
     }
     let (loaded, leaks) = (loaded?, leaks?);

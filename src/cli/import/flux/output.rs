@@ -147,9 +147,9 @@ pub async fn mistakes(bastion: &Bastion, to_set: &[SecretName]) -> anyhow::Resul
     let secrets = to_set.iter().map(|name| bastion.repository.dir().join(&format!("secrets/{name}.age")));
     let secrets = secrets.collect::<Result<_, _>>()?;
     let files: Arc<dyn Files> = Arc::new(WithSecrets { files: bastion.working_files().await?, secrets });
-    let Err(error) = bastion.load_sealed(&files).await else { return Ok(Vec::new()) };
-    match error.downcast_ref() {
-        Some(LoadError::Invalid(mistakes)) => Ok(mistakes.iter().map(ToString::to_string).collect()),
-        _ => Err(error),
+    match bastion.load_sealed(&files).await {
+        Ok(_) => Ok(Vec::new()),
+        Err(LoadError::Invalid(mistakes)) => Ok(mistakes.iter().map(ToString::to_string).collect()),
+        Err(error) => Err(error.into()),
     }
 }
