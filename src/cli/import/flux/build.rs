@@ -10,7 +10,7 @@ use orbiter_engine::yaml;
 use orbiter_workloads::Json;
 use serde_json::{Value, json};
 
-use super::resource::parse;
+use super::document::parse;
 use super::sops::{self, Sops};
 use super::sources::Source;
 use crate::cli::exit::Usage;

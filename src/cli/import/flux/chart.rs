@@ -10,8 +10,9 @@ use orbiter_workloads::Json;
 use orbiter_workloads::helm::is_same_version;
 use serde_json::{Value, json};
 
+use super::document::other_keys;
 use super::release::ReleaseImport;
-use super::resource::{Resource, other_keys};
+use super::resource::Resource;
 
 /// No repository has this version, so nothing is upgraded or downgraded until a person has set the right one.
 const UNKNOWN_VERSION: &str = "0.0.0-unknown";

@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 
 use super::build::build;
 use super::cluster::RunningCluster;
+use super::document::{parse, scalar_text};
 use super::masks::{Masks, has_tokens, without_tokens};
-use super::resource::{GENERATOR, KUSTOMIZATION, Resource, parse, scalar_text};
+use super::resource::{GENERATOR, KUSTOMIZATION, Resource};
 use super::sops::{self, Sops};
 use super::sources::{self, Source, SourceFiles};
 use super::substitute::{Variable, Variables, substitute};

@@ -8,13 +8,13 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_engine::secret::Secret;
 use serde_json::Value;
 
-use super::resource::parse;
+use super::document::parse;
 
 /// A token is this prefix, a number and an `x`. YAML needs no quotes for it, and no input holds it by chance.
 static PREFIX: LazyLock<String> = LazyLock::new(|| format!("token{}n", hex::encode(rand::random::<[u8; 8]>())));
 
 /// How a template turns the secret into a value.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Encoding {
     Text,
     /// The secret is a number, a boolean, a list or a map, written as JSON.

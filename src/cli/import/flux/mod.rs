@@ -7,6 +7,7 @@ mod build;
 mod chart;
 mod cluster;
 mod discovery;
+mod document;
 mod masks;
 mod order;
 mod output;

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::discovery::FluxRepository;
+use super::document::other_keys;
 use super::masks::has_tokens;
-use super::resource::{Resource, other_keys};
+use super::resource::Resource;
 use super::translation::Translation;
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.

@@ -6,9 +6,9 @@ use orbiter_engine::yaml;
 use orbiter_workloads::{Json, kubernetes_json};
 use serde_json::{Value, json};
 
+use super::document::parse;
 use super::masks::Encoding;
 use super::release::ReleaseImport;
-use super::resource::parse;
 use crate::cli::init::name_for;
 
 /// The limit of Helm's `--set`.

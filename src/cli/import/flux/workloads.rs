@@ -8,9 +8,10 @@ use orbiter_workloads::{Json, ObjectKey};
 use serde_json::{Value, json};
 
 use super::discovery::{BuiltKustomization, FluxRepository};
+use super::document::other_keys;
 use super::order::Order;
 use super::release::{self, target_namespace};
-use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP, other_keys};
+use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP};
 use super::translation::{Translation, first_free};
 use crate::cli::exit::Usage;
 use crate::cli::init::name_for;
