@@ -10,6 +10,7 @@ mod history;
 mod import;
 mod init;
 mod kubeconfig;
+mod naming;
 mod node;
 mod pause;
 mod plan;

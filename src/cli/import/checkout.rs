@@ -7,6 +7,7 @@ use orbiter_engine::yaml;
 use orbiter_repo::{Identity, Recipients, Repository, WorkTree};
 
 use crate::cli::exit::Usage;
+use crate::cli::naming::name_after;
 use crate::cli::{Global, init};
 
 pub struct ImportCheckout<'a> {
@@ -32,7 +33,7 @@ impl<'a> ImportCheckout<'a> {
         let name_in = |tree| yaml::parse("orb.yml", tree, &mut Vec::new())?.get("name")?.text()?.parse().ok();
         match self.old_tree.as_deref().and_then(name_in) {
             Some(name) => Ok(name),
-            None => Ok(init::name_after(&self.work_tree.locate(self.repository.dir())?).parse()?),
+            None => Ok(name_after(&self.work_tree.locate(self.repository.dir())?).parse()?),
         }
     }
 

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use orbiter_artifacts::Version;
-use orbiter_engine::names::Name;
 use orbiter_repo::{Identity, Recipients};
 use serde_json::json;
 
+use super::naming::name_after;
 use super::{Exit, Global};
 use crate::output::print_result;
 use crate::{kinds, schema};
@@ -86,18 +86,6 @@ fn checkout_around(folder: &Path) -> Option<PathBuf> {
 
 pub fn recipients_of(identity: &Identity) -> String {
     format!("# Who can read the secrets. After a change, run `orbiter secret rekey`.\n{}\n", identity.public_key())
-}
-
-/// An orb name made from the folder's name, or `orb` if that gives no valid name.
-pub fn name_after(folder: &Path) -> String {
-    let name = name_for(&folder.file_name().unwrap_or_default().to_string_lossy());
-    name.parse::<Name>().map_or_else(|_| "orb".to_owned(), |name| name.to_string())
-}
-
-/// The words of any text, in lower case and joined by dashes. That may still be too long for a name, or empty.
-pub fn name_for(text: &str) -> String {
-    let text = text.to_lowercase();
-    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
 }
 
 /// Quotes `null`, the only name that YAML would not read back as text.

@@ -7,6 +7,7 @@ use orbiter_engine::secret::Secret;
 use serde_json::{Map, Value};
 
 use super::masks::Masks;
+use crate::cli::naming::first_free;
 
 /// This leaves room for a number within the 128 characters of a secret's name.
 const LONGEST_SECRET_NAME: usize = 120;
@@ -49,10 +50,4 @@ impl Translation {
         self.files.insert(path.clone(), bytes);
         path
     }
-}
-
-/// The name itself, or else the name with the lowest number that makes it free.
-pub fn first_free(name: &str, is_free: impl Fn(&str) -> bool) -> String {
-    let numbered = (2..u64::MAX).map(|number| format!("{name}-{number}"));
-    [name.to_owned()].into_iter().chain(numbered).find(|name| is_free(name)).unwrap_or_default()
 }

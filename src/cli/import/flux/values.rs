@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::document::parse;
 use super::masks::Encoding;
 use super::release::ReleaseImport;
-use crate::cli::init::name_for;
+use crate::cli::naming::name_for;
 
 /// The limit of Helm's `--set`.
 const LARGEST_INDEX: usize = 65536;

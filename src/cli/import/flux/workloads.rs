@@ -12,9 +12,9 @@ use super::document::other_keys;
 use super::order::Order;
 use super::release::{self, target_namespace};
 use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP};
-use super::translation::{Translation, first_free};
+use super::translation::Translation;
 use crate::cli::exit::Usage;
-use crate::cli::init::name_for;
+use crate::cli::naming::{first_free, name_for};
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
 const KNOWN_KEYS: &str = "path sourceRef dependsOn decryption postBuild targetNamespace namePrefix nameSuffix patches images \

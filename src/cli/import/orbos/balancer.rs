@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::field::Field;
 use super::translation::{Translation, kind_of, version_of};
-use crate::cli::init::name_for;
+use crate::cli::naming::{first_free, name_for};
 
 /// The transport that ORBOS takes for the cluster's API.
 pub const API: &str = "kubeapi";
@@ -54,12 +54,8 @@ pub fn translate(translation: &mut Translation, node: &Field<'_>, is_static: boo
 
 /// ORBOS does not check that names differ.
 fn free_name(translation: &mut Translation, field: &Field<'_>, taken: &Map<String, Value>) -> String {
-    let (id, mut number) = (field.required(), 1);
-    let mut name = name_for(id);
-    while taken.contains_key(&name) {
-        number += 1;
-        name = format!("{}-{number}", name_for(id));
-    }
+    let id = field.required();
+    let name = first_free(&name_for(id), |name| !taken.contains_key(name));
     if name != id {
         translation.note(field, format!("is now called {name}"));
     }

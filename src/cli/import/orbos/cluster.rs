@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::balancer::API;
 use super::field::Field;
 use super::translation::{Translation, kind_of};
-use crate::cli::init::name_for;
+use crate::cli::naming::name_for;
 
 /// The version that replaces one that Orbiter does not support.
 const NEW_VERSION: &str = "1.34.3";

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::balancer;
 use super::field::Field;
 use super::translation::{Translation, kind_of};
-use crate::cli::init::name_for;
+use crate::cli::naming::name_for;
 
 const GCE_IMAGE: &str = "projects/debian-cloud/global/images/family/debian-12";
 const NEW_MACHINES: &str = "Orbiter makes new machines, a new network and new addresses, and leaves those of ORBOS \

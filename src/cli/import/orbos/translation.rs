@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::envelope::MasterKey;
 use super::field::Field;
-use crate::cli::init::name_for;
+use crate::cli::naming::name_for;
 
 pub struct Translation {
     key: Option<MasterKey>,
