@@ -212,6 +212,11 @@ impl Bastion {
         }
     }
 
+    /// The name of an orb that has a state branch in the cache, for when no tree can be read.
+    pub async fn recorded_orb(&self) -> Option<Name> {
+        self.repository.recorded_orbs().await.ok()?.into_iter().next()
+    }
+
     pub fn state_options(&self) -> anyhow::Result<StateOptions> {
         Ok(StateOptions { identity: self.identity()?, trust: self.signers()?, lease_term: self.options.lease_term.0 })
     }

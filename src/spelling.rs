@@ -1,7 +1,13 @@
 //! YAML as plain data, for telling whether two versions of it say the same.
 
-use orbiter_engine::yaml::{YamlNode, YamlValue};
+use orbiter_engine::yaml::{self, YamlNode, YamlValue};
 use serde_json::Value;
+
+/// Parses YAML as the tree's loader does. Returns `None` if it has any mistake.
+pub fn parse_valid(text: &str) -> Option<YamlNode> {
+    let mut mistakes = Vec::new();
+    yaml::parse("", text.as_bytes(), &mut mistakes).filter(|_| mistakes.is_empty())
+}
 
 /// Every scalar but null becomes text, so that `1.30` and `1.3` differ.
 pub fn as_spelt(node: &YamlNode) -> Value {

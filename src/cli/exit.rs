@@ -19,8 +19,8 @@ pub enum Exit {
     Failed,
     Invalid,
     NotConverged,
-    /// The status of the command that `node exec` ran.
-    Remote(u8),
+    /// The status of a command that ran on a machine.
+    Remote(i32),
 }
 
 impl From<State> for Exit {
@@ -40,7 +40,7 @@ impl From<Exit> for ExitCode {
             Exit::Failed => 1,
             Exit::Invalid => 2,
             Exit::NotConverged => 3,
-            Exit::Remote(code) => code,
+            Exit::Remote(status) => u8::try_from(status).unwrap_or(1),
         })
     }
 }

@@ -46,7 +46,7 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
             let secret = SecretFolder::get_in(&*files, repository.dir(), &name, &identity()?)?;
             let orb = match tree::orb_name(&bastion.source(&files, None)) {
                 Ok(orb) => Some(orb),
-                Err(_) => repository.recorded_orbs().await.ok().and_then(|orbs| orbs.into_iter().next()),
+                Err(_) => bastion.recorded_orb().await,
             };
             if let Some(orb) = orb {
                 trail::record(bastion, &orb, &format!("read the secret {name}"), [(TreePath::root(), None)]).await;

@@ -168,7 +168,7 @@ impl<'a> BranchFollower<'a> {
         let name = match repository.fetch().await {
             Ok(tip) => bastion.orb_name(&tip).await.map_err(|error| self.refuse(&tip, &error)).ok()?,
             Err(error) => {
-                let recorded = repository.recorded_orbs().await.ok().and_then(|names| names.into_iter().next());
+                let recorded = bastion.recorded_orb().await;
                 self.failure = recorded.is_none().then(|| repository_error(error));
                 recorded?
             }

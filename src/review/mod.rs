@@ -42,8 +42,8 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
     let (dir, root) = (bastion.repository.dir(), TreePath::root());
     let old = kinds::load(&bastion.source(&base.files, None), &Default::default());
     let (old, old_workloads) = (old.as_ref().map(|(orb, _)| orb), old.as_ref().ok().map(|(_, it)| &**it));
-    let report = Report { commit: base.id.clone(), ..Report::default() };
-    let mut review = Review { old: old.ok(), new: &loaded.orb, changed_secrets: BTreeSet::new(), report };
+    let mut review = Review::new(old.ok(), &loaded.orb);
+    review.report.commit.clone_from(&base.id);
     let is_absent =
         |name: &&str| matches!(dir.join(name).and_then(|it| base.files.read(&it)), Err(FileError::Missing(_)));
     match &old {
@@ -70,7 +70,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
 pub fn requests(bastion: &Bastion, base: &Commit, commit: &Commit) -> Result<Vec<StepLine>> {
     let load = |commit: &Commit| kinds::load(&bastion.source(&commit.files, None), &Default::default());
     let ((old, old_workloads), (new, new_workloads)) = (load(base)?, load(commit)?);
-    let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report: Report::default() };
+    let mut review = Review::new(Some(&old), &new);
     review.secrets(&*base.files, &*commit.files, bastion.repository.dir())?;
     review.spec(&TreePath::root(), true);
     review.entries();
@@ -80,6 +80,10 @@ pub fn requests(bastion: &Bastion, base: &Commit, commit: &Commit) -> Result<Vec
 }
 
 impl<'a> Review<'a> {
+    fn new(old: Option<&'a Orb>, new: &'a Orb) -> Self {
+        Self { old, new, changed_secrets: BTreeSet::new(), report: Report::default() }
+    }
+
     fn step(&mut self, node: &TreePath, target: &str, Action { text, impact, diff, losses, .. }: Action) {
         if let Some(reason) = self.missing_consent(node, losses) {
             let line = WaitingLine::new(node.clone(), target, reason.as_ref(), format!("{text}: {reason}"), true);

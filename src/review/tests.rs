@@ -59,7 +59,7 @@ fn replaces_only_nodes(orb: &Orb, step: &StepLine) -> bool {
 /// What the change from `old` to `new` would do that needs consent and is not blocked for the lack of it.
 async fn harms(old: &Tree, new: &Tree, stage: &WorkloadStage, cache_dir: &Path) -> Vec<String> {
     let ((old, old_workloads), (new, new_workloads)) = (old, new);
-    let mut review = Review { old: Some(old), new, changed_secrets: BTreeSet::new(), report: Report::default() };
+    let mut review = Review::new(Some(old), new);
     review.entries();
     review.hosts();
     review.workloads(stage, Some(old_workloads), new_workloads, cache_dir).await;
@@ -136,7 +136,7 @@ fn each_machine_gets_the_steps_of_its_own_settings() {
         kinds::load(&TreeSource { files, ..TreeSource::default() }, &Arc::default()).unwrap().0
     };
     let (old, new) = (load("old"), load("new"));
-    let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report: Report::default() };
+    let mut review = Review::new(Some(&old), &new);
     review.hosts();
     let steps: Vec<_> = review.report.steps.iter().map(|step| (step.target.as_str(), step.diff.as_deref())).collect();
     assert_eq!(steps, [("a", Some("- old\n+ new")), ("c", Some("- old\n+ new"))]);
@@ -170,8 +170,8 @@ fn specs_are_compared_by_their_values_and_shown_as_they_are_spelt() {
         ("failSwapOn: false", "failSwapOn: 'false'", "- kubelet.failSwapOn: false\n+ kubelet.failSwapOn: \"false\""),
     ] {
         assert!(TREE.contains(before), "{before}");
-        let (new, report) = (load(&TREE.replace(before, after)), Report::default());
-        let mut review = Review { old: Some(&old), new: &new, changed_secrets: BTreeSet::new(), report };
+        let new = load(&TREE.replace(before, after));
+        let mut review = Review::new(Some(&old), &new);
         review.entries();
         let shown: Vec<_> = review.report.steps.iter().map(|step| step.diff.as_deref().unwrap_or("no diff")).collect();
         assert_eq!(shown.join("\n"), diff, "{after}");

@@ -2,11 +2,10 @@
 
 use std::str::FromStr;
 
-use orbiter_engine::yaml;
 use serde_json::Value as Data;
 use yaml_edit::{Document, YamlFile, YamlNode};
 
-use crate::spelling::as_spelt;
+use crate::spelling::{as_spelt, parse_valid};
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
@@ -46,6 +45,7 @@ pub fn set(file: &[u8], path: &[Segment], value: &str) -> Result<String, EditRef
     put(&YamlNode::Mapping(root), path, value).ok_or_else(refusal)?;
     let new = editor.to_string();
 
+    let read = |text: &str| parse_valid(text).as_ref().map(as_spelt);
     let mut expected = read(&old).ok_or(EditRefusal::Unsafe)?;
     *slot(&mut expected, path).ok_or(EditRefusal::Unsafe)? = value.into();
     if read(&new) != Some(expected) || comments(&new) != comments(&old) {
@@ -73,13 +73,6 @@ fn put(node: &YamlNode, path: &[Segment], value: &str) -> Option<()> {
         }
     }
     Some(())
-}
-
-/// Parses YAML as the tree's loader does.
-fn read(text: &str) -> Option<Data> {
-    let mut mistakes = Vec::new();
-    let node = yaml::parse("", text.as_bytes(), &mut mistakes)?;
-    if mistakes.is_empty() { Some(as_spelt(&node)) } else { None }
 }
 
 fn slot<'a>(data: &'a mut Data, path: &[Segment]) -> Option<&'a mut Data> {

@@ -75,7 +75,7 @@ async fn on_one(host: &Host, command: ShellCommand, json: bool) -> anyhow::Resul
     } else {
         output::stream(host, command, stdout(), stderr()).await?
     };
-    Ok(Exit::Remote(u8::try_from(status).unwrap_or(1)))
+    Ok(Exit::Remote(status))
 }
 
 async fn collect(host: &Host, command: ShellCommand) -> anyhow::Result<(i32, Value)> {

@@ -71,7 +71,7 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<E
     if is_empty && status == 0 {
         tracing::info!("the journal has no such entries; check the unit's name");
     }
-    Ok(Exit::Remote(u8::try_from(status).unwrap_or(1)))
+    Ok(Exit::Remote(status))
 }
 
 impl JournalEntry {

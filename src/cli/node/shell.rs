@@ -40,7 +40,7 @@ pub async fn run(name: &str, bastion: &Bastion, json: bool) -> anyhow::Result<Ex
     if json {
         print_json(&json!({"status": status}))?;
     }
-    Ok(Exit::Remote(u8::try_from(status).unwrap_or(1)))
+    Ok(Exit::Remote(status))
 }
 
 fn window_size() -> WindowSize {

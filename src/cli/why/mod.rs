@@ -99,7 +99,7 @@ impl Sources {
         let tip = repository.fetch().await.map_err(|error| errors.push(repository_error(error))).ok();
         let name = match &tip {
             Some(tip) => bastion.orb_name(tip).await.map_err(|error| errors.push(refusal_error(tip, &error))).ok(),
-            None => repository.recorded_orbs().await.ok().and_then(|names| names.into_iter().next()),
+            None => bastion.recorded_orb().await,
         };
         let Some(name) = name else { return Ok(Self { tip, errors, in_force: None }) };
         let mut state = None;

@@ -16,7 +16,7 @@ use super::tree_edit;
 use crate::bastion::Bastion;
 use crate::cli::Global;
 use crate::cli::exit::Usage;
-use crate::spelling::as_spelt;
+use crate::spelling::{as_spelt, parse_valid};
 
 /// The tree, and the cluster in it that gets the workloads.
 pub struct Target {
@@ -35,7 +35,7 @@ impl Target {
             None => layout::to_yaml(&json!({"kind": "Orb", "name": checkout.orb_name()?}))?,
         };
         let unreadable = || Usage(format!("{} is not YAML; run `orbiter validate`", checkout.tree_path));
-        let tree = as_spelt(&tree_edit::read(&text).ok_or_else(unreadable)?);
+        let tree = as_spelt(&parse_valid(&text).ok_or_else(unreadable)?);
         let names: Vec<_> = tree["clusters"].pairs().map(|(name, _)| name.as_str()).collect();
         let cluster = match (cluster, &names[..]) {
             (Some(cluster), _) => cluster,

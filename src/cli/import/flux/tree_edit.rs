@@ -2,22 +2,17 @@
 
 use std::ops::Range;
 
-use orbiter_engine::yaml::{self, YamlNode};
+use orbiter_engine::yaml::YamlNode;
 use orbiter_workloads::Json;
 use serde_json::{Map, Value};
 
 use super::super::layout;
-use crate::spelling::as_spelt;
-
-pub fn read(text: &str) -> Option<YamlNode> {
-    let mut mistakes = Vec::new();
-    yaml::parse("", text.as_bytes(), &mut mistakes).filter(|_| mistakes.is_empty())
-}
+use crate::spelling::{as_spelt, parse_valid};
 
 /// Sets `entries` in the map at `path`, which is made if it is missing. Returns `None` if the text does not allow that:
 /// the path leads through a flow map, an alias or an `include`.
 pub fn put(text: &str, path: &[&str], entries: &Map<String, Value>) -> Option<String> {
-    let root = read(text)?;
+    let root = parse_valid(text)?;
     let mut lines: Vec<_> = text.lines().map(str::to_owned).collect();
     let (mut node, mut rest, mut end, mut indent) = (&root, path, lines.len(), 0);
     while let Some((name, deeper)) = rest.split_first()
@@ -48,12 +43,12 @@ pub fn put(text: &str, path: &[&str], entries: &Map<String, Value>) -> Option<St
     for (name, entry) in entries {
         expected.put(&[path, &[name.as_str()]].concat(), spelt(entry)?);
     }
-    (as_spelt(&read(&new)?) == expected).then_some(new)
+    (as_spelt(&parse_valid(&new)?) == expected).then_some(new)
 }
 
 /// A value as it reads once it is written.
 pub fn spelt(value: &Value) -> Option<Value> {
-    Some(as_spelt(&read(&layout::to_yaml(value).ok()?)?))
+    Some(as_spelt(&parse_valid(&layout::to_yaml(value).ok()?)?))
 }
 
 /// The lines of a key and its value.
@@ -115,7 +110,7 @@ mod tests {
         assert!(edited(sample).is_some());
         for_all(500, hostile::mutated(sample), |text| {
             if let Some(new) = edited(&String::from_utf8_lossy(&text)) {
-                assert_eq!(as_spelt(&read(&new).unwrap())["main"]["workloads"]["a"], json!({"kind": "New"}));
+                assert_eq!(as_spelt(&parse_valid(&new).unwrap())["main"]["workloads"]["a"], json!({"kind": "New"}));
             }
         });
     }
