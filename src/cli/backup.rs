@@ -1,17 +1,16 @@
-//! `orbiter backup`, and what it shares with `restore`.
+//! `orbiter backup`
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use indicatif::HumanBytes;
 use orbiter_engine::kind::{BackupLine, Backups, Cluster};
-use orbiter_engine::names::TreePath;
-use orbiter_engine::run::{RunMode, RunRequest};
+use orbiter_engine::run::RunMode;
 use orbiter_engine::tree::{Entry, Orb};
 
 use super::exit::Usage;
 use super::kubeconfig::find_cluster;
-use super::run::{PreparedRun, RunArgs};
+use super::run::{PreparedRun, RunArgs, command_run};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
 use crate::output::{print_result, table};
@@ -62,14 +61,4 @@ pub fn find_backups<'a>(orb: &'a Orb, name: Option<&str>) -> Result<ClusterBacku
         Some(_) if cluster.flags.destroy => Err(Usage(format!("{} has `destroy: true`; remove that", cluster.path))),
         Some(backups) => Ok((cluster, backups)),
     }
-}
-
-/// A request that works only on the cluster at `path` and on `providers`, with `node` in the cluster's place.
-pub fn command_run(base: &RunRequest, path: &TreePath, node: Arc<dyn Cluster>, providers: Vec<TreePath>) -> RunRequest {
-    let mut orb = Orb::clone(&base.orb);
-    if let Some(entry) = orb.clusters.get_mut(path.name()) {
-        entry.node = node;
-    }
-    let mode = RunMode::Command { cluster: path.clone(), providers };
-    RunRequest { orb: Arc::new(orb), commit: base.commit.clone(), mode }
 }

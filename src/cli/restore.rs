@@ -9,9 +9,9 @@ use orbiter_engine::run::RunMode;
 use orbiter_engine::state::StateStore;
 use tracing::info;
 
-use super::backup::{command_run, find_backups};
+use super::backup::find_backups;
 use super::exit::Usage;
-use super::run::{PreparedRun, RunArgs};
+use super::run::{PreparedRun, RunArgs, command_run};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
 

@@ -1,13 +1,17 @@
-//! Runs the engine until it converges or gives up, for `takeoff`, `destroy`, `backup` and `restore`.
+//! Runs the engine until it converges or gives up, for `takeoff`, `destroy`, `backup`, `restore` and `node drain`.
 
 use std::io::IsTerminal;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use orbiter_engine::duration::HumanDuration;
+use orbiter_engine::kind::Cluster;
+use orbiter_engine::names::TreePath;
 use orbiter_engine::report::{Report, State};
 use orbiter_engine::run::{RunMode, RunRequest, TakeoffEnd};
 use orbiter_engine::state::StateStore;
+use orbiter_engine::tree::Orb;
 use orbiter_repo::{Commit, StateBranch};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -35,6 +39,16 @@ pub struct RunArgs {
 const LEAST_FOR_GIT: Duration = Duration::from_secs(10);
 /// A takeoff that starts this soon after its fetch does not connect to the remote again for the state.
 const FETCH_IS_FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// A request that works only on the cluster at `path` and on `providers`, with `node` in the cluster's place.
+pub fn command_run(base: &RunRequest, path: &TreePath, node: Arc<dyn Cluster>, providers: Vec<TreePath>) -> RunRequest {
+    let mut orb = Orb::clone(&base.orb);
+    if let Some(entry) = orb.clusters.get_mut(path.name()) {
+        entry.node = node;
+    }
+    let mode = RunMode::Command { cluster: path.clone(), providers };
+    RunRequest { orb: Arc::new(orb), commit: base.commit.clone(), mode }
+}
 
 /// The branch's tip, checked and ready to act on.
 pub struct PreparedRun<'a> {

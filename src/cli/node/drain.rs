@@ -7,9 +7,8 @@ use tracing::info;
 
 use super::select::Machines;
 use crate::bastion::Bastion;
-use crate::cli::backup::command_run;
 use crate::cli::exit::Usage;
-use crate::cli::run::{PreparedRun, RunArgs};
+use crate::cli::run::{PreparedRun, RunArgs, command_run};
 use crate::cli::{Exit, Global};
 
 #[derive(clap::Args)]
