@@ -94,7 +94,7 @@ fn checks(orb: &Orb) -> BTreeMap<PoolRef, String> {
     checks
 }
 
-/// A commit that is gone or no longer loads has none.
+/// A commit that is gone or no longer loads has no checks.
 async fn checks_of_commit(bastion: &Bastion, id: Option<&str>) -> BTreeMap<PoolRef, String> {
     let Some(id) = id else { return BTreeMap::new() };
     let Ok(commit) = bastion.repository.commit(id).await else { return BTreeMap::new() };

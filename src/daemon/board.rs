@@ -58,7 +58,7 @@ pub struct Counters {
     pub converged_at: Option<Timestamp>,
     /// Since when there has been a tip on which the orb has not converged.
     pub behind_since: Option<Instant>,
-    beat_at: Instant,
+    alive_at: Instant,
     pub round_seconds: Histogram,
     pub steps_done: Counter,
     pub steps_failed: Counter,
@@ -72,7 +72,7 @@ impl Default for Counters {
             backups: Vec::new(),
             converged_at: None,
             behind_since: None,
-            beat_at: Instant::now(),
+            alive_at: Instant::now(),
             round_seconds: Histogram::new(exponential_buckets(0.025, 2.0, 12)),
             steps_done: Counter::default(),
             steps_failed: Counter::default(),
@@ -141,14 +141,15 @@ impl StatusBoard {
         })
     }
 
-    pub fn write_heartbeat(&self) {
-        self.lock().counters.beat_at = Instant::now();
+    /// Notes that the loop runs. Without this for `STALLED_AFTER`, the daemon counts as stalled.
+    pub fn mark_alive(&self) {
+        self.lock().counters.alive_at = Instant::now();
     }
 
     pub fn count_round(&self, took: Duration) {
         let mut page = self.lock();
         page.counters.round_seconds.observe(took.as_secs_f64());
-        (page.checked_at, page.counters.beat_at) = (Some(Timestamp::now()), Instant::now());
+        (page.checked_at, page.counters.alive_at) = (Some(Timestamp::now()), Instant::now());
     }
 
     pub fn fetched(&self, tip: &Commit, branch: Option<String>) {
@@ -197,7 +198,7 @@ impl StatusBoard {
 
 impl StatusPage {
     pub fn is_stalled(&self) -> bool {
-        self.counters.beat_at.elapsed() >= STALLED_AFTER
+        self.counters.alive_at.elapsed() >= STALLED_AFTER
     }
 
     /// The commit in force, or else the branch's tip.

@@ -50,7 +50,8 @@ const STEP_GRACE: Duration = Duration::from_secs(5);
 const RELEASE_GRACE: Duration = Duration::from_secs(10);
 /// However many webhooks come, fetches are at least this far apart.
 const SHORTEST_GAP: Duration = Duration::from_millis(500);
-const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Between passes, the loop tells systemd's watchdog and `/healthz` at least this often that it runs.
+const WATCHDOG_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct DaemonSettings {
     pub interval: Duration,
@@ -88,7 +89,7 @@ pub async fn run(bastion: &Bastion, settings: DaemonSettings) -> anyhow::Result<
         board,
         fetch_now,
         interval: settings.interval,
-        heartbeat: sd_notify::watchdog_enabled().map_or(HEARTBEAT, |limit| HEARTBEAT.min(limit / 4)),
+        watchdog_period: sd_notify::watchdog_enabled().map_or(WATCHDOG_PERIOD, |limit| WATCHDOG_PERIOD.min(limit / 4)),
         fetched_at: Instant::now(),
         next_fetch: Instant::now(),
         next_probe_of_all: Instant::now(),
@@ -123,7 +124,7 @@ struct Daemon<'a> {
     board: StatusBoard,
     fetch_now: Arc<FetchRequests>,
     interval: Duration,
-    heartbeat: Duration,
+    watchdog_period: Duration,
     fetched_at: Instant,
     next_fetch: Instant,
     /// Pushes do not put this off, so drift is found within an interval however many of them come.
@@ -201,14 +202,14 @@ impl Daemon<'_> {
             }
         });
         loop {
-            self.board.write_heartbeat();
+            self.board.mark_alive();
             notify_systemd(&[NotifyState::Watchdog]);
             tokio::select! {
                 biased;
                 () = self.fetch_now.arrived() => {}
                 () = sleep_until(self.next_fetch) => return,
                 () = &mut woken => return,
-                () = sleep(self.heartbeat) => continue,
+                () = sleep(self.watchdog_period) => continue,
             }
             self.next_fetch = self.next_fetch.min(self.fetched_at + SHORTEST_GAP);
             if self.next_fetch <= Instant::now() {

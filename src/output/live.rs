@@ -31,7 +31,7 @@ enum Activity {
     Done(String),
 }
 
-/// Clears the screen when it is dropped.
+/// Its lines are removed from the terminal when it is dropped.
 pub struct LiveDisplay {
     screen: Arc<Mutex<Screen>>,
     bar: ProgressBar,

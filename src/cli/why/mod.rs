@@ -50,7 +50,7 @@ struct ExplainedCause {
     last_change: Option<LastChange>,
 }
 
-/// What git has to say. As the daemon does, `why` falls back on the cache and on the last commit applied.
+/// What was read from git. Like the daemon, `why` falls back on the cache and on the last commit applied.
 #[derive(Default)]
 struct Sources {
     tip: Option<Commit>,

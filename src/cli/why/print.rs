@@ -56,7 +56,7 @@ fn details(ExplainedCause { cause, last_change }: &ExplainedCause) -> Vec<String
     if !chain.is_empty() || whole.contains('\n') || whole.chars().count() > LONGEST_HEADLINE {
         row(if chain.is_empty() { "in full" } else { "because" }, &whole, Style::new().bold());
     }
-    // A cause such as a full disk has no log of its own, and that of its nearest symptom bears it out.
+    // A cause such as a full disk has no log of its own, so the log of its nearest symptom is shown.
     if let Some(evidence) = chain.iter().chain([fault]).rev().find_map(|link| link.evidence.as_deref()) {
         row("evidence", evidence, Style::new().dim());
     }

@@ -169,7 +169,7 @@ mod tests {
         tokio::time::advance(STALLED_AFTER).await;
         assert_eq!(health(State(board.clone())).await.0, StatusCode::SERVICE_UNAVAILABLE);
         assert_eq!(board.current().report.state.as_str(), "failed");
-        board.write_heartbeat();
+        board.mark_alive();
         assert_eq!(health(State(board)).await.0, StatusCode::OK);
     }
 }

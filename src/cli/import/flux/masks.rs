@@ -125,7 +125,7 @@ impl Masks {
         (expressions.iter().fold(escape_for_jinja(&text), fill), true)
     }
 
-    /// Replaces each text that has tokens by one new token, for which `expressions` gets what makes that text.
+    /// Replaces each text that has tokens by one new token, and maps that token to the Jinja expression for the text.
     fn extract(
         &self,
         value: &mut Value,

@@ -89,7 +89,7 @@ fn release_name(release: &Value) -> String {
 }
 
 impl ReleaseImport<'_> {
-    /// For what the release has under Flux, and would lose at its next upgrade.
+    /// Pauses the workload, because its next upgrade would lose something that the release has under Flux.
     pub fn pause(&mut self, cause: &str) {
         self.flux.note(self.release, format!("is paused, since {cause}"));
         self.is_paused = true;

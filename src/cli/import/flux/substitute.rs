@@ -17,7 +17,7 @@ const MALFORMED: &str = "it has a `${` that starts no variable; write `$${`";
 
 pub struct Variable {
     pub value: String,
-    /// It is set for a secret: what to name that after.
+    /// Set only if the value is a secret, which is then named after this.
     pub hint: Option<String>,
 }
 

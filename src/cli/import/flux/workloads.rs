@@ -116,7 +116,7 @@ impl WorkloadImport<'_> {
         chosen
     }
 
-    /// Notes why an object is not, unless it has gone into the workloads in another form.
+    /// Also notes why an object is left out, unless it has gone into the workloads in another form.
     fn is_carried_over(&mut self, object: &Resource, mentioned: &BTreeSet<&str>) -> bool {
         let Resource { key, real, .. } = object;
         let setting = |name: &str| {
@@ -140,7 +140,7 @@ impl WorkloadImport<'_> {
         } else if self.flux.inputs.contains(key) && !is_mentioned(&key.name, mentioned, &self.translation) {
             "only Flux reads it, and the workloads now have its values"
         } else {
-            // Orbiter keeps what holds data by itself.
+            // An object that holds data needs no note, since Orbiter deletes it only with consent.
             if setting("prune") == "disabled" && !key.holds_data() {
                 self.flux.note(object, "`prune: disabled` is not carried over");
             }
