@@ -19,6 +19,7 @@ mod daemon;
 mod global;
 mod history;
 mod kinds;
+mod memory;
 mod output;
 mod review;
 mod schema;
@@ -35,12 +36,11 @@ fn main() -> ExitCode {
     // SAFETY: no other thread runs yet.
     unsafe { orbiter_repo::prepare_without_system_cas() };
     raise_descriptor_limit();
-    #[cfg(target_env = "gnu")]
-    return_large_allocations();
     #[allow(deprecated, reason = "ring is the one TLS provider of this program")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
     let args = cli::Args::parse();
+    memory::configure(args.is_daemon());
     output::log::start(args.global.verbose, args.global.log_format);
     let json = args.global.json;
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
@@ -60,15 +60,5 @@ fn raise_descriptor_limit() {
     let wanted = maximum.map_or(ENOUGH, |maximum| maximum.min(ENOUGH));
     if current.is_some_and(|current| current < wanted) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
-    }
-}
-
-/// By default glibc keeps freed blocks of up to 32 MiB for each thread, so every passing copy of a large file would stay.
-#[cfg(target_env = "gnu")]
-fn return_large_allocations() {
-    const LARGE: libc::c_int = 4 << 20;
-    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: mallopt takes two numbers, and no other thread runs yet.
-        unsafe { libc::mallopt(setting, LARGE) };
     }
 }

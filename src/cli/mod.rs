@@ -48,6 +48,12 @@ pub struct Args {
     pub global: Global,
 }
 
+impl Args {
+    pub fn is_daemon(&self) -> bool {
+        matches!(self.command, Command::Daemon(_))
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Make a new repository with a first commit, and an age identity if there is none

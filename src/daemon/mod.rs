@@ -41,6 +41,7 @@ use url::Url;
 
 use crate::advice::add_next_steps;
 use crate::bastion::Bastion;
+use crate::memory::release_free_pages;
 use crate::signals::stop_requested;
 
 /// After a signal, the current pass gets this long to end, because it may be taking the lease.
@@ -135,6 +136,9 @@ impl Daemon<'_> {
     async fn run_until(&mut self, mut stopped: watch::Receiver<bool>) {
         loop {
             let again = self.pass().await;
+            if again.is_none() {
+                release_free_pages();
+            }
             tokio::select! {
                 biased;
                 _ = stopped.wait_for(|stopped| *stopped) => return,
