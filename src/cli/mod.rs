@@ -10,6 +10,7 @@ mod history;
 mod import;
 mod init;
 mod kubeconfig;
+mod naming;
 mod node;
 mod pause;
 mod plan;
@@ -45,6 +46,12 @@ pub struct Args {
     command: Command,
     #[command(flatten)]
     pub global: Global,
+}
+
+impl Args {
+    pub fn is_daemon(&self) -> bool {
+        matches!(self.command, Command::Daemon(_))
+    }
 }
 
 #[derive(Subcommand)]

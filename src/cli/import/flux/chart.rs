@@ -10,8 +10,9 @@ use orbiter_workloads::Json;
 use orbiter_workloads::helm::is_same_version;
 use serde_json::{Value, json};
 
+use super::document::other_keys;
 use super::release::ReleaseImport;
-use super::resource::{Resource, other_keys};
+use super::resource::Resource;
 
 /// No repository has this version, so nothing is upgraded or downgraded until a person has set the right one.
 const UNKNOWN_VERSION: &str = "0.0.0-unknown";
@@ -148,9 +149,10 @@ fn is_exact(version: &str) -> bool {
 }
 
 fn docker_login(config: &Value, host: &str) -> Option<(String, String)> {
+    let is_docker_hub = |host: &str| host == "docker.io" || host.ends_with(".docker.io");
     let is_for_host = |url: &str| {
         let own = url.split_once("://").map_or(url, |(_, rest)| rest).split('/').next().unwrap_or_default();
-        own == host || own.ends_with("docker.io") && host.ends_with("docker.io")
+        own == host || (is_docker_hub(own) && is_docker_hub(host))
     };
     let (_, entry) = config["auths"].pairs().find(|(url, _)| is_for_host(url))?;
     let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].text()).ok()?).ok()?;
@@ -177,5 +179,6 @@ mod tests {
         let login =
             |host| docker_login(&json!({"auths": auths}), host).map(|(user, password)| format!("{user} {password}"));
         assert_eq!(["docker.io", "ghcr.io", "quay.io"].map(login), [Some("a b:c".into()), Some("d e".into()), None]);
+        assert_eq!(login("mydocker.io"), None);
     }
 }

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::discovery::FluxRepository;
+use super::document::other_keys;
 use super::masks::has_tokens;
-use super::resource::{Resource, other_keys};
+use super::resource::Resource;
 use super::translation::Translation;
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
@@ -88,7 +89,7 @@ fn release_name(release: &Value) -> String {
 }
 
 impl ReleaseImport<'_> {
-    /// For what the release has under Flux, and would lose at its next upgrade.
+    /// Pauses the workload, because its next upgrade would lose something that the release has under Flux.
     pub fn pause(&mut self, cause: &str) {
         self.flux.note(self.release, format!("is paused, since {cause}"));
         self.is_paused = true;

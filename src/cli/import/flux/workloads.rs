@@ -8,12 +8,13 @@ use orbiter_workloads::{Json, ObjectKey};
 use serde_json::{Value, json};
 
 use super::discovery::{BuiltKustomization, FluxRepository};
+use super::document::other_keys;
 use super::order::Order;
 use super::release::{self, target_namespace};
-use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP, other_keys};
-use super::translation::{Translation, first_free};
+use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP};
+use super::translation::Translation;
 use crate::cli::exit::Usage;
-use crate::cli::init::name_for;
+use crate::cli::naming::{first_free, name_for};
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
 const KNOWN_KEYS: &str = "path sourceRef dependsOn decryption postBuild targetNamespace namePrefix nameSuffix patches images \
@@ -115,7 +116,7 @@ impl WorkloadImport<'_> {
         chosen
     }
 
-    /// Notes why an object is not, unless it has gone into the workloads in another form.
+    /// Also notes why an object is left out, unless it has gone into the workloads in another form.
     fn is_carried_over(&mut self, object: &Resource, mentioned: &BTreeSet<&str>) -> bool {
         let Resource { key, real, .. } = object;
         let setting = |name: &str| {
@@ -139,7 +140,7 @@ impl WorkloadImport<'_> {
         } else if self.flux.inputs.contains(key) && !is_mentioned(&key.name, mentioned, &self.translation) {
             "only Flux reads it, and the workloads now have its values"
         } else {
-            // Orbiter keeps what holds data by itself.
+            // An object that holds data needs no note, since Orbiter deletes it only with consent.
             if setting("prune") == "disabled" && !key.holds_data() {
                 self.flux.note(object, "`prune: disabled` is not carried over");
             }
