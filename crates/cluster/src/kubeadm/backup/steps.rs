@@ -210,7 +210,9 @@ impl<'a> BackupSteps<'a> {
             }
             Ok(RestoreTask::Start(identity)) => {
                 let target = Target::Machine(machine_of(&identity.node)?);
-                let steps = StepBuilder { etcd, ..self.steps(&target) };
+                let config = config.for_pool(&self.steps(&target).host()?.0.machine.pool);
+                let round = RoundContext { config: &config, ..self.round };
+                let steps = StepBuilder { round, etcd, ..self.steps(&target) };
                 let (machine, upload) = (steps.machine()?, steps.member_upload(&identity, version, true)?);
                 let action = restore_action("start the control plane from the backup");
                 let keys = steps.keys()?.clone();
