@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::secret::{Content, scrub};
+use crate::secret::{Content, Secret, scrub};
 
 /// Where marks and inventories live on a machine.
 pub const STATE_FOLDER: &str = "/var/lib/orbiter";
@@ -34,6 +34,9 @@ pub enum ShellInput {
     File(PathBuf),
     /// Sent end to end, without being joined in memory.
     Parts(Vec<Content>),
+    /// More lines of the script, which may hold secrets. A machine starts fewer programs for them than for a stream,
+    /// but they must arrive within one term of the lease, so they should be short.
+    Script(Secret),
 }
 
 impl ShellCommand {

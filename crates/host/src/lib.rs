@@ -16,6 +16,7 @@ mod plan;
 mod record_paths;
 mod records;
 mod resource;
+mod script_text;
 mod ssh;
 mod steps;
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use orbiter_engine::rollback;
 
 pub const MARK: &str = "/var/lib/orbiter/mark";
-/// Holds the inventory, the maintenance record, the `stage` folder of a running batch, and the notes. A note is a file
+/// Holds the inventory, the maintenance record, the `stage` folder that batches work in, and the notes. A note is a file
 /// that marks a fact or keeps a copy: `original.KEY`, `copy.KEY`, `secret.KEY`, `sysctl.KEY`, `folder.KEY`,
 /// `mount.KEY`, `restart.UNIT`, `reload.UNIT`, `failed.UNIT`, `daemon-reload`, `apt-removes` and `apt-update` (also
 /// used for dnf).

@@ -36,9 +36,16 @@ expect_mark() {
   found=
   if [ -f "$mark" ]; then read -r found <"$mark" || :; fi
   case $found in *"\"$1\""*) ;; *) fail "the machine's mark changed since it was probed; plan again" ;; esac
-  [ ! -e "$stage" ] || rm -rf "$stage"
-  (umask 077 && mkdir -p "$stage")
-  trap 'rm -rf "$stage"' EXIT
+  clear_stage
+  [ -d "$stage" ] || (umask 077 && mkdir -p "$stage")
+  trap clear_stage EXIT
+}
+
+# Most batches leave the folder empty, and it then stays for the next.
+clear_stage() {
+  for left in "$stage"/* "$stage"/.[!.]*; do
+    if exists "$left"; then rm -rf "$stage"; fi
+  done
 }
 
 remove_mark() {
@@ -184,6 +191,14 @@ has_acl() {
   case $(ls -ldn -- "$1") in ??????????+*) ;; *) return 1 ;; esac
 }
 
+# look_for_acls PATH...: most files have none, which one ls shows for all of them. Only a name can mislead it, and
+# then towards `may_have_acls=true`.
+may_have_acls=false
+look_for_acls() {
+  listing=$(ls -ldn -- "$@" 2>/dev/null) || :
+  case $listing in *'+ '*) may_have_acls=true ;; esac
+}
+
 # require_known_mount KEY PATH: only the file that was mounted there at the takeover has a saved original.
 require_known_mount() {
   [ -e "$notes/mount.$1" ] || fail "another file has been mounted over $2; unmount it, or manage that file"
@@ -197,7 +212,7 @@ fit_to_target() {
     require_known_mount "$1" "$2"
     if [ "$3" = secret ] && has_acl "$2"; then fail "$2 is a mount point whose ACL would open the secret; remove the ACL"; fi
     mv -T "$staged" "$stage/mounted.$1"
-  elif [ "$3" = plain ] && [ -f "$2" ] && [ ! -L "$2" ] && has_acl "$2"; then
+  elif [ "$3" = plain ] && [ -f "$2" ] && [ ! -L "$2" ] && $may_have_acls && has_acl "$2"; then
     mode=$(stat -c %a "$staged")
     cp --attributes-only --preserve=mode -T -- "$2" "$staged"
     chmod "$mode" "$staged"
@@ -216,7 +231,7 @@ deliver() (
   done
   [ $# != 0 ] || exit 0
   drop_private_folder "$folder"
-  if [ "$kind" = plain ] && has_acl "$folder"; then
+  if [ "$kind" = plain ] && $may_have_acls && has_acl "$folder"; then
     through_private_folder create_here "$stage" "$folder" "$@"
   else
     mv -f -t "$folder" -- "$@" && cd "$folder" && sync -d -- "$@"

@@ -1,42 +1,42 @@
 # shellcheck shell=sh disable=SC2154
 # The checks of staged files. They follow apply.sh.
 
-# judge PATH COMMAND...
-judge() {
-  judged=$1
+# check_with PATH COMMAND...
+check_with() {
+  checked=$1
   shift
   said=$(timeout -k 1 60 "$@" 2>&1 </dev/null) ||
-    reject "the new $judged fails its check, so it was not written; correct it ($rejection_log on the host says why)" "$said"
+    reject "the new $checked fails its check, so it was not written; correct it ($rejection_log on the host says why)" "$said"
 }
 
-# judge_if_installed PATH PROGRAM ARGUMENT...
-judge_if_installed() {
-  if command -v "$2" >/dev/null; then judge "$@"; fi
+# check_if_installed PATH PROGRAM ARGUMENT...
+check_if_installed() {
+  if command -v "$2" >/dev/null; then check_with "$@"; fi
 }
 
 # check_staged KEY PATH COMMAND
 check_staged() {
-  judge "$2" sh -c "$3" sh "$stage/.orbiter-$1"
+  check_with "$2" sh -c "$3" sh "$stage/.orbiter-$1"
 }
 
 # Each built-in check takes KEY PATH.
 check_sudoers() {
-  judge_if_installed "$2" visudo -c -f "$stage/.orbiter-$1"
+  check_if_installed "$2" visudo -c -f "$stage/.orbiter-$1"
 }
 
 check_haproxy() {
-  judge_if_installed "$2" haproxy -c -f "$stage/.orbiter-$1"
+  check_if_installed "$2" haproxy -c -f "$stage/.orbiter-$1"
 }
 
 check_keepalived() {
-  judge_if_installed "$2" keepalived --config-test --use-file="$stage/.orbiter-$1"
+  check_if_installed "$2" keepalived --config-test --use-file="$stage/.orbiter-$1"
 }
 
 check_nftables() {
-  judge_if_installed "$2" nft --check --file "$stage/.orbiter-$1"
+  check_if_installed "$2" nft --check --file "$stage/.orbiter-$1"
 }
 
-# check_sshd [KEY PATH]...: sshd judges a copy of its whole configuration, in which the staged files take their places.
+# check_sshd [KEY PATH]...: sshd checks a copy of its whole configuration, in which the staged files take their places.
 check_sshd() {
   sshd=$(command -v sshd) || return 0
   [ -f /etc/ssh/sshd_config ] || return 0
@@ -52,7 +52,7 @@ check_sshd() {
   done
   sed -i -E "/^[[:space:]]*Include/I s,([[:space:]=\"])(/etc/ssh/)?sshd_config\\.d/,\\1$copy/sshd_config.d/,g" \
     "$copy/sshd_config"
-  judge "$names" "$sshd" -t -f "$copy/sshd_config"
+  check_with "$names" "$sshd" -t -f "$copy/sshd_config"
 }
 
 # Makes sshd's files count now. A configuration that shuts Orbiter out must not lie in wait for the next boot.

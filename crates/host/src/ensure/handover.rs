@@ -5,8 +5,8 @@ use orbiter_engine::kind::Handover;
 use orbiter_engine::model::OwnerMark;
 
 use super::{HostJob, script};
-use crate::observe::call;
 use crate::records::{MarkRecord, key};
+use crate::script_text::call;
 
 impl HostJob {
     /// `old` is the mark that the plan was made for. An adopted machine keeps its id, so its former orb knows it.

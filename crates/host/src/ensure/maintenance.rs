@@ -10,9 +10,9 @@ use orbiter_engine::shell::{ShellCommand, last_lines};
 use serde_json::to_string;
 
 use super::{BATCH_DEADLINE, CHECK_DEADLINE, HostJob, script};
-use crate::observe::call;
 use crate::plan::maintenance::{MaintenanceAction, MaintenanceKind};
 use crate::records;
+use crate::script_text::call;
 
 impl HostJob {
     pub async fn maintain(
@@ -26,7 +26,7 @@ impl HostJob {
         let guards = call("expect_mark", [id.as_str()]) + &call("expect_boot", [&boot]);
         let command = |calls: String| {
             let script = script::library() + include_str!("maintenance.sh") + &guards + &calls;
-            ShellCommand::new(script).var("upkeep", records::MAINTENANCE).exclusive()
+            ShellCommand::new(script).var("record_file", records::MAINTENANCE).exclusive()
         };
         let reboot_due = to_string(&MaintenanceRecord { boot: Some(boot), ordered: false, ..record.clone() })?;
         let record = to_string(&record)?;
@@ -53,7 +53,7 @@ impl HostJob {
                 Ok(())
             }
             MaintenanceKind::Confirm => {
-                let calls = "await_startup\n".to_owned() + &call("set_upkeep", [record]);
+                let calls = "await_startup\n".to_owned() + &call("set_record", [record]);
                 self.run(command(calls).timeout(2 * CHECK_DEADLINE)).await?;
                 note_reboot(&context, &machine, false).await
             }

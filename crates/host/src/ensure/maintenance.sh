@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2154
-# The actions of a reboot and of an OS upgrade. They follow apply.sh; Orbiter sets $upkeep and appends the calls.
+# The actions of a reboot and of an OS upgrade. They follow apply.sh; Orbiter sets $record_file and appends the calls.
 
 # The plan was made for the boot $1. Once that has ended, the action has to be planned anew.
 expect_boot() {
@@ -7,18 +7,18 @@ expect_boot() {
   [ "$found" = "$1" ] || exit 0
 }
 
-set_upkeep() {
-  put_line "$stage/upkeep" "$1"
-  sync -d "$stage/upkeep"
-  mv -f "$stage/upkeep" "$upkeep"
-  sync -d "${upkeep%/*}"
+set_record() {
+  put_line "$stage/record" "$1"
+  sync -d "$stage/record"
+  mv -f "$stage/record" "$record_file"
+  sync -d "${record_file%/*}"
 }
 
 # order_reboot ORDERED REFUSED: the record comes first, as nothing can be written after the order.
 order_reboot() {
-  set_upkeep "$1"
+  set_record "$1"
   systemctl --no-block reboot || {
-    set_upkeep "$2"
+    set_record "$2"
     fail "the host refuses to reboot; run \`systemctl reboot\` on it to see why"
   }
 }
@@ -55,11 +55,11 @@ needs_reboot() {
   [ -n "$(find /boot -maxdepth 1 -name 'vmlinu[xz]-*' -newerct "@$booted" 2>/dev/null)" ]
 }
 
-# finish_upgrade DONE REBOOT_OWED
+# finish_upgrade DONE REBOOT_DUE
 finish_upgrade() {
   if needs_reboot; then
-    set_upkeep "$2"
+    set_record "$2"
     exit 0
   fi
-  set_upkeep "$1"
+  set_record "$1"
 }

@@ -16,9 +16,9 @@ use orbiter_engine::plan::StepContext;
 use orbiter_engine::rollback::{self, RevertTimer};
 use orbiter_engine::shell::{Shell, ShellCommand};
 
-use crate::observe::call;
 use crate::plan::{Batch, Operation, service_log};
 use crate::records;
+use crate::script_text::call;
 
 const BATCH_DEADLINE: Duration = Duration::from_mins(30);
 const CHECK_DEADLINE: Duration = Duration::from_mins(1);

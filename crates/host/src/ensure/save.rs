@@ -2,10 +2,10 @@
 
 use orbiter_engine::rollback::{self, UndoOrder};
 
-use crate::observe::{call, call_in_parts};
 use crate::plan::ServiceVerb;
 use crate::records::{FILE_NOTES, NOTES, key};
 use crate::resource;
+use crate::script_text::{call, call_in_parts};
 
 const NOTHING: &str = ":";
 const BEFORE_FILES: UndoOrder = UndoOrder::Users;

@@ -6,7 +6,10 @@ use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{ShellCommand, ShellInput};
 
 use crate::records;
-use crate::ssh::compact;
+use crate::script_text::compact;
+
+/// A longer script is streamed, for which a slow link gets as long as it makes progress.
+const LONGEST_UNSTREAMED: usize = 64 << 10;
 
 pub fn own_functions() -> String {
     let places = format!("mark={} notes={} inventory={}\n", records::MARK, records::NOTES, records::INVENTORY);
@@ -34,13 +37,16 @@ pub fn command(script: String) -> ShellCommand {
 
 /// Sends `contents` after the script, which must `receive` them. They never pass through the shell's memory.
 pub fn command_with_contents(script: String, contents: Vec<Content>) -> ShellCommand {
+    // The script is secret, since it holds the contents of small files.
+    if contents.is_empty() && script.len() <= LONGEST_UNSTREAMED {
+        return ShellCommand::new("").input(ShellInput::Script(Secret::derived(script))).exclusive();
+    }
     let command = if contents.is_empty() {
         ShellCommand::new(r#"batch=$(cat); eval "$batch""#)
     } else {
         let read = r#"batch=$(dd bs=256k iflag=count_bytes,fullblock count="$size" status=none); eval "$batch""#;
         ShellCommand::new(read).var("size", script.len())
     };
-    // The script is secret, since it holds the contents of small files.
     let parts = [Content::Secret(Secret::derived(script))].into_iter().chain(contents);
     command.input(ShellInput::Parts(parts.collect())).exclusive()
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{BATCH_DEADLINE, HostJob, script};
 use crate::applied::HostResource;
-use crate::observe::call;
 use crate::records::HostInventory;
+use crate::script_text::call;
 
 /// The inventory's entries for a batch's resources before the batch. A journal's file `records` has one on each line.
 ///

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use orbiter_engine::model::{DesiredHost, Facts, FactsRequest, FileFacts, Machine, OwnerMark, ServiceFacts};
 use orbiter_engine::names::Name;
-use orbiter_engine::shell::{last_lines, quote};
+use orbiter_engine::shell::last_lines;
 use orbiter_engine::{rollback, stored};
 use serde::de::DeserializeOwned;
 
@@ -23,11 +23,13 @@ pub use self::users::Account;
 use crate::digests::sha256;
 use crate::records::{self, HostInventory, MarkRecord, NoteNames, SavedJournals};
 use crate::resource;
-use crate::ssh::{JumpLogins, Login, RemoteShell, compact};
+use crate::script_text::{call, call_in_parts, call_in_parts_of, compact};
+use crate::ssh::{JumpLogins, Login, RemoteShell};
 
 /// Larger files get no diff.
 pub const LARGEST_DIFF: usize = 256 * 1024;
-const ITEMS_PER_CALL: usize = 100;
+/// Each call of `read_files` starts two programs, so it takes many paths.
+const PATHS_PER_CALL: usize = 1000;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const OS_RELEASE: [&str; 2] = ["/etc/os-release", "/usr/lib/os-release"];
 
@@ -163,7 +165,7 @@ impl<'a> ProbeRequest<'a> {
         if self.addresses {
             calls.push("read_addresses\n".to_owned());
         }
-        calls.push(call_in_parts("read_files", &[], &self.files));
+        calls.push(call_in_parts_of(PATHS_PER_CALL, "read_files", &[], &self.files));
         calls.push(read_contents("read_contents", &self.shown));
         if !self.packages.is_empty() {
             calls.push(call(
@@ -180,25 +182,6 @@ impl<'a> ProbeRequest<'a> {
         calls.extend(self.check.map(|check| call("run_check", [check])));
         calls.concat()
     }
-}
-
-/// One line of shell that calls `function` with quoted arguments.
-pub fn call(function: &str, arguments: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    arguments.into_iter().fold(function.to_owned(), |line, argument| line + " " + &quote(argument.as_ref())) + "\n"
-}
-
-/// Calls `function` at least once, each time with `first` and the next few of `items`. A shell handles a long list in
-/// quadratic time, and the kernel limits the arguments of a program.
-pub fn call_in_parts(function: &str, first: &[&str], items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let items: Vec<_> = items.into_iter().collect();
-    if items.is_empty() {
-        return call(function, first);
-    }
-    let mut lines = String::new();
-    for part in items.chunks(ITEMS_PER_CALL) {
-        lines += &call(function, first.iter().copied().chain(part.iter().map(|item| item.as_ref())));
-    }
-    lines
 }
 
 fn read_contents(function: &str, paths: &[&String]) -> String {
@@ -284,17 +267,21 @@ impl HostObservation {
     }
 }
 
+/// Defines `probe_functions`, which in turn defines the probe's functions. A shell that is kept gets and parses them
+/// once, and its other scripts do not see them.
+static LIBRARY: LazyLock<String> = LazyLock::new(|| {
+    let places = format!("notes={} cluster_folder={}\n", records::NOTES, records::CLUSTER_FOLDER);
+    let functions = compact(concat!(include_str!("../common.sh"), include_str!("probe.sh")));
+    format!("probe_functions() {{\n{places}rollback_folder={}\n{functions}}}\n", rollback::FOLDER)
+});
+
 fn script(marker: &str, calls: &str) -> String {
-    static LIBRARY: LazyLock<String> =
-        LazyLock::new(|| compact(concat!(include_str!("../common.sh"), include_str!("probe.sh"))));
-    let places = format!("marker={marker} notes={} cluster_folder={}\n", records::NOTES, records::CLUSTER_FOLDER);
-    let places = places + &format!("rollback_folder={}\n", rollback::FOLDER);
-    [places.as_str(), LIBRARY.as_str(), calls].concat()
+    format!("probe_functions\nmarker={marker}\n{calls}")
 }
 
 async fn run_probe(remote: &RemoteShell, calls: &str) -> anyhow::Result<ProbeOutput> {
     let marker = hex::encode(rand::random::<[u8; 16]>());
-    let output = remote.observe(&script(&marker, calls)).await?;
+    let output = remote.observe_with(&LIBRARY, &script(&marker, calls)).await?;
     let (status, stderr) = (output.status, &output.stderr);
     ensure!(status == 0, FileChangedDuringProbe(format!("exit status {status}: {}", last_lines(stderr))));
     Ok(ProbeOutput::split(&output.stdout, &marker))

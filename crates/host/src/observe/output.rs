@@ -63,9 +63,9 @@ impl ProbeOutput {
     pub fn files(&self, paths: &BTreeSet<String>) -> anyhow::Result<ObservedFiles> {
         let (kinds, attributes, hashes) = (self.bytes("kinds")?, self.text("attributes")?, self.text("hashes")?);
         let with_content = kinds.iter().filter(|kind| b"fl".contains(kind)).count();
-        let counts = [attributes.lines().count(), hashes.lines().count()];
+        let counts = [attributes.lines().count(), hashes.split_terminator('\0').count()];
         ensure!(kinds.len() == paths.len() && counts == [with_content; 2], malformed("files"));
-        let mut lines = attributes.lines().zip(hashes.lines());
+        let mut lines = attributes.lines().zip(hashes.split_terminator('\0'));
         let mut next_file = || lines.next().and_then(|(attributes, hash)| file(attributes, hash));
         let inodes = self.text("inodes").unwrap_or_default();
         let mut inodes = inodes.lines();
@@ -116,11 +116,16 @@ impl ProbeOutput {
         Ok(packages)
     }
 
-    /// The automatically installed packages, from apt's `extended_states`.
+    /// The automatically installed packages, from apt's `extended_states`. A package that is installed for several
+    /// architectures counts only if all of them are automatic, as `apt-mark manual NAME` changes only the host's own.
     pub fn automatic(&self) -> BTreeSet<String> {
-        let text = self.text("automatic").unwrap_or_default();
+        let [text, listing] = ["automatic", "packages"].map(|section| self.text(section).unwrap_or_default());
         let paragraphs = text.split("Package: ").filter(|paragraph| paragraph.contains("\nAuto-Installed: 1"));
-        paragraphs.filter_map(|paragraph| paragraph.lines().next()).map(str::to_owned).collect()
+        let names: Vec<_> = paragraphs.filter_map(|paragraph| paragraph.lines().next()).collect();
+        let is_all = |name: &&&str| {
+            names.iter().filter(|it| it == name).count() >= listing.matches(&format!(" installed {name}=")).count()
+        };
+        names.iter().filter(is_all).map(|name| (*name).to_owned()).collect()
     }
 
     pub fn removals(&self) -> Vec<(String, String)> {
@@ -141,9 +146,8 @@ impl ProbeOutput {
 
 fn file(attributes: &str, hash_line: &str) -> Option<ObservedFile> {
     let [mode, size, uid, gid, owner, group] = attributes.split(':').collect::<Vec<_>>()[..] else { return None };
-    // sha256sum starts the line with a backslash when it escapes the name.
-    let hash =
-        hash_line.trim_start_matches('\\').get(..64).filter(|hash| hash.bytes().all(|b| b.is_ascii_hexdigit()))?;
+    let (uid, gid) = (uid.strip_prefix('+')?, gid.strip_prefix('+')?);
+    let hash = hash_line.get(..64).filter(|hash| hash.bytes().all(|b| b.is_ascii_hexdigit()))?;
     let name = |name: &str, id: &str| if name == "UNKNOWN" { id } else { name }.to_owned();
     let (mode, owner, group) = (u32::from_str_radix(mode, 8).ok()?, name(owner, uid), name(group, gid));
     let facts = FileFacts { sha256: hash.to_owned(), mode, owner, group, content: None };

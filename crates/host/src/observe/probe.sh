@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154,SC3013
 # The functions of a probe. They change nothing, and a call starts only a few processes.
-# `set --` copies its whole list, so Orbiter splits a long list of paths over several calls, whose sections it joins.
+# Orbiter splits a long list of paths over several calls, whose sections it joins.
 # Orbiter sets $marker, $notes, $rollback_folder and $cluster_folder, and appends the calls.
 
 section() {
@@ -46,29 +46,49 @@ read_texts() {
 
 # One letter per path, then the attributes and hashes of those that have content. No name needs to be parsed.
 read_files() {
-  section kinds
+  kinds=
   for path; do
-    shift
     if [ -f "$path" ]; then
-      set -- "$@" "$path"
-      if [ -L "$path" ]; then printf l; else printf f; fi
+      if [ -L "$path" ]; then kinds=${kinds}l; else kinds=${kinds}f; fi
     elif [ -L "$path" ] && [ ! -d "$path" ]; then
-      printf d
+      kinds=${kinds}d
     elif [ -d "$path" ] && [ ! -L "$path" ] && count=$(timeout 5 du -s -l --inodes -- "$path" 2>/dev/null); then
-      printf F
+      kinds=${kinds}F
       section inodes
       echo "${count%%[!0-9]*}"
-      section kinds
     elif [ -e "$path" ]; then
-      printf o
+      kinds=${kinds}o
     else
-      printf n
+      kinds=${kinds}n
     fi
   done
+  section kinds
+  printf %s "$kinds"
+  case $kinds in *[!fl]*)
+    # The list is rebuilt in one go from references such as "${2}", so no path is evaluated.
+    references='' index=0
+    for path; do
+      index=$((index + 1))
+      case $kinds in [fl]*) references="$references \"\${$index}\"" ;; esac
+      kinds=${kinds#?}
+    done
+    eval "set -- $references"
+    ;;
+  esac
   section attributes
-  [ $# = 0 ] || stat -L -c '%a:%s:%u:%g:%U:%G' -- "$@"
+  [ $# = 0 ] || read_attributes "$@"
   section hashes
-  [ $# = 0 ] || sha256sum -- "$@"
+  # Without line ends, sha256sum writes in large blocks.
+  [ $# = 0 ] || sha256sum --zero -- "$@"
+}
+
+# stat looks the names up anew for each file, which takes most of its time. A long list is spared that if root owns all.
+read_attributes() {
+  if [ $# -gt 100 ]; then
+    attributes=$(stat -L -c '%a:%s:+%u:+%g:root:root' -- "$@")
+    case $attributes in *+[!0]*) ;; *) printf '%s\n' "$attributes" && return ;; esac
+  fi
+  stat -L -c '%a:%s:+%u:+%g:%U:%G' -- "$@"
 }
 
 # read_contents KEY:PATH...: one letter per path, then the contents end to end. Never a file that holds a secret.

@@ -31,8 +31,8 @@ fn sample() -> String {
         ("notes", "inventory\nrestart.app\n"),
         ("texts", &texts),
         ("kinds", "fn"),
-        ("attributes", "644:5:0:0:root:root\n"),
-        ("hashes", &format!("{}  /etc/motd\n", sha256(b"hello"))),
+        ("attributes", "644:5:+0:+0:root:root\n"),
+        ("hashes", &format!("{}  /etc/motd\0", sha256(b"hello"))),
         ("shown", "y"),
         ("contents", "hello"),
         ("packages", "amd64 installed chrony=4.3-2 \n"),
@@ -106,7 +106,8 @@ fn files_of_any_name_and_content_are_read_as_they_are() {
         files.iter().for_each(|(name, text)| fs::write(place(name), text).unwrap());
         let paths: BTreeSet<_> = files.keys().flat_map(|name| [place(name), place(&format!("{name}+"))]).collect();
         let shown: Vec<_> = paths.iter().collect();
-        let script = script("MARKER", &(call("read_files", &paths) + &read_contents("read_contents", &shown)));
+        let calls = call("read_files", &paths) + &read_contents("read_contents", &shown);
+        let script = LIBRARY.clone() + &script("MARKER", &calls);
         for shell in SHELLS {
             let output = ProbeOutput::split(run_script(shell, &script, b"").stdout.as_bytes(), "MARKER");
             let mut found = output.files(&paths).unwrap();
@@ -117,4 +118,34 @@ fn files_of_any_name_and_content_are_read_as_they_are() {
             }
         }
     });
+}
+
+#[test]
+fn a_long_list_tells_each_files_owner_and_each_missing_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let place = |number: usize| format!("{}/{number}", folder.path().display());
+    let paths: BTreeSet<_> = (0..300).map(place).collect();
+    (0..300).filter(|number| number % 3 != 0).for_each(|number| fs::write(place(number), number.to_string()).unwrap());
+    let script = LIBRARY.clone() + &script("MARKER", &call("read_files", &paths));
+    for (gid, group) in [(0, "root"), (1, "daemon")] {
+        std::os::unix::fs::chown(place(200), Some(0), Some(gid)).unwrap();
+        for shell in SHELLS {
+            let output = ProbeOutput::split(run_script(shell, &script, b"").stdout.as_bytes(), "MARKER");
+            let found = output.files(&paths).unwrap();
+            for number in 0..300 {
+                let found = found[&place(number)].file().map(|it| (it.facts.sha256.clone(), it.facts.group.as_str()));
+                let expected = (sha256(number.to_string().as_bytes()), if number == 200 { group } else { "root" });
+                assert_eq!(found, (number % 3 != 0).then_some(expected));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_package_is_not_automatic_for_its_copy_of_another_architecture() {
+    let listing = "amd64 installed libc6=2 \ni386 installed libc6=2 \namd64 installed curl=7 \n";
+    let marks = ["libc6\nArchitecture: i386", "curl\nArchitecture: amd64"];
+    let marks = marks.map(|package| format!("Package: {package}\nAuto-Installed: 1\n")).join("--\n");
+    let output = ProbeOutput::split(format!("\nM packages\n{listing}\nM automatic\n{marks}").as_bytes(), "M");
+    assert_eq!(output.automatic(), ["curl".to_owned()].into());
 }

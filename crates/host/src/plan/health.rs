@@ -4,7 +4,7 @@ use orbiter_engine::disruption::{Disruption, Problem, Severity};
 use orbiter_engine::rollback;
 
 use super::{HostPlanner, Operation};
-use crate::observe::call;
+use crate::script_text::call;
 
 /// The command that prints the end of the unit's log.
 pub fn service_log(unit: &str) -> String {

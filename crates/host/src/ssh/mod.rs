@@ -27,4 +27,3 @@ pub use hop::SshContext;
 pub use jumps::JumpLogins;
 pub use login::Login;
 pub use remote::RemoteShell;
-pub use terminal::compact;

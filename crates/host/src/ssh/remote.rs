@@ -17,7 +17,7 @@ use super::hop::{Hop, SshContext, VerifiedConnection};
 use super::login::Login;
 use super::openssh::{self, OpenSsh};
 use super::pty;
-use super::terminal::{NotStarted, StartBarrier, Terminal, WrongPassword};
+use super::terminal::{NotStarted, Script, StartBarrier, Terminal, WrongPassword};
 
 /// A kept shell that does not answer within this time has a dead connection.
 const KEPT_SHELL_DEADLINE: Duration = Duration::from_secs(10);
@@ -58,10 +58,10 @@ impl RemoteShell {
         })
     }
 
-    /// Runs a script that changes nothing.
-    pub async fn observe(&self, script: &str) -> anyhow::Result<ShellOutput> {
+    /// Runs a script that changes nothing, in a shell that has the definitions of `library`.
+    pub async fn observe_with(&self, library: &'static str, text: &str) -> anyhow::Result<ShellOutput> {
         within(OBSERVE_DEADLINE, async {
-            let (connection, mut terminal) = self.start(script, None).await?;
+            let (connection, mut terminal) = self.start(Script { library, text }, None).await?;
             let output = terminal.output().await?;
             if Arc::strong_count(&self.waiting) == 1 {
                 *self.kept.lock() = Some((connection, terminal));
@@ -74,7 +74,7 @@ impl RemoteShell {
     /// Tries the kept shell, then the kept connection, then a new one.
     async fn start(
         &self,
-        script: &str,
+        script: Script<'_>,
         barrier: Option<&StartBarrier>,
     ) -> anyhow::Result<(Arc<VerifiedConnection>, Terminal)> {
         let kept = self.kept.lock().take();
@@ -107,7 +107,8 @@ impl RemoteShell {
     }
 
     /// A large input goes through OpenSSH's client if that gets a shell. The barrier makes a second start safe.
-    async fn start_for_input(&self, script: &str, barrier: &StartBarrier) -> anyhow::Result<Terminal> {
+    async fn start_for_input(&self, text: &str, barrier: &StartBarrier) -> anyhow::Result<Terminal> {
+        let script = Script { library: "", text };
         if barrier.input_size >= openssh::SMALLEST_INPUT {
             let connection = self.hop.connection().await?;
             let started = within(OPENSSH_DEADLINE, async {
@@ -161,7 +162,7 @@ impl Shell for RemoteShell {
     }
 
     async fn observe(&self, script: &str) -> anyhow::Result<ShellOutput> {
-        RemoteShell::observe(self, script).await
+        self.observe_with("", script).await
     }
 
     async fn open_tcp(&self, host: &str, port: u16) -> anyhow::Result<Box<dyn ShellStream>> {

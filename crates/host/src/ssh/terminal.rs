@@ -7,7 +7,6 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use futures::FutureExt;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::process;
 use orbiter_engine::secret::{Content, Secret};
@@ -22,6 +21,7 @@ use super::driver::{ChannelPurpose, OpenError};
 use super::fencing::FencingToken;
 use super::hop::VerifiedConnection;
 use super::openssh::OpenSsh;
+use crate::script_text::compact;
 
 /// Each of these three command lines means the same to sh, bash, zsh, fish and csh.
 const AS_ROOT: &str = r#"exec sh -s "$SSH_CONNECTION""#;
@@ -33,6 +33,8 @@ const IS_ROOT: &str = "orbiter-is-root\n";
 const OUTPUT: OutputLimit = OutputLimit { bytes: 256 << 20, excess: "the output is over 256 MiB; send it to a file" };
 const LOGIN_NOISE: OutputLimit =
     OutputLimit { bytes: 256 << 10, excess: "the login prints over 256 KiB; quieten its scripts" };
+/// Lets a script start. It follows the secret part of the script, where it is a comment.
+const START_SIGNAL: &[u8] = b"#";
 const CHUNK: usize = 256 << 10;
 /// However short the lease, a host waits this long for more of a command.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -44,12 +46,6 @@ struct OutputLimit {
 }
 
 static PROTOCOL: LazyLock<String> = LazyLock::new(|| compact(include_str!("terminal.sh")));
-
-/// Strips comments and indentation from one of our own scripts that every host gets in every run.
-pub fn compact(script: &str) -> String {
-    let code = script.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    code.flat_map(|line| [line, "\n"]).collect()
-}
 
 /// The script did not run, so it is safe to try again on a new connection.
 #[derive(Debug, thiserror::Error)]
@@ -63,12 +59,21 @@ pub struct WrongPassword(pub(super) String);
 type Stdout = DelimitedOutput<Either<ReadHalf<DuplexStream>, ChildStdout>>;
 type Stderr = DelimitedOutput<Either<DuplexStream, ChildStderr>>;
 
+#[derive(Clone, Copy)]
+pub struct Script<'a> {
+    /// Definitions that the text needs, and that each shell gets only once.
+    pub library: &'static str,
+    pub text: &'a str,
+}
+
 pub struct Terminal {
     user: String,
     input: Either<WriteHalf<DuplexStream>, ChildStdin>,
     stdout: Stdout,
     stderr: Stderr,
     marker: String,
+    /// The definitions that the shell has been sent.
+    libraries: Vec<&'static str>,
     /// The client that carries the streams, unless a channel of the connection does.
     _client: Option<OpenSsh>,
 }
@@ -94,12 +99,11 @@ impl Terminal {
             (Either::Left(input), Either::Left(stdout), Either::Left(ends.errors))
         };
         let (stdout, stderr) = (DelimitedOutput::new(stdout), DelimitedOutput::new(stderr));
-        let mut this = Self { user, input, stdout, stderr, marker: String::new(), _client: client };
+        let mut this =
+            Self { user, input, stdout, stderr, marker: String::new(), libraries: Vec::new(), _client: client };
         if let (Some(password), WITH_PASSWORD) = (password, line) {
             this.answer_sudo(password).await?;
         }
-        // If the shell has already ended, reading its output reports the cause.
-        let _ = this.input.write_all(PROTOCOL.as_bytes()).await;
         Ok(this)
     }
 
@@ -124,15 +128,24 @@ impl Terminal {
     }
 
     /// Sends a script, and returns once the shell has it. A script with a `barrier` then waits for `finish`.
-    pub async fn start(&mut self, script: &str, barrier: Option<&StartBarrier>) -> anyhow::Result<()> {
+    pub async fn start(&mut self, script: Script<'_>, barrier: Option<&StartBarrier>) -> anyhow::Result<()> {
         self.marker = hex::encode(rand::random::<[u8; 16]>());
         let marker = &self.marker;
         let call = match barrier {
-            None => format!("{{ orbiter_observe {marker} {}; }}\n", quote(script)),
-            Some(barrier) => format!("{{ orbiter_perform {marker} {} {}; }}\n", quote(script), barrier.arguments()),
+            None => format!("{{ orbiter_observe {marker} {}; }}\n", quote(script.text)),
+            Some(barrier) => {
+                format!("{{ orbiter_perform {marker} {} {}; }}\n", quote(script.text), barrier.arguments())
+            }
         };
-        // If the shell has ended, reading its output reports the cause.
-        let sent = self.input.write_all(call.as_bytes()).map(|_| Ok(()));
+        let mut missing = vec![PROTOCOL.as_str(), script.library];
+        missing.retain(|library| !self.libraries.contains(library));
+        self.libraries.extend(&missing);
+        let input = &mut self.input;
+        let sent = async move {
+            // If the shell has ended, reading its output reports the cause.
+            let _ = input.write_all((missing.concat() + &call).as_bytes()).await;
+            Ok(())
+        };
         let ((), stdout, stderr) =
             tokio::try_join!(sent, self.stdout.until(marker, &LOGIN_NOISE), self.stderr.until(marker, &LOGIN_NOISE))?;
         if stdout.is_some() && stderr.is_some() {
@@ -151,7 +164,7 @@ impl Terminal {
         let (to, marker) = (&mut self.input, &self.marker);
         let feed = async {
             let (mut input, mut sent) = (input.take(barrier.input_size), 0);
-            let mut chunk = b"y".to_vec();
+            let mut chunk = [barrier.secret_script.as_ref().map_or(&[][..], Secret::expose), START_SIGNAL].concat();
             // A script may end without reading its input; its status says whether that is a failure.
             while !chunk.is_empty() && to.write_all(&chunk).await.is_ok() {
                 chunk.clear();
@@ -185,6 +198,7 @@ impl Terminal {
 /// Holds a script back until `finish`, so that Orbiter knows whether it may have run.
 pub struct StartBarrier {
     pub input_size: u64,
+    secret_script: Option<Secret>,
     exclusive: bool,
     /// How long the host waits for the signal to start, and for more of the input.
     timeout: Duration,
@@ -198,7 +212,7 @@ impl StartBarrier {
         token: Option<FencingToken>,
     ) -> anyhow::Result<(Self, Box<dyn AsyncRead + Send + Unpin + '_>)> {
         let (input_size, input): (u64, Box<dyn AsyncRead + Send + Unpin>) = match &command.input {
-            ShellInput::Nothing => (0, Box::new(tokio::io::empty())),
+            ShellInput::Nothing | ShellInput::Script(_) => (0, Box::new(tokio::io::empty())),
             ShellInput::Bytes(content) => (content.expose().len() as u64, Box::new(content.expose())),
             ShellInput::Parts(parts) => (parts.iter().map(|part| part.expose().len() as u64).sum(), read_parts(parts)),
             ShellInput::File(path) => {
@@ -211,7 +225,9 @@ impl StartBarrier {
             Some(token) if command.exclusive => token.term,
             _ => command.timeout,
         };
-        Ok((Self { input_size, exclusive: command.exclusive, timeout: timeout.max(LEAST_TIMEOUT), token }, input))
+        let secret_script = if let ShellInput::Script(script) = &command.input { Some(script.clone()) } else { None };
+        let (exclusive, timeout) = (command.exclusive, timeout.max(LEAST_TIMEOUT));
+        Ok((Self { input_size, secret_script, exclusive, timeout, token }, input))
     }
 
     /// The arguments of `orbiter_perform` that follow the script.
@@ -220,7 +236,8 @@ impl StartBarrier {
         let (orb, number) =
             self.token.as_ref().map(|it| (it.orb.to_string(), it.number.to_string())).unwrap_or_default();
         let words = [orb, number, process::identity()].map(|word| quote(&word)).join(" ");
-        format!("{} {mode} {} {words}", self.input_size, self.timeout.as_secs())
+        let secret_size = self.secret_script.as_ref().map_or(0, |script| script.expose().len());
+        format!("{} {mode} {} {words} {secret_size}", self.input_size, self.timeout.as_secs())
     }
 }
 

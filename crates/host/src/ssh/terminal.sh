@@ -36,25 +36,35 @@ orbiter_is_fenced() {
   return 1
 }
 
-# The new number is there before the older ones go, so the highest never falls and no lock is needed.
 orbiter_raise_fence() {
   if [ -z "$orbiter_lease" ] || [ -e "$orbiter_fence.$orbiter_lease" ] || orbiter_is_fenced; then return 0; fi
-  true >"$orbiter_fence.$orbiter_lease" || return
-  for orbiter_file in "$orbiter_fence".*; do
-    if [ "${orbiter_file##*.}" -lt "$orbiter_lease" ] 2>/dev/null; then rm -f "$orbiter_file"; fi
-  done
+  true >"$orbiter_fence.$orbiter_lease"
 }
 
-# Kills the command once the process $1 has read nothing for $orbiter_patience seconds.
+# orbiter_clean_up [FILE]: removes that file, the locks of shells that have ended, and older lease numbers.
+# A number goes only once a higher one is there, so the highest never falls and no lock is needed.
+orbiter_clean_up() {
+  for orbiter_file in /run/orbiter.lock.*; do
+    if [ -e "$orbiter_file" ] && [ ! -d "/proc/${orbiter_file##*.}" ]; then set -- "$@" "$orbiter_file"; fi
+  done
+  for orbiter_file in "$orbiter_fence".*; do
+    if [ -e "$orbiter_fence.$orbiter_lease" ] && [ "${orbiter_file##*.}" -lt "$orbiter_lease" ] 2>/dev/null; then
+      set -- "$@" "$orbiter_file"
+    fi
+  done
+  [ $# = 0 ] || rm -f "$@"
+}
+
+# Kills the command once the process $1 has read nothing for $orbiter_timeout seconds.
 orbiter_kill_when_stalled() {
   # A kernel without I/O accounting shows no progress, so there the whole input gets half an hour.
-  [ -e /proc/self/io ] || orbiter_patience=1800
+  [ -e /proc/self/io ] || orbiter_timeout=1800
   orbiter_before='' orbiter_idle=0
   while sleep 1; do
     read -r orbiter_bytes <"/proc/$1/io" || orbiter_bytes=
     [ "$orbiter_bytes" = "$orbiter_before" ] || orbiter_idle=0
     orbiter_before=$orbiter_bytes orbiter_idle=$((orbiter_idle + 1))
-    [ "$orbiter_idle" -le "$orbiter_patience" ] || kill -s KILL 0
+    [ "$orbiter_idle" -le "$orbiter_timeout" ] || kill -s KILL 0
   done
 }
 
@@ -73,9 +83,18 @@ orbiter_feed() {
   kill -s KILL $!
 }
 
-# Waits for Orbiter's signal to start, runs the script unless something forbids it, and sets $orbiter_status.
+# Waits for the secret part of the script, if there is one, and for the `#` that follows it as the signal to start.
+orbiter_await_start() {
+  orbiter_secret=$(timeout --foreground "$orbiter_timeout" \
+    dd bs=256k iflag=count_bytes,fullblock count="$((orbiter_secret_size + 1))" 2>/dev/null)
+  [ "${#orbiter_secret}" -gt "$orbiter_secret_size" ] || return
+  [ "$orbiter_secret_size" = 0 ] || orbiter_script="$orbiter_script
+$orbiter_secret"
+}
+
+# Runs the script unless something forbids it, and sets $orbiter_status.
 orbiter_admit_and_run() {
-  if [ "$(timeout --foreground "$orbiter_patience" dd bs=1 count=1 2>/dev/null)" != y ]; then
+  if ! orbiter_await_start; then
     orbiter_status=expired
   elif ! orbiter_raise_fence; then
     orbiter_status=unwritable
@@ -112,11 +131,8 @@ orbiter_describe_lock() {
 }
 
 orbiter_run_locked() {
-  for orbiter_lock in /run/orbiter.lock.*; do
-    [ -d "/proc/${orbiter_lock##*.}" ] || rm -f "$orbiter_lock"
-  done
   orbiter_admit_and_run 9>&-
-  rm -f "/run/orbiter.lock.$$"
+  orbiter_clean_up "/run/orbiter.lock.$$"
   orbiter_mark "$orbiter_status"
 }
 
@@ -138,18 +154,20 @@ orbiter_observe() {
   orbiter_probe=$!
 }
 
-# orbiter_perform MARKER SCRIPT INPUT_SIZE shared|exclusive PATIENCE ORB_ID LEASE_NUMBER HOLDER: starts only once
-# Orbiter has answered the first marker. So Orbiter knows whether a script may have run, and the shell cannot have read
-# the input ahead as commands.
+# orbiter_perform MARKER SCRIPT INPUT_SIZE shared|exclusive TIMEOUT ORB_ID LEASE_NUMBER HOLDER SECRET_SIZE: starts
+# only once Orbiter has answered the first marker. So Orbiter knows whether a script may have run, and the shell cannot
+# have read the input ahead as commands.
 #
 # The lock is announced before that marker, and Orbiter answers only while its lease is safe. So the next holder of the
 # lease sees every change that may still start, and two shells cannot both find no other lock.
 orbiter_perform() {
   orbiter_begin "$1" "$2"
-  orbiter_size=$3 orbiter_mode=$4 orbiter_patience=$5 orbiter_fence=/run/orbiter.lease.$6 orbiter_lease=$7
+  orbiter_size=$3 orbiter_mode=$4 orbiter_timeout=$5 orbiter_fence=/run/orbiter.lease.$6 orbiter_lease=$7
+  orbiter_secret_size=$9
   if [ "$orbiter_mode" = shared ]; then
     orbiter_mark ''
     orbiter_admit_and_run
+    orbiter_clean_up
     orbiter_mark "$orbiter_status"
   elif command exec 9>"/run/orbiter.lock.$$"; then
     orbiter_read_uptime && printf '%s %s\n' "$orbiter_uptime" "$8" >&9

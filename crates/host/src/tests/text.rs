@@ -25,13 +25,16 @@ struct LocalShell {
 impl Shell for LocalShell {
     async fn exec(&self, command: ShellCommand) -> anyhow::Result<ShellOutput> {
         let moved = |text: &str| text.replace(STATE_FOLDER, self.records.to_str().unwrap());
-        let ShellInput::Parts(parts) = &command.input else { panic!("a batch travels as input") };
-        let mut parts: Vec<_> = parts.iter().map(Content::expose).collect();
+        let (script, mut parts): (_, Vec<_>) = match &command.input {
+            ShellInput::Script(script) => (r#"eval "$(cat)""#, vec![script.expose()]),
+            ShellInput::Parts(parts) => (command.script.as_str(), parts.iter().map(Content::expose).collect()),
+            _ => panic!("a batch travels as input"),
+        };
         let batch = moved(str::from_utf8(parts[0]).unwrap());
         let [size, moved_size] = [parts[0].len(), batch.len()].map(|size| format!("size={size}\n"));
         parts[0] = batch.as_bytes();
         let input = parts.concat();
-        let run = run_script(self.program, &command.script.replace(&size, &moved_size), &input);
+        let run = run_script(self.program, &script.replace(&size, &moved_size), &input);
         Ok(ShellOutput { status: 0, stdout: run.stdout.into(), stderr: run.stderr.into() })
     }
 

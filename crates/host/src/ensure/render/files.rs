@@ -7,9 +7,9 @@ use orbiter_engine::secret::Content;
 
 use super::Script;
 use crate::ensure::save;
-use crate::observe::call_in_parts;
 use crate::plan::{FileEdit, Operation, ServiceVerb};
 use crate::records::{self, key};
+use crate::script_text::call_in_parts;
 use crate::{checks, resource};
 
 /// Larger contents follow the script as they are, so that all hosts share one copy in memory.
@@ -34,11 +34,11 @@ impl Script<'_> {
             if matches!(edit, FileEdit::Write(_) | FileEdit::WriteCopy(..) | FileEdit::RestoreOriginal) {
                 changed.push(path.as_str());
             }
-            if matches!(edit, FileEdit::RestoreOriginal) { &mut undone } else { &mut kept }.push((
-                path.as_str(),
-                edit,
-                operation,
-            ));
+            if matches!(edit, FileEdit::RestoreOriginal) {
+                undone.push((path.as_str(), edit, operation));
+            } else {
+                kept.push((path.as_str(), edit, operation));
+            }
         }
         // All that can be refused comes before the first change.
         let together = self.added_together(&written);
@@ -218,6 +218,10 @@ impl Script<'_> {
         }
         let mut by_folder: BTreeMap<_, Vec<_>> = BTreeMap::new();
         let singly = || files.iter().filter(|(path, ..)| !together.contains(path));
+        let targets: BTreeSet<_> = singly().flat_map(|(path, ..)| [split(path).0, *path]).collect();
+        if !targets.is_empty() {
+            self.text += &call_in_parts("look_for_acls", &[], targets);
+        }
         for (path, file, _) in singly() {
             let kind = if file.content.is_secret() { "secret" } else { "plain" };
             self.call("fit_to_target", [&key(path), *path, kind]);

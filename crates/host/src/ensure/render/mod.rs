@@ -14,9 +14,9 @@ use super::script::{command_with_contents, library, own_functions};
 use super::undo::EarlierRecords;
 use super::{HostJob, save};
 use crate::applied::HostResource;
-use crate::observe::call;
 use crate::plan::{Batch, Operation, ServiceVerb, UserEdit};
 use crate::records::{self, HostInventory, MarkRecord, key};
+use crate::script_text::call;
 use crate::{login, resource};
 
 pub fn batch(
