@@ -29,6 +29,7 @@ use crate::Kubeconfig;
 use crate::forward::with_loopback_port;
 use crate::route::{ApiRoute, RoutedStream};
 
+pub(crate) const JSON: &str = "application/json";
 const CACHE_SIZE: usize = 64;
 /// Each request in flight takes a connection, which may be an SSH channel.
 const MOST_IN_FLIGHT: usize = 16;

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use http::Method;
 use serde_json::Value;
 
-use crate::objects::JSON;
+use crate::client::JSON;
 use crate::{ApiConnection, Json};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";

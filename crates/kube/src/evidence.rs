@@ -4,7 +4,8 @@ use http::{Method, Request};
 use kube::client::Body;
 use serde_json::Value;
 
-use crate::objects::{JSON, escape};
+use crate::client::JSON;
+use crate::objects::escape;
 use crate::{ApiConnection, Json, explain};
 
 const MOST_EVENTS: usize = 200;

@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::client::JSON;
 use crate::{ApiConnection, ServedResource, explain};
 
-pub(crate) const JSON: &str = "application/json";
 const MERGE_PATCH: (&str, &str) = ("content-type", "application/merge-patch+json");
 const APPLY_PATCH: (&str, &str) = ("content-type", "application/apply-patch+yaml");
 const PAGE: usize = 1000;

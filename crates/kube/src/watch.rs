@@ -17,7 +17,8 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::objects::{JSON, collection};
+use crate::client::JSON;
+use crate::objects::collection;
 use crate::{ApiConnection, Json, ServedResource};
 
 /// The wait before each watch request. A command that reads once has ended by then, and so opens no watch.

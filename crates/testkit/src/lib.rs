@@ -5,6 +5,7 @@
 
 pub mod artifacts;
 pub mod authority;
+mod cache;
 pub mod cluster;
 pub mod control_plane;
 pub mod git;

@@ -13,10 +13,9 @@ use orbiter_engine::secret::Secret;
 use orbiter_engine::state::StoredState;
 use serde_json::Value;
 
-use super::faults::FailedResource;
+use super::failures::{FailedLaunch, FailedResource};
 use super::http::{CloudErrorKind, if_found};
 use super::journal::{self, Journal, RequestVerb};
-use super::launches::FailedLaunch;
 use super::listing::{CloudListing, ListingCache};
 use super::spec::Cloud;
 use super::{

@@ -1,21 +1,12 @@
 //! Resources that the cloud accepts and then fails to create. After three tries, each waits for `retryAfter`.
 
-use jiff::Timestamp;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::plan::{Action, Plan, Target};
-use serde::{Deserialize, Serialize};
 
 use super::ResourceKey;
-use super::launches::{LONGEST_REASON, LaunchWait, MAX_LAUNCHES};
+use super::failures::{FailedResource, LONGEST_REASON};
+use super::launches::{LaunchWait, MAX_LAUNCHES};
 use super::observed::ObservedCloud;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FailedResource {
-    pub id: String,
-    pub reason: String,
-    /// When Orbiter saw that it had failed.
-    pub at: Timestamp,
-}
 
 impl ObservedCloud {
     /// Records a new failure of a resource that is to be created, or reports that it has failed too often. Returns

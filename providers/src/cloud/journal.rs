@@ -12,8 +12,7 @@ use orbiter_engine::state::StoredState;
 use serde::{Deserialize, Serialize};
 
 use super::Server;
-use super::faults::FailedResource;
-use super::launches::FailedLaunch;
+use super::failures::{FailedLaunch, FailedResource};
 
 /// How long after a start a machine that does not answer is taken to be booting.
 pub const BOOT_TIME: Duration = Duration::from_mins(10);

@@ -1,46 +1,15 @@
 //! Machines that die before they publish a host key. Each is tried three times, and then waits for a change of the tree.
 
-use jiff::Timestamp;
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Plan, Target, WaitKind, WaitReason};
-use serde::{Deserialize, Serialize};
 
+use super::failures::FailedLaunch;
 use super::journal::{self, RequestVerb};
 use super::observed::ObservedCloud;
-use super::{CreateRequest, Server, ServerState};
+use super::{Server, ServerState};
 use crate::pools::{PoolChange, PoolsDecision};
 
 pub const MAX_LAUNCHES: usize = 3;
-pub const LONGEST_REASON: usize = 300;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FailedLaunch {
-    /// `None` if the cloud did not answer the request. That counts against the zone, and not against the machine.
-    id: Option<String>,
-    pub zone: String,
-    /// The digest of the machine's shape.
-    shape: String,
-    reason: String,
-    at: Timestamp,
-}
-
-impl FailedLaunch {
-    pub fn of(server: &Server, at: Timestamp) -> Self {
-        let reason = server.fault.as_deref().unwrap_or("it stopped before it published a host key");
-        let (id, reason) = (Some(server.id.clone()), reason.chars().take(LONGEST_REASON).collect());
-        Self { id, zone: server.zone.clone(), shape: server.tags.shape.clone(), reason, at }
-    }
-
-    pub fn unanswered(request: &CreateRequest, at: Timestamp) -> Self {
-        Self { id: None, zone: request.zone.clone(), shape: request.tags.shape.clone(), reason: String::new(), at }
-    }
-
-    /// Keeps one unanswered request for each zone, as those are repeated for as long as an outage lasts.
-    pub fn add_to(&self, failures: &mut Vec<Self>) {
-        failures.retain(|it| it != self && (it.id.is_some() || it.zone != self.zone));
-        failures.push(self.clone());
-    }
-}
 
 #[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]

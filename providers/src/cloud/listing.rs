@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use super::faults::FailedResource;
+use super::failures::FailedResource;
 use super::journal::Journal;
 use super::{CloudResources, ResourceKey, Server};
 

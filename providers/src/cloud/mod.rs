@@ -5,6 +5,7 @@
 
 mod account;
 mod ensure;
+mod failures;
 mod faults;
 mod health;
 pub mod http;
@@ -44,9 +45,9 @@ pub use needs::{CloudNeeds, Listener};
 pub use resources::{
     CloudResource, CloudResources, Layout, MAIN, References, ResourceKey, ResourceKind, TargetHealth, Tier,
 };
-pub use scope::{TagScope, Tags, digest};
+pub use scope::{TagChange, TagScope, Tagged, Tags, digest};
 pub use spec::{CloudBalancerSpec, CloudProfile, CloudSpec, Credentials, MachineShape, Region, TagRules};
-pub use tags::{TagChange, Tagged, made_for};
+pub use tags::made_for;
 
 pub fn adapt(adapt: &mut Adapt<'_>, profile: &CloudProfile) -> Option<Arc<dyn Provider>> {
     Some(Arc::new(observe::CloudProvider::new(spec::read(adapt, profile)?)))

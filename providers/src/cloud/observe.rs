@@ -13,7 +13,7 @@ use orbiter_engine::model::{DesiredHost, FactsRequest, ProviderOffer};
 use orbiter_engine::names::Name;
 
 use super::ensure::CloudExecutor;
-use super::faults::FailedResource;
+use super::failures::FailedResource;
 use super::ingress::Ingress;
 use super::journal::{self, BOOT_TIME, Journal, RequestVerb};
 use super::listing::{CloudListing, ListingCache};

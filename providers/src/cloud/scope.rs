@@ -1,6 +1,6 @@
 //! The tags and names that tell one provider's resources from all others in an account.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use orbiter_engine::names::{Name, Owner};
@@ -93,5 +93,25 @@ impl TagScope {
         }
         let end = digest(text);
         format!("{}{end}", &plain[..plain.len().min(longest - end.len())])
+    }
+}
+
+/// The tags that a machine or a resource has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tagged {
+    /// What the driver changes them on, such as an instance and its boot disk.
+    pub ids: Vec<String>,
+    pub tags: Tags,
+}
+
+pub struct TagChange {
+    pub set: Tags,
+    pub remove: BTreeSet<String>,
+}
+
+impl TagChange {
+    pub fn applied_to(&self, tags: &Tags) -> Tags {
+        let kept = tags.iter().filter(|(key, _)| !self.remove.contains(*key));
+        kept.chain(&self.set).map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 }

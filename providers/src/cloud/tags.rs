@@ -8,30 +8,10 @@ use serde_json::json;
 
 use super::observed::ObservedCloud;
 use super::resources::ResourceChanges;
-use super::{Tags, digest, journal};
+use super::{TagChange, digest, journal};
 
 /// The subject under which the state keeps the tag keys that the tree has set. No other tag is ever removed.
 const SUBJECT: &str = "the keys of the tags";
-
-/// The tags that a machine or a resource has.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tagged {
-    /// What the driver changes them on, such as an instance and its boot disk.
-    pub ids: Vec<String>,
-    pub tags: Tags,
-}
-
-pub struct TagChange {
-    pub set: Tags,
-    pub remove: BTreeSet<String>,
-}
-
-impl TagChange {
-    pub fn applied_to(&self, tags: &Tags) -> Tags {
-        let kept = tags.iter().filter(|(key, _)| !self.remove.contains(*key));
-        kept.chain(&self.set).map(|(key, value)| (key.clone(), value.clone())).collect()
-    }
-}
 
 /// The claim or the Service for which a cloud's controller has made a resource. `tag` looks up one of its tags.
 pub fn made_for<'a>(tag: impl Fn(&str) -> Option<&'a str>) -> Option<String> {

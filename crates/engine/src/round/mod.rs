@@ -10,6 +10,7 @@ mod handover;
 mod hosts;
 mod input;
 mod known_resources;
+mod observation;
 mod pins;
 mod query;
 mod reuse;
@@ -24,7 +25,8 @@ pub use crate::wait::EngineWait;
 use admit::{Admitted, StepFilter};
 pub use gather::QueryWait;
 pub use input::RoundInput;
-pub use query::{Observation, Querier};
+pub use observation::Observation;
+pub use query::Querier;
 
 use crate::disruption::trial::{self, TrialReport, TrialTimers};
 use crate::disruption::{Admission, Availability, Trials};

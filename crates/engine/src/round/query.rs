@@ -5,52 +5,16 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::RoundInput;
 use super::gather::{Answers, Queries, QueryRequest, QueryWait, Stage};
 use super::reuse::ReusableProbes;
+use super::{Observation, RoundInput};
 use crate::disruption::trial::log_scripts;
 use crate::kind::{Hosts, ObservedCluster, ObservedHost, ObservedProvider, ObservedWorkloads};
-use crate::model::{Facts, FactsRequest, Machine, MachineInventory, Power};
-use crate::names::{Name, PoolRef, TreePath};
+use crate::model::{FactsRequest, Machine, Power};
+use crate::names::{PoolRef, TreePath};
 use crate::queue::{QueueId, StepQueues, Tick};
-use crate::shell::Shell;
 
 type ProbeRequest = QueryRequest<Arc<dyn ObservedHost>>;
-
-/// What the queries of one round returned.
-#[derive(Default)]
-pub struct Observation {
-    pub began: Tick,
-    pub providers: Answers<Arc<dyn ObservedProvider>>,
-    pub inventories: BTreeMap<Name, MachineInventory>,
-    pub shells: BTreeMap<Name, Arc<dyn Shell>>,
-    pub hosts: Answers<Arc<dyn ObservedHost>>,
-    /// The hosts that were not probed, because an earlier answer was reused.
-    pub reused: BTreeSet<Name>,
-    pub clusters: Answers<Arc<dyn ObservedCluster>>,
-    /// The workloads are queried once per cluster.
-    pub workloads: Answers<Arc<dyn ObservedWorkloads>>,
-    pub is_complete: bool,
-}
-
-impl Observation {
-    pub fn machines(&self) -> impl Iterator<Item = &Arc<Machine>> {
-        self.inventories.values().flat_map(|inventory| &inventory.machines)
-    }
-
-    pub fn facts(&self, machine: &Name) -> Option<Arc<Facts>> {
-        Some(self.hosts.get(machine)?.ok()?.facts())
-    }
-
-    /// When the oldest query began on which the plan for this entry's own parts depends.
-    pub fn since(&self, path: &TreePath) -> Tick {
-        let providers = self.providers.iter().map(|(name, answer)| (TreePath::provider(name), answer.began));
-        let clusters = self.clusters.iter().map(|(name, answer)| (TreePath::cluster(name), answer.began));
-        let workloads = self.workloads.iter().map(|(name, answer)| (TreePath::cluster(name), answer.began));
-        let above = providers.chain(clusters).chain(workloads).filter(|(parent, _)| parent.contains(path));
-        above.map(|(_, began)| began).fold(self.began, Tick::min)
-    }
-}
 
 pub struct Querier {
     hosts_stage: Arc<dyn Hosts>,

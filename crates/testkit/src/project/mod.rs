@@ -47,7 +47,7 @@ impl Project {
 
     /// Makes takeoffs use the artifacts that earlier tests fetched.
     pub fn with_shared_artifacts(self) -> Self {
-        crate::artifacts::share_cache(&self.cache_dir()).expect("a link to the shared cache");
+        crate::cache::share_cache(&self.cache_dir()).expect("a link to the shared cache");
         self
     }
 

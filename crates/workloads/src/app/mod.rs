@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use merge::{AppTemplates, LayerValue, LayerValues};
-pub(crate) use objects::PORT_NAME;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{self, At, YamlNode};
 use serde::de::DeserializeOwned;

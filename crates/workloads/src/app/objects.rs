@@ -6,8 +6,7 @@ use super::merge::LayerValues;
 use super::spec::Service;
 use crate::object::Json;
 use crate::object::marks::{NAME_LABEL, STABLE, TRACK_LABEL};
-
-pub const PORT_NAME: &str = "http";
+use crate::rollout::PORT_NAME;
 
 pub fn deployment(name: &str, replicas: Option<u16>, settings: &LayerValues) -> Value {
     let mut pod = json!({});

@@ -13,25 +13,13 @@ use orbiter_kube::ApiConnection;
 use serde_json::{Value, json};
 
 use super::edit::store;
-use super::observe::{address, content, namesakes, release_in};
+use super::flux_labels::{is_by_flux, strip_labels};
+use super::observe::{FluxRelease, address, content, namesakes, release_in};
 use super::plan::{ReleaseHistory, ReleaseId};
 use super::schema::{LARGEST_UNPACKED, unpack};
 use super::spec::merge;
 use crate::blueprint::{Chart, HelmRelease};
 use crate::object::{Json, marks, read};
-
-/// The start of the two labels that helm-controller adds to every object.
-const LABEL_PREFIX: &str = "helm.toolkit.fluxcd.io/name";
-
-/// A release whose latest revision helm-controller made.
-#[derive(Clone)]
-pub struct FluxRelease {
-    /// Where the history is. Flux keeps it beside its HelmRelease, and the helm program in the release's namespace.
-    pub storage: ReleaseId,
-    pub history: ReleaseHistory,
-    /// Why the release needs an upgrade to be what the tree asks for.
-    pub difference: Option<&'static str>,
-}
 
 /// Looks for the release in its own namespace, which has the history `own`, and in all others.
 pub async fn find(
@@ -63,10 +51,6 @@ pub async fn find(
     Ok(own_latest.map(in_place))
 }
 
-fn is_by_flux(stored: &Value) -> bool {
-    without_labels(stored["manifest"].text()) != stored["manifest"].text()
-}
-
 /// Moves the history into the release's namespace, and takes Flux's labels out of it, so that no rollback brings them
 /// back. The orb's label on the latest revision is written last, and marks the end.
 pub async fn adopt(cluster: &ApiConnection, id: &ReleaseId, found: &FluxRelease, orb: &OrbId) -> anyhow::Result<()> {
@@ -91,31 +75,6 @@ pub async fn adopt(cluster: &ApiConnection, id: &ReleaseId, found: &FluxRelease,
         store(cluster, id, revision.number, &secret, &stored, labels).await?;
     }
     Ok(())
-}
-
-/// Takes Flux's labels off the objects and hooks of a release in Helm's JSON.
-pub fn strip_labels(stored: &mut Value) {
-    let strip = |part: &mut Value| part.put(&["manifest"], without_labels(part["manifest"].text()));
-    strip(stored);
-    stored.get_mut("hooks").and_then(Value::as_array_mut).into_iter().flatten().for_each(strip);
-}
-
-/// Flux passes every manifest through kustomize, so an object's own labels always have this indentation.
-fn without_labels(manifest: &str) -> String {
-    let (mut is_in_metadata, mut is_in_labels) = (false, false);
-    let stays = |line: &&str| {
-        if !line.starts_with(' ') {
-            is_in_metadata = line.trim_end() == "metadata:";
-        }
-        match line.strip_prefix("    ") {
-            Some(entry) => !(is_in_labels && entry.starts_with(LABEL_PREFIX)),
-            None => {
-                is_in_labels = is_in_metadata && line.trim_end() == "  labels:";
-                true
-            }
-        }
-    };
-    manifest.split_inclusive('\n').filter(stays).collect()
 }
 
 /// The chart's version in one of Helm's Secrets.
@@ -198,14 +157,6 @@ mod tests {
     use orbiter_engine::secret::Content;
 
     use super::*;
-
-    #[test]
-    fn only_an_objects_own_labels_are_taken_out() {
-        let label = "    helm.toolkit.fluxcd.io/name: a\n";
-        let rest = format!("  name: a\nspec:\n  labels:\n{label}data:\n  text: |\n{label}");
-        let text = format!("metadata:\n  labels:\n    app: a\n{label}    helm.toolkit.fluxcd.io/namespace: b\n{rest}");
-        assert_eq!(without_labels(&text), format!("metadata:\n  labels:\n    app: a\n{rest}"));
-    }
 
     fn difference_to(stored: &Value, changed: (&str, &str), values: &str) -> Option<&'static str> {
         let files = [

@@ -4,6 +4,7 @@ pub(crate) mod apply_method;
 pub(crate) mod cache;
 pub(crate) mod edit;
 pub(crate) mod flux;
+mod flux_labels;
 pub(crate) mod observe;
 pub(crate) mod ownership;
 pub(crate) mod plan;

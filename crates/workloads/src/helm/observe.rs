@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_kube::{ApiConnection, Detail, Discovery, ObjectAddress, ServedResource};
 use serde_json::Value;
 
-use super::flux::{self, FluxRelease};
+use super::flux_labels;
 use super::plan::{ReleaseHistory, ReleaseId, ReleaseProgress, ReleaseRevision};
 use super::program;
 use crate::blueprint::Manifest;
@@ -61,6 +61,16 @@ impl InstalledRelease {
         let stays = |part: &Object| next.iter().any(|it| it.key == part.key && it.role == ObjectRole::Chart);
         self.parts().filter(|part| !stays(part)).map(|part| part.key.clone()).collect()
     }
+}
+
+/// A release whose latest revision helm-controller made.
+#[derive(Clone)]
+pub struct FluxRelease {
+    /// Where the history is. Flux keeps it beside its HelmRelease, and the helm program in the release's namespace.
+    pub storage: ReleaseId,
+    pub history: ReleaseHistory,
+    /// Why the release needs an upgrade to be what the tree asks for.
+    pub difference: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -126,7 +136,7 @@ impl Histories {
         for revision in history.0.values_mut().filter(|revision| numbers.contains(&revision.number)) {
             let load = async {
                 let (_, mut release) = content(cluster, storage, revision.number).await?;
-                flux::strip_labels(&mut release);
+                flux_labels::strip_labels(&mut release);
                 program::manifests_of(id, &release)
             };
             revision.manifests = self.0.get(digest([&revision.uid, &revision.resource_version]), load).await?;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::routing::RolloutEdit;
+use super::edit::RolloutEdit;
 use crate::object::{Json, ObjectKey, marks};
 
 pub const KIND: &str = "HorizontalPodAutoscaler.autoscaling";

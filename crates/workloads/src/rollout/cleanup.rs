@@ -3,11 +3,12 @@
 use serde_json::json;
 
 use super::config::DEADLINE;
+use super::edit::RolloutEdit;
 use super::plan::{ObservedCleanup, Transition, has_pods};
 use super::reason::RolloutWait;
 use super::record::{RolloutPhase, RolloutRecord};
 use super::route::CanaryTraffic;
-use super::routing::{RolloutEdit, Routing};
+use super::routing::Routing;
 use crate::object::{Object, ObjectKey, marks};
 use crate::time::after;
 

@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::app::PORT_NAME;
 use crate::object::Json;
+
+pub const PORT_NAME: &str = "http";
 
 /// The ports of the live Service that Orbiter gave it and that `declared` lacks.
 pub fn former(declared: &Value, live: &Value) -> BTreeSet<u64> {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::autoscalers::Autoscalers;
+use super::edit::RolloutEdit;
 use super::route::overlay::RouteMismatch::NoRule;
 use super::route::overlay::{self, RouteMismatch};
 use super::route::{CanaryTraffic, RouteStatus, ShiftedRules, Split, router, write};
@@ -27,19 +28,6 @@ pub struct Routing {
     pub switches_to: Option<&'static str>,
     /// Read only during an attempt.
     pub autoscalers: Autoscalers,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum RolloutEdit {
-    Route(ObjectKey, Option<Split>),
-    /// The track that the app's Service selects.
-    Service(&'static str),
-    /// A merge patch of an autoscaler or of the stable Deployment's size.
-    Patch {
-        key: ObjectKey,
-        text: String,
-        patch: Value,
-    },
 }
 
 impl Routing {

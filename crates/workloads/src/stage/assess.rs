@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::compare::{Comparer, WorkloadState};
 use super::definitions;
-use super::observe::ObservedObjects;
+use super::observed::ObservedObjects;
 use crate::error::WorkloadResult;
 use crate::helm::observe::InstalledRelease;
 use crate::helm::plan::{self as helm, ReleaseDecision, ReleaseSituation};

@@ -24,6 +24,7 @@ mod live;
 mod loss;
 mod moves;
 mod observe;
+mod observed;
 mod obstacles;
 mod offline;
 mod old_pods;
@@ -142,7 +143,7 @@ impl Workloads for TreeWorkloads {
 
 struct StageObservation {
     workloads: TreeWorkloads,
-    observed: observe::ObservedObjects,
+    observed: observed::ObservedObjects,
     executor: Arc<ensure::WorkloadExecutor>,
     examiner: Arc<Examiner>,
 }

@@ -14,38 +14,17 @@ use super::compare::{Comparer, WorkloadState};
 use super::dependents::{Dependents, claims_scaled_away, why_it_stays};
 use super::inventory::{Records, WorkloadInventory};
 use super::live::{LiveObjects, ObjectLookup};
-use super::old_pods::{self, OldPods};
+use super::observed::ObservedObjects;
 use super::render::{self, GeneratedWorkload, RenderTarget, RenderedObjects, release_of};
 use super::secret_versions::{self, SecretVersions};
-use super::strategies::{ObservedTeardowns, StrategyObserver};
-use super::{WorkloadStage, autoscalers, classes, dry_run, order};
+use super::strategies::StrategyObserver;
+use super::{WorkloadStage, autoscalers, classes, dry_run, old_pods, order};
 use crate::declared::{WorkloadEntry, WorkloadSet};
-use crate::error::{WorkloadError, WorkloadResult};
+use crate::error::WorkloadError;
 use crate::helm::observe::{InstalledRelease, Releases, revisions};
 use crate::helm::program::{ReleaseTarget, inputs};
 use crate::object::{Json, Object, ObjectKey, ObjectRole};
 use crate::quota::{POLICY_KINDS, QuotaState};
-
-pub struct ObservedObjects {
-    /// The environment of the query. The round that plans may have a later time.
-    pub env: Env,
-    pub live: LiveObjects,
-    pub records: Records,
-    pub releases: Releases,
-    /// By name, the managed workloads.
-    pub compared: BTreeMap<String, WorkloadResult<WorkloadState>>,
-    pub teardowns: ObservedTeardowns,
-    /// Read only if a plan could apply something.
-    pub quota: WorkloadResult<QuotaState>,
-    /// Read only if a plan could delete something.
-    pub dependents: WorkloadResult<Dependents>,
-    /// By leaving ConfigMap or Secret, the old pods that still need it.
-    pub old_pods: BTreeMap<ObjectKey, OldPods>,
-    /// Read only if the address of a node port is to be reported.
-    pub nodes: Vec<Value>,
-    /// What a dry run has refused, if one was made.
-    pub refusals: BTreeMap<ObjectKey, String>,
-}
 
 /// The workloads that have not failed, each with the objects that it declares.
 type Declared<'a> = Vec<(&'a WorkloadEntry, Vec<&'a Object>)>;

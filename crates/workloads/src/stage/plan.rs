@@ -13,7 +13,7 @@ use super::compare::WorkloadState;
 use super::ensure::WorkloadExecutor;
 use super::inventory::Records;
 use super::live::LiveObjects;
-use super::observe::ObservedObjects;
+use super::observed::ObservedObjects;
 use super::order;
 use super::reason::WorkloadWait;
 use super::step::WorkloadStep;

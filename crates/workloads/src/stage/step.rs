@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::inventory::WorkloadRecord;
 use crate::blueprint::HelmRelease;
 use crate::helm::apply_method::ApplyMethod;
-use crate::helm::flux::FluxRelease;
+use crate::helm::observe::FluxRelease;
 use crate::helm::plan::{ReleaseId, ReleaseProgress};
 use crate::object::{Object, ObjectKey};
 use crate::strategy::StrategyAction;

@@ -1,6 +1,6 @@
 //! Picks the objects of a workload whose diagnosis may say why it is not ready.
 
-use super::observe::ObservedObjects;
+use super::observed::ObservedObjects;
 use crate::diagnosis::{MOST_OBJECTS, Suspect};
 use crate::object::health::{ObjectHealth, health};
 use crate::object::{Object, ObjectKey, ObjectRole};

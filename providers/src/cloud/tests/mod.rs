@@ -17,7 +17,7 @@ use orbiter_engine::secret::Secret;
 use serde_json::json;
 
 use super::ensure::CloudExecutor;
-use super::faults::FailedResource;
+use super::failures::FailedResource;
 use super::ingress::Ingress;
 use super::journal::{Journal, RequestVerb};
 use super::listing::CloudListing;

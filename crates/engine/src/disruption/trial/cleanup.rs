@@ -1,13 +1,10 @@
 //! Keeps the record of trials current: drops the failures and proofs that no longer apply, and stores last good values.
 
-use std::collections::BTreeMap;
-
-use jiff::Timestamp;
-
+use super::evaluate::latest_retries;
 use super::{TrialEvaluator, Trials};
-use crate::disruption::{Availability, Change};
+use crate::disruption::Change;
 use crate::names::TreePath;
-use crate::plan::{Plan, Target};
+use crate::plan::Target;
 use crate::wait::EngineWait;
 
 impl TrialEvaluator<'_> {
@@ -60,15 +57,4 @@ impl TrialEvaluator<'_> {
     pub(super) fn ask_for_another_round(&mut self) {
         self.plan.wait(&TreePath::root(), Target::whole(), &EngineWait::Stale);
     }
-}
-
-/// By the id of each change that a machine lacks, the latest `retryAfter` of the change and of those machines.
-pub(super) fn latest_retries<'a>(plan: &'a Plan, availability: &Availability) -> BTreeMap<&'a str, Option<Timestamp>> {
-    let mut retries: BTreeMap<&str, Option<Timestamp>> = BTreeMap::new();
-    for (_, name, change) in &plan.pending {
-        let own = availability.machines.get(name).and_then(|machine| machine.retry_after);
-        let latest = retries.entry(&change.id).or_default();
-        *latest = own.max(change.retry_after).max(*latest);
-    }
-    retries
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::cleanup::latest_retries;
 use super::steps;
 use super::timers::{AttemptTimers, TrialTimers, TrialTiming};
 use crate::change::StepOutcome;
@@ -335,4 +334,15 @@ impl TrialEvaluator<'_> {
 pub(super) fn subjects(changes: &[Change]) -> String {
     let distinct: BTreeSet<_> = changes.iter().map(|change| &change.subject).collect();
     list(&Vec::from_iter(distinct))
+}
+
+/// By the id of each change that a machine lacks, the latest `retryAfter` of the change and of those machines.
+pub(super) fn latest_retries<'a>(plan: &'a Plan, availability: &Availability) -> BTreeMap<&'a str, Option<Timestamp>> {
+    let mut retries: BTreeMap<&str, Option<Timestamp>> = BTreeMap::new();
+    for (_, name, change) in &plan.pending {
+        let own = availability.machines.get(name).and_then(|machine| machine.retry_after);
+        let latest = retries.entry(&change.id).or_default();
+        *latest = own.max(change.retry_after).max(*latest);
+    }
+    retries
 }

@@ -18,11 +18,12 @@ use crate::rollout::autoscalers::Autoscalers;
 use crate::rollout::check::CheckResult;
 use crate::rollout::config::{RolloutConfig, switches_to};
 use crate::rollout::decide::restore_routes;
+use crate::rollout::edit::RolloutEdit;
 use crate::rollout::objects::{AppObjects, service_of};
 use crate::rollout::plan::{ObservedCleanup, ObservedRollout};
 use crate::rollout::record::RolloutRecord;
 use crate::rollout::route::overlay::with_split;
-use crate::rollout::routing::{RolloutEdit, Routing};
+use crate::rollout::routing::Routing;
 use crate::stage::tests::load_app;
 use crate::strategy::{StrategyDecision, StrategyWait};
 
