@@ -17,6 +17,7 @@ use tracing::info;
 
 use super::board::StatusBoard;
 use crate::bastion::{Bastion, Predecessors};
+use crate::history::COMMIT_TARGET;
 use crate::output::shorten;
 
 /// A refused commit is tried again, since the cause may be temporary, such as a chart server that is down. The delay is
@@ -71,7 +72,8 @@ pub fn state_error(error: impl std::fmt::Display) -> TargetError {
 }
 
 pub fn refusal_error(tip: &Commit, error: &anyhow::Error) -> TargetError {
-    let (target, text) = (Target::part(format!("commit {:.7}", tip.id)), format!("not applied: {}", abridge(error)));
+    let (target, text) =
+        (Target::part(format!("{COMMIT_TARGET}{:.7}", tip.id)), format!("not applied: {}", abridge(error)));
     TargetError::new(&TreePath::root(), target, Code::CommitRefused, text)
 }
 

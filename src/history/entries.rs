@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
+use orbiter_engine::code::Code;
 use orbiter_engine::report::{Report, State};
 use orbiter_repo::CommitSummary;
 
 use super::blame::{self, Candidate, Commits};
-use super::message::{RecordedAction, StepKind};
+use super::message::{RecordedAction, RecordedStep, StepKind};
 use super::scan::{Occurrence, Origin, Scan};
 use super::{Entry, EntryKind, Event, Outcome};
 
@@ -75,15 +76,17 @@ fn with_causes(all: Vec<Occurrence>) -> Vec<Occurrence> {
     for failed in others.iter_mut().filter(|it| it.step.outcome == Outcome::Failed) {
         let (step, first) = (&failed.step, failed.first);
         let latest = failed.last.checked_add(LONGEST_RECORDING_DELAY).unwrap_or(Timestamp::MAX);
-        let start = match step.kind {
-            StepKind::Trial => "the change of ",
-            _ => step.actions.first().map_or("", |action| &action.text),
+        // The error of a step is "summary: cause", and the summary starts with the step's first action.
+        let start = step.actions.first().map_or("", |action| &action.text);
+        let is_about_it = |error: &RecordedStep| match step.kind {
+            StepKind::Trial => error.code == Code::TrialFailed.as_ref(),
+            _ => error.cause.as_ref().is_some_and(|cause| cause.starts_with(start)),
         };
         let explains = |error: &mut Occurrence| {
             (&error.step.node, &error.step.target) == (&step.node, &step.target)
                 && error.last >= first
                 && error.first <= latest
-                && error.step.cause.as_ref().is_some_and(|cause| cause.starts_with(start))
+                && is_about_it(&error.step)
         };
         let newest = errors.extract_if(.., explains).max_by_key(|error| error.position);
         let message = newest.and_then(|error| error.step.cause);

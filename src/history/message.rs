@@ -31,6 +31,8 @@ pub struct RecordedStep {
     /// How many further actions the step had.
     pub unlisted: usize,
     pub cause: Option<String>,
+    /// The code of an error. It is empty for a step or a trial, and in the statuses of release 0.1.0.
+    pub code: String,
     /// When the step ended, and the commit from which it was planned.
     pub ended: Option<(Timestamp, String)>,
 }
@@ -54,7 +56,17 @@ pub struct RecordedAction {
 impl RecordedStep {
     pub fn new(kind: StepKind, outcome: Outcome, node: &str, target: &str) -> Self {
         let (node, target) = (node.to_owned(), target.to_owned());
-        Self { kind, outcome, node, target, actions: Vec::new(), unlisted: 0, cause: None, ended: None }
+        Self {
+            kind,
+            outcome,
+            node,
+            target,
+            actions: Vec::new(),
+            unlisted: 0,
+            cause: None,
+            code: String::new(),
+            ended: None,
+        }
     }
 
     fn add_action(&mut self, text: &str) {

@@ -22,6 +22,8 @@ use serde::Serialize;
 use crate::bastion::Bastion;
 
 pub const DEFAULT_LIMIT: usize = 20;
+/// In a status, the target of a refusal is this and the abbreviated id of the commit.
+pub const COMMIT_TARGET: &str = "commit ";
 
 #[derive(Clone)]
 pub struct Query {

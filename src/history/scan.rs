@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use orbiter_engine::report::{Report, State};
+use orbiter_engine::code::Code;
+use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_repo::StateCommit;
 
 use super::message::{RecordedStep, StateMessage, StepKind};
-use super::{EntryKind, Outcome, Query};
+use super::{COMMIT_TARGET, EntryKind, Outcome, Query};
 
 /// The scan reads this many state commits for each entry that is asked for, and no fewer than `LEAST_READ`. So its
 /// cost does not depend on the length of the log.
@@ -174,11 +175,11 @@ impl Scan {
         }
         for error in status.errors.iter().filter(|_| commit.is_status_new) {
             let step = RecordedStep::new(StepKind::Error, Outcome::Failed, error.node.as_str(), &error.target);
-            let origin = match error.target.strip_prefix("commit ").filter(|_| error.node.is_root()) {
+            let origin = match refused_commit(error) {
                 Some(refused) => Origin::Refusal(refused.to_owned()),
                 None => Origin::Tree { in_force: status.commit.clone(), settled_at: None },
             };
-            let step = RecordedStep { cause: Some(error.message.clone()), ..step };
+            let step = RecordedStep { cause: Some(error.message.clone()), code: error.code.clone(), ..step };
             self.add(Occurrence::new(step, origin, commit.at, (position, usize::MAX)), query);
         }
     }
@@ -268,4 +269,11 @@ impl Occurrence {
     fn add_earlier(&mut self, earlier: &Self) {
         (self.first, self.times, self.origin) = (earlier.first, self.times + earlier.times, earlier.origin.clone());
     }
+}
+
+/// The abbreviated id of the commit whose refusal the error reports. Release 0.1.0 stored no codes.
+fn refused_commit(error: &MessageLine) -> Option<&str> {
+    let may_be_refusal =
+        if error.code.is_empty() { error.node.is_root() } else { error.code == Code::CommitRefused.as_ref() };
+    error.target.strip_prefix(COMMIT_TARGET).filter(|_| may_be_refusal)
 }

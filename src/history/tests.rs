@@ -74,6 +74,12 @@ impl Log {
         self
     }
 
+    /// Gives each error of the last status this code.
+    fn with_code(&mut self, code: &str) {
+        let status = Arc::make_mut(self.0.last_mut().unwrap().status.as_mut().unwrap());
+        status.errors.iter_mut().for_each(|error| error.code = code.to_owned());
+    }
+
     fn converged() -> Self {
         let mut log = Self::default();
         log.write("Record a as converged").with_status("a", &[]);
@@ -173,6 +179,23 @@ fn a_host_that_flaps_is_one_entry_and_a_refused_commit_is_named() {
         "Error  Failed: w2:  Failed x2 [no answer on port 2]",
     ];
     assert_eq!(log.show(None)[..2], expected);
+}
+
+#[test]
+fn the_error_of_a_trial_and_a_refusal_are_known_by_their_codes() {
+    let mut log = Log::converged();
+    log.run("b", "done: providers/dc w1: restart app");
+    log.write("Start applying b\n\nrejected: providers/dc w1: app\n  cause: app is down\n\nCommit: b");
+    log.write("Stop applying b\n\nCommit: b");
+    log.with_status("b", &[("w1", "other words: it was undone")]).with_code("trial-failed");
+    let events = "w1: restart app Done x1; w1: try app Failed x1 [it was undone]";
+    assert_eq!(log.show(Some("w1")), [format!("Commit b Failed: {events}")]);
+
+    for (code, start) in [("commit-refused", "Commit e Refused"), ("repository-failed", "Error  Failed")] {
+        let mut log = Log::converged();
+        log.write("Record a as failed").with_status("a", &[("commit e", "a typo")]).with_code(code);
+        assert_eq!(log.show(None)[0], format!("{start}: commit e:  Failed x1 [a typo]"));
+    }
 }
 
 #[test]

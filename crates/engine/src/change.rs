@@ -94,6 +94,8 @@ pub struct ChangeFailed {
     pub cause: String,
     /// See [`Problem::log`].
     pub log: Option<String>,
+    /// The service that does not stay running, if that is the cause.
+    pub service: Option<String>,
 }
 
 /// One way in which a machine does not do its job. A change is judged by the problems that appear with it.

@@ -256,7 +256,10 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
                         (it.written, it.setting) = (wanted.clone(), wanted);
                     }
                 });
-                ensure!(!is_noticed, ChangeFailed { cause: "the service does not start".to_owned(), log: None });
+                ensure!(
+                    !is_noticed,
+                    ChangeFailed { cause: "the service does not start".to_owned(), log: None, service: None }
+                );
                 Ok(())
             });
         }

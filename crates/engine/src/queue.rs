@@ -59,6 +59,8 @@ pub struct StepQueue {
     pub outcome: Option<(String, StepOutcome)>,
     /// A script that prints the log of the last step, if that step failed and named one.
     pub log: Option<String>,
+    /// The service that failed the last step by not staying running.
+    pub service: Option<String>,
 }
 
 impl StepQueue {

@@ -92,6 +92,9 @@ pub struct WaitingLine {
     /// Something that once worked has stopped working.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub degraded: bool,
+    /// The service of the target that does not stay running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     /// The summary of the step that is held, if one is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<String>,
@@ -105,8 +108,8 @@ pub struct WaitingLine {
 impl WaitingLine {
     pub fn new(node: TreePath, target: impl Into<String>, code: &str, reason: String, blocked: bool) -> Self {
         let (target, code) = (target.into(), code.to_owned());
-        let (on, degraded, step, evidence, because) = Default::default();
-        Self { node, target, reason, blocked, code, on, degraded, step, evidence, because }
+        let (on, degraded, service, step, evidence, because) = Default::default();
+        Self { node, target, reason, blocked, code, on, degraded, service, step, evidence, because }
     }
 
     pub fn state(&self) -> State {
@@ -126,6 +129,9 @@ pub struct MessageLine {
     /// Every error has a code, and no notice has.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub code: String,
+    /// The service that failed a step by not staying running. The wait that names it too explains the error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     /// The last lines of a log. They never go to the state branch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
@@ -135,8 +141,8 @@ pub struct MessageLine {
 
 impl MessageLine {
     pub fn new(node: TreePath, target: impl Into<String>, message: impl Into<String>) -> Self {
-        let (code, evidence, because) = Default::default();
-        Self { node, target: target.into(), message: message.into(), code, evidence, because }
+        let (code, service, evidence, because) = Default::default();
+        Self { node, target: target.into(), message: message.into(), code, service, evidence, because }
     }
 
     pub fn error(node: TreePath, target: impl Into<String>, code: Code, message: impl Into<String>) -> Self {

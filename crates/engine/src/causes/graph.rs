@@ -20,6 +20,8 @@ pub struct Vertex<'a> {
     /// It is a wait or an error, and not a finding.
     pub is_line: bool,
     is_held_step: bool,
+    /// The service that does not stay running.
+    service: Option<&'a str>,
     on: &'a [String],
     causes: Vec<usize>,
 }
@@ -70,6 +72,7 @@ impl<'a> CauseGraph<'a> {
                 state: State::Failed,
                 is_line: true,
                 is_held_step: false,
+                service: line.service.as_deref(),
                 on: &[],
                 causes: Vec::new(),
             };
@@ -86,6 +89,7 @@ impl<'a> CauseGraph<'a> {
                 state: line.state(),
                 is_line: true,
                 is_held_step: line.step.is_some(),
+                service: line.service.as_deref(),
                 on: &line.on,
                 causes: Vec::new(),
             };
@@ -124,6 +128,7 @@ impl<'a> CauseGraph<'a> {
             state: State::Pending,
             is_line: false,
             is_held_step: false,
+            service: None,
             on: &finding.on,
             causes,
         });
@@ -137,11 +142,11 @@ impl<'a> CauseGraph<'a> {
             return Vec::new();
         }
         let own_machine = self.by_target.get(waiter.target).filter(|_| waiter.is_line && !waiter.target.is_empty());
-        // If a service keeps dying, the error of the step that starts it quotes the service's own wait.
-        let is_quoted = |it: &Vertex<'_>| {
-            waiter.code == Code::StepFailed.as_ref() && it.state == State::Degraded && waiter.text.contains(it.text)
+        // If a service keeps dying, its wait explains the error of the step that starts it.
+        let is_its_service = |it: &Vertex<'_>| {
+            waiter.code == Code::StepFailed.as_ref() && it.service.is_some() && it.service == waiter.service
         };
-        let mut causes = self.first_match(waiter, own_machine, &[&|it| it.says_machine_is_down(), &is_quoted]);
+        let mut causes = self.first_match(waiter, own_machine, &[&|it| it.says_machine_is_down(), &is_its_service]);
         if causes.is_empty() {
             causes = waiter.on.iter().flat_map(|machine| self.faults_of_machine(waiter, machine)).collect();
         }

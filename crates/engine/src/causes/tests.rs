@@ -77,10 +77,15 @@ fn a_machine_that_does_not_answer_explains_all_that_waits_on_it() {
 #[test]
 fn a_failed_start_and_the_service_that_dies_are_one_cause() {
     let dies = with(wait(PROVIDER, "w1", "service-dies", &[]), "degraded", json!(true));
-    let error = |message: &str| json!({"node": PROVIDER, "target": "w1", "code": "step-failed", "message": message});
-    let causes = |message| all_causes(vec![dies.clone()], vec![error(message)]);
-    assert_eq!(causes("start app: service-dies; mend it"), ["step-failed > service-dies of w1 (1)"]);
-    assert_eq!(causes("write /etc/motd: read-only"), ["step-failed of w1 (1)", "service-dies of w1 (1)"]);
+    let error = json!({"node": PROVIDER, "target": "w1", "code": "step-failed", "message": "it has failed"});
+    let causes = |waits_for: Value, failed_by: Value| {
+        all_causes(vec![with(dies.clone(), "service", waits_for)], vec![with(error.clone(), "service", failed_by)])
+    };
+    assert_eq!(causes(json!("app"), json!("app")), ["step-failed > service-dies of w1 (1)"]);
+    for (waits_for, failed_by) in [(json!("app"), json!("db")), (json!("app"), Value::Null), (Value::Null, Value::Null)]
+    {
+        assert_eq!(causes(waits_for, failed_by), ["step-failed of w1 (1)", "service-dies of w1 (1)"]);
+    }
 }
 
 #[test]

@@ -15,6 +15,8 @@ pub struct TargetError {
     pub target: Target,
     pub code: Code,
     pub text: String,
+    /// See [`MessageLine::service`].
+    pub service: Option<String>,
     pub source: Option<EvidenceSource>,
     /// The engine fills this in from `source`, once the round is planned.
     pub diagnosis: Diagnosis,
@@ -23,7 +25,7 @@ pub struct TargetError {
 impl TargetError {
     pub fn new(node: &TreePath, target: impl Into<Target>, code: Code, text: impl fmt::Display) -> Self {
         let TargetMessage { node, target, text } = TargetMessage::new(node, target, text);
-        Self { node, target, code, text, source: None, diagnosis: Diagnosis::default() }
+        Self { node, target, code, text, service: None, source: None, diagnosis: Diagnosis::default() }
     }
 
     /// The failure of a step. `log` is a script that prints the log which explains it.
@@ -36,7 +38,7 @@ impl TargetError {
             Target::Machine(_) => Some(EvidenceSource::Script(log.unwrap_or_default())),
             Target::Part(_) => None,
         };
-        Self { node, target, code, text, source, diagnosis: Diagnosis::default() }
+        Self { node, target, code, text, service: None, source, diagnosis: Diagnosis::default() }
     }
 }
 
@@ -44,6 +46,6 @@ impl From<&TargetError> for MessageLine {
     fn from(error: &TargetError) -> Self {
         let Diagnosis { evidence, because } = error.diagnosis.clone();
         let line = Self::error(error.node.clone(), error.target.to_string(), error.code, scrub(&error.text));
-        Self { evidence, because, ..line }
+        Self { service: error.service.as_deref().map(scrub), evidence, because, ..line }
     }
 }

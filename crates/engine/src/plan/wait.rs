@@ -40,6 +40,11 @@ pub trait WaitReason: fmt::Display + AsRef<str> {
         false
     }
 
+    /// The service of the target that does not stay running, if that is the reason.
+    fn service(&self) -> Option<&str> {
+        None
+    }
+
     /// Where to look for the cause, if something is unhealthy.
     fn evidence(&self) -> Option<EvidenceSource> {
         None
@@ -55,6 +60,7 @@ pub struct Wait {
     pub wait_kind: WaitKind,
     pub on: Vec<WaitSubject>,
     pub is_outage: bool,
+    pub service: Option<String>,
     /// The summary of the step that is held, if one is.
     pub step: Option<String>,
     pub source: Option<EvidenceSource>,
@@ -70,6 +76,7 @@ impl Wait {
             wait_kind: reason.wait_kind(),
             on: reason.waits_on(),
             is_outage: reason.is_outage(),
+            service: reason.service().map(str::to_owned),
             step: None,
             source: reason.evidence(),
             diagnosis: Diagnosis::default(),

@@ -85,7 +85,7 @@ pub fn outcome(output: &ShellOutput) -> anyhow::Result<()> {
         (0, _) => Ok(()),
         (REJECTED, _) => {
             let last = output.stderr.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
-            Err(ChangeFailed { cause: last_lines(last), log: Some(REJECTION_LOG.to_owned()) }.into())
+            Err(ChangeFailed { cause: last_lines(last), log: Some(REJECTION_LOG.to_owned()), service: None }.into())
         }
         (status, stderr) if stderr.is_empty() => anyhow::bail!("exit status {status}"),
         (_, stderr) => anyhow::bail!(stderr),

@@ -70,7 +70,7 @@ impl RevertTimer {
         let cause = format!(
             "no new SSH connection confirmed the change, so the host reverted it ({why}); correct what shuts Orbiter out"
         );
-        Err(ChangeFailed { cause, log: Some(include_str!("login-log.sh").to_owned()) }.into())
+        Err(ChangeFailed { cause, log: Some(include_str!("login-log.sh").to_owned()), service: None }.into())
     }
 
     /// A login is tried more than once, since sshd or the network may still be restarting.

@@ -162,7 +162,8 @@ impl Engine {
             let code = [Code::StepFailed, Code::DriftRecurs].into_iter().find(|code| code.as_ref() == line.code);
             if let Some((code, target)) = code.zip(due.get(&(&line.node, line.target.clone()))) {
                 let message = TargetMessage::new(&line.node, (*target).clone(), &line.message);
-                round.plan.errors.push(TargetError::of_step(message, code, None));
+                let error = TargetError::of_step(message, code, None);
+                round.plan.errors.push(TargetError { service: line.service.clone(), ..error });
             }
         }
         self.diagnoser.diagnose(&mut round, &fleet, Urgency::Now).await;

@@ -171,6 +171,7 @@ impl Executor {
                 failure: earlier.and_then(|queue| queue.failure),
                 outcome: None,
                 log: None,
+                service: None,
             };
             shared.queues.insert(id.clone(), queue);
             let guard = QueueGuard { executor: self.clone(), id: id.clone(), commit: commit.to_owned() };
@@ -220,7 +221,8 @@ impl Executor {
         let failures = queue.failure.as_ref().map_or(0, |failure| failure.attempts);
         let is_failed_retry = failed.is_some() && failures > 0;
         queue.failure = failed.map(|(message, code, disrupts)| {
-            let error = TargetError::of_step(message, code, queue.log.take());
+            let error =
+                TargetError { service: queue.service.take(), ..TargetError::of_step(message, code, queue.log.take()) };
             let delay = RETRY_BACKOFF.build().nth(failures as usize).unwrap_or(MAX_RETRY_DELAY);
             StepFailure { error, disrupts, attempts: failures + 1, retry_at: Instant::now() + delay, is_due: false }
         });
@@ -271,6 +273,7 @@ impl Executor {
             let failed = outcome.as_ref().err().and_then(|error| error.downcast_ref::<ChangeFailed>());
             if let Some(queue) = self.shared.lock().queues.get_mut(id) {
                 queue.log = failed.and_then(|failed| failed.log.clone());
+                queue.service = failed.and_then(|failed| failed.service.clone());
             }
             if let Some((attempt, failed)) = context.attempt().zip(failed) {
                 context.report(attempt.to_owned(), StepOutcome::Failed(failed.clone()));

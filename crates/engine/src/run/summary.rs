@@ -19,8 +19,8 @@ pub fn report(
 ) -> Report {
     let steps: Vec<_> = running.into_iter().chain(plan.steps.iter().flat_map(StepLine::all_of)).collect();
     let is_active = is_active || !steps.is_empty();
-    let waiting =
-        plan.waiting.iter().map(|Wait { message, code, wait_kind, on, is_outage, step, diagnosis, .. }| WaitingLine {
+    let waiting = plan.waiting.iter().map(
+        |Wait { message, code, wait_kind, on, is_outage, service, step, diagnosis, .. }| WaitingLine {
             node: message.node.clone(),
             target: message.target.to_string(),
             reason: scrub(&message.text),
@@ -29,10 +29,12 @@ pub fn report(
             code: code.clone(),
             on: on.iter().map(ToString::to_string).collect(),
             degraded: *is_outage,
+            service: service.as_deref().map(scrub),
             step: step.as_deref().map(scrub),
             evidence: diagnosis.evidence.clone(),
             because: diagnosis.because.clone(),
-        });
+        },
+    );
     let mut report = Report {
         commit: input.request.commit.clone(),
         steps,

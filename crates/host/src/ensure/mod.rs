@@ -60,7 +60,7 @@ impl HostJob {
             let dead = self.shell.run(command.var("units", units).var("seconds", seconds)).await?;
             if let Some(unit) = String::from_utf8_lossy(&dead).lines().next() {
                 let cause = format!("{unit} does not stay running; read `journalctl -u {unit}` on the host");
-                return Err(ChangeFailed { cause, log: Some(service_log(unit)) }.into());
+                return Err(ChangeFailed { cause, log: Some(service_log(unit)), service: Some(unit.to_owned()) }.into());
             }
         }
         // During an attempt the engine watches the check, and knows whether it passed before.

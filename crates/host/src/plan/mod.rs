@@ -96,6 +96,10 @@ impl WaitReason for HostWait {
         matches!(self, Self::CheckFails { is_new_host: false } | Self::ServiceDies(_))
     }
 
+    fn service(&self) -> Option<&str> {
+        if let Self::ServiceDies(unit) = self { Some(unit) } else { None }
+    }
+
     fn evidence(&self) -> Option<EvidenceSource> {
         match self {
             Self::ServiceDies(unit) => Some(EvidenceSource::Script(service_log(unit))),

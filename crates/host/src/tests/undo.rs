@@ -94,7 +94,9 @@ async fn an_undo_puts_back_files_users_sysctls_and_services_and_drift_goes_back_
     bad.files.insert("/etc/systemd/system/extra.service".to_owned(), plain_file(unit));
     bad.services.insert("extra".to_owned(), Default::default());
     let (changes, outcome) = rig.attempt(&bad).await;
-    let log = assert_change_fails(outcome, "app does not stay running").log.unwrap();
+    let ChangeFailed { log, service, .. } = assert_change_fails(outcome, "app does not stay running");
+    assert_eq!(service.as_deref(), Some("app"));
+    let log = log.unwrap();
     eventually("the log tells why", async || rig.run(&log).contains("cannot parse")).await;
     assert_eq!(rig.plan(&bad).await.problems[0].severity, Severity::Fatal);
     rig.undo(&bad, &changes).await;

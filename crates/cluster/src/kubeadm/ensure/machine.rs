@@ -160,7 +160,7 @@ impl TargetMachine {
             67 => Some(KUBELET_LOG.to_owned()),
             status => anyhow::bail!("exit status {status}: {cause}"),
         };
-        anyhow::bail!(ChangeFailed { cause, log })
+        anyhow::bail!(ChangeFailed { cause, log, service: None })
     }
 
     pub async fn route(&self, upload: &FileUpload) -> anyhow::Result<()> {

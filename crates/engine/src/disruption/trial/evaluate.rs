@@ -154,7 +154,7 @@ impl TrialEvaluator<'_> {
         let deadline = TrialTiming::of(self.availability, name, attempt.kind).deadline;
         if self.is_overdue(&attempt, deadline, None) {
             let cause = format!("the machine did not come up within {}", HumanDuration(deadline));
-            return Some(self.fail(name, attempt, &ChangeFailed { cause, log: None }));
+            return Some(self.fail(name, attempt, &ChangeFailed { cause, log: None, service: None }));
         }
         Some(attempt)
     }
@@ -183,7 +183,7 @@ impl TrialEvaluator<'_> {
             }
             if is_late || problem.severity == Severity::Fatal {
                 let after = if is_late { format!(" after {}", HumanDuration(timing.deadline)) } else { String::new() };
-                let failed = ChangeFailed { cause: problem.text + &after, log: problem.log };
+                let failed = ChangeFailed { cause: problem.text + &after, log: problem.log, service: None };
                 return Some(self.fail(name, attempt, &failed));
             }
             return self.wait(name, attempt, TrialWait::NotHealthyYet { subjects, problem: problem.text });

@@ -24,7 +24,8 @@ pub(super) fn confirm_login(plan: &mut Plan, attempt: &Attempt, host: &Host, sub
         // A link that is cut for a moment is not the change's fault.
         let backoff = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(10);
         let login = context.wait_for(log_in.retry(backoff).sleep(tokio::time::sleep).map(Ok)).await?;
-        let failed = |error| ChangeFailed { cause: format!("a new SSH login fails: {error:#}"), log: None };
+        let failed =
+            |error| ChangeFailed { cause: format!("a new SSH login fails: {error:#}"), log: None, service: None };
         context.report(id, login.err().map(failed).map_or(StepOutcome::LoginConfirmed, StepOutcome::Failed));
         Ok(())
     });

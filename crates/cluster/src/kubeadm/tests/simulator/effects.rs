@@ -267,7 +267,11 @@ impl Simulator {
         self.let_values_break_machines();
         let mut values = self.machines.iter().filter(|it| it.name.as_str() == name).flat_map(|it| it.values.values());
         if may_be_refused && values.any(|(value, _)| self.faults.get(value) == Some(&Breaks::TheStep)) {
-            anyhow::bail!(ChangeFailed { cause: "it does not start".to_owned(), log: Some("cat log".to_owned()) });
+            anyhow::bail!(ChangeFailed {
+                cause: "it does not start".to_owned(),
+                log: Some("cat log".to_owned()),
+                service: None
+            });
         }
         Ok(())
     }
