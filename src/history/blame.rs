@@ -3,21 +3,14 @@
 //! Several commits may be put in force at once, or while an earlier one is still rolling out. So each is compared with
 //! its parent as `plan --offline` would, and the newest of those that come closest to the action has asked for it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use orbiter_repo::CommitSummary;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use super::Query;
 use super::message::{RecordedAction, RecordedStep};
-use crate::bastion::Bastion;
-use crate::review;
 
-/// How many commits are compared for one action, or in search of a last change.
-const MOST_CANDIDATES: usize = 30;
 /// Words that two actions may share without being about the same thing.
 const FILLERS: [&str; 12] = ["a", "and", "as", "from", "if", "it", "its", "of", "or", "the", "to", "user"];
 
@@ -51,7 +44,7 @@ enum Closeness {
 }
 
 impl Request {
-    fn is_for_machine(&self, machine: &str) -> bool {
+    pub fn is_for_machine(&self, machine: &str) -> bool {
         // A provider names the machines that it makes PROVIDER-POOL-NUMBER.
         let provider = self.node.strip_prefix("providers/").unwrap_or_default();
         let is_of_pool = |pool| machine.rsplit_once('-').is_some_and(|(stem, _)| stem == format!("{provider}-{pool}"));
@@ -116,98 +109,4 @@ pub trait Commits {
 
     /// Only the id is set for a commit that is no longer in the repository.
     fn summary(&self, id: &str) -> CommitSummary;
-}
-
-/// Compares commits with their parents. Its calls block.
-pub struct CommitComparer<'a> {
-    bastion: &'a Bastion,
-    candidates: BTreeMap<(Option<String>, String), Vec<Candidate>>,
-    requests: BTreeMap<String, Option<Arc<Vec<Request>>>>,
-}
-
-impl<'a> CommitComparer<'a> {
-    pub fn new(bastion: &'a Bastion) -> Self {
-        Self { bastion, candidates: BTreeMap::new(), requests: BTreeMap::new() }
-    }
-
-    /// The newest commit up to `head` that asks something of the query's subject, or that is `last_with_steps`.
-    pub fn last_change(
-        &mut self,
-        head: &str,
-        query: &Query,
-        last_with_steps: Option<&CommitSummary>,
-    ) -> anyhow::Result<Option<CommitSummary>> {
-        let subject = query.subject.as_deref().unwrap_or_default();
-        let concerns = |request: &Request| query.concerns(&request.node, "") || request.is_for_machine(subject);
-        for commit in self.bastion.repository.commits_since(None, head, MOST_CANDIDATES)? {
-            let has_steps = last_with_steps.is_some_and(|last| last.id == commit.id);
-            let mut asks = || self.compare(commit.clone()).requests.is_some_and(|all| all.iter().any(concerns));
-            if has_steps || (commit.parents.len() == 1 && asks()) {
-                return Ok(Some(commit));
-            }
-        }
-        Ok(last_with_steps.cloned())
-    }
-
-    fn compare(&mut self, commit: CommitSummary) -> Candidate {
-        let bastion = self.bastion;
-        let requests =
-            self.requests.entry(commit.id.clone()).or_insert_with(|| requests(bastion, &commit).map(Arc::new));
-        Candidate { requests: requests.clone(), commit }
-    }
-}
-
-impl Commits for CommitComparer<'_> {
-    fn candidates(&mut self, settled_at: Option<&str>, in_force: &str) -> anyhow::Result<Vec<Candidate>> {
-        let range = (settled_at.map(str::to_owned), in_force.to_owned());
-        if let Some(known) = self.candidates.get(&range) {
-            return Ok(known.clone());
-        }
-        let commits = self.bastion.repository.commits_since(settled_at, in_force, MOST_CANDIDATES)?;
-        let mut found: Vec<_> = commits.into_iter().map(|commit| self.compare(commit)).collect();
-        // A merge repeats what the commits that it brings in ask for, so they take precedence.
-        found.sort_by_key(|candidate| candidate.commit.parents.len() > 1);
-        // A force-push has put an older commit in force, or has removed the commit from the repository.
-        if found.is_empty() && settled_at != Some(in_force) {
-            found.push(Candidate { commit: self.summary(in_force), requests: None });
-        }
-        self.candidates.insert(range, found.clone());
-        Ok(found)
-    }
-
-    fn summary(&self, id: &str) -> CommitSummary {
-        let found = self.bastion.repository.summary(id);
-        found.unwrap_or_else(|| CommitSummary { id: id.to_owned(), ..CommitSummary::default() })
-    }
-}
-
-/// Loading a large tree takes a while, so each result is kept in the cache. It holds no secret.
-fn requests(bastion: &Bastion, commit: &CommitSummary) -> Option<Vec<Request>> {
-    let file = cache_file(bastion, commit);
-    if let Some(cached) = std::fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
-        return Some(cached);
-    }
-    let runtime = tokio::runtime::Handle::current();
-    // Loading renders a commit's templates, so a commit that must be signed and is not stays unread.
-    let trusted = |id: &str| {
-        let commit = runtime.block_on(bastion.repository.commit(id)).ok()?;
-        runtime.block_on(bastion.verify(&commit, None)).ok().map(|()| commit)
-    };
-    let steps = review::requests(bastion, &trusted(commit.parents.first()?)?, &trusted(&commit.id)?).ok()?;
-    let requests: Vec<_> = steps
-        .into_iter()
-        .map(|it| Request { node: it.node.to_string(), target: it.target, action: it.action })
-        .collect();
-    // A file that is written only in part does not parse, and is written again.
-    let saved =
-        std::fs::create_dir_all(file.parent()?).and_then(|()| std::fs::write(&file, serde_json::to_vec(&requests)?));
-    if let Err(error) = saved {
-        tracing::debug!("cannot write {}: {error}", file.display());
-    }
-    Some(requests)
-}
-
-fn cache_file(bastion: &Bastion, commit: &CommitSummary) -> PathBuf {
-    let key = Sha256::digest(format!("{} {}", commit.id, bastion.repository.dir()));
-    bastion.cache_dir.join("history").join(hex::encode(&key[..16]))
 }

@@ -1,9 +1,10 @@
 //! What happened to the orb and why, from the logs of the state branch and of the user's branch.
 //!
-//! `message` parses one state commit, `scan` folds many into occurrences, `blame` finds the commit that asked for each,
-//! and `entries` groups them by that cause.
+//! `message` parses one state commit, and `scan` folds many into occurrences. `compare` tells what each commit asks for,
+//! `blame` finds the one that asked for an occurrence, and `entries` groups them by that cause.
 
 mod blame;
+mod compare;
 mod entries;
 mod message;
 mod scan;
@@ -12,7 +13,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use blame::CommitComparer;
+use compare::CommitComparer;
 use jiff::Timestamp;
 use orbiter_engine::report::State;
 use orbiter_repo::CommitSummary;
