@@ -16,15 +16,6 @@ pub enum RefusedEdit {
     /// A key that limited access is gone from the tree. `consent` is the line that asks for the wider access.
     #[error("{key} is gone, which would widen access, so the earlier settings stay; put it back, or write `{consent}`")]
     AccessWidened { key: String, consent: &'static str },
-    #[error(
-        "`network.private` is gone, which would give the machines public addresses; put it back, or set it to false"
-    )]
-    PrivacyDropped,
-    /// The tree names another project, region or network than this one, in which the machines are.
-    #[error(
-        "the provider was set up in {0}; put that back, and move by a second provider or after destroying this one"
-    )]
-    PlaceChanged(String),
 }
 
 impl RefusedEdit {

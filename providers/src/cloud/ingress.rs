@@ -11,6 +11,7 @@ use orbiter_engine::state::StoredState;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::refusal::RefusedLayout;
 use super::spec::{Cloud, CloudFrontend};
 use super::{CloudResources, Tier};
 use crate::balancer::{RefusedEdit, api_endpoints};
@@ -67,8 +68,8 @@ impl Ingress {
     }
 
     /// The whole layout depends on `network.private`, so there is nothing to fall back to when that key is deleted.
-    pub fn check_privacy(&self, cloud: &Cloud) -> Result<(), RefusedEdit> {
-        if self.is_private && !cloud.says_whether_private { Err(RefusedEdit::PrivacyDropped) } else { Ok(()) }
+    pub fn check_privacy(&self, cloud: &Cloud) -> Result<(), RefusedLayout> {
+        if self.is_private && !cloud.says_whether_private { Err(RefusedLayout::PrivacyDropped) } else { Ok(()) }
     }
 
     /// Returns `None` if the tree is refused and nothing earlier is known. Then no resource may change.

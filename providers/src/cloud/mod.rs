@@ -18,6 +18,7 @@ mod nodes;
 mod observe;
 mod observed;
 mod plan;
+mod refusal;
 mod resources;
 mod review;
 mod scope;

@@ -13,8 +13,8 @@ use serde::Deserialize;
 use url::Url;
 
 use super::CloudProfile;
-use crate::balancer::RefusedEdit;
 use crate::cloud::Tags;
+use crate::cloud::refusal::RefusedLayout;
 use crate::spec::Network;
 
 const DEFAULT_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 10, 0, 0), 16);
@@ -67,8 +67,8 @@ impl Region {
         self.api_url.as_ref().map_or(default, |url| url.as_str().trim_end_matches('/'))
     }
 
-    pub fn check_place(&self, recorded: &str) -> Result<(), RefusedEdit> {
-        if recorded == self.place() { Ok(()) } else { Err(RefusedEdit::PlaceChanged(recorded.to_owned())) }
+    pub fn check_place(&self, recorded: &str) -> Result<(), RefusedLayout> {
+        if recorded == self.place() { Ok(()) } else { Err(RefusedLayout::PlaceChanged(recorded.to_owned())) }
     }
 }
 
