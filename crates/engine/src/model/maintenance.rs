@@ -101,7 +101,8 @@ type Reboots = BTreeMap<Name, Timestamp>;
 impl StoredState {
     /// Whether the machine was told to reboot, and still has time to come back.
     pub fn awaits_reboot(&self, machine: &Machine, now: Timestamp) -> bool {
-        self.reboots(machine, now).contains_key(&machine.name)
+        let entry = self.records.get(&record_of(machine)).and_then(|record| record.get(machine.name.as_str()));
+        entry.and_then(|entry| Timestamp::deserialize(entry).ok()).is_some_and(|ordered| is_in_time(ordered, now))
     }
 
     pub fn note_reboot(&mut self, machine: &Machine, is_under_way: bool, now: Timestamp) {
@@ -120,9 +121,13 @@ impl StoredState {
     fn reboots(&self, machine: &Machine, now: Timestamp) -> Reboots {
         let record = self.records.get(&record_of(machine));
         let mut reboots = record.and_then(|record| Reboots::deserialize(record).ok()).unwrap_or_default();
-        reboots.retain(|_, ordered| now.duration_since(*ordered).abs() < REBOOT_DEADLINE);
+        reboots.retain(|_, ordered| is_in_time(*ordered, now));
         reboots
     }
+}
+
+fn is_in_time(ordered: Timestamp, now: Timestamp) -> bool {
+    now.duration_since(ordered).abs() < REBOOT_DEADLINE
 }
 
 fn record_of(machine: &Machine) -> TreePath {

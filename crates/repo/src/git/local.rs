@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
 use git2::{ErrorCode, Oid, Repository};
 
 use super::branches::{BranchSelector, Branches, CompareAndSwap, HEADS};
@@ -130,16 +131,18 @@ fn push(path: &Path, clone: &Repository, swap: &CompareAndSwap<'_>) -> Result<bo
 fn move_ref(origin: &Repository, name: &str, swap: &CompareAndSwap<'_>) -> Result<bool, git2::Error> {
     let (mut lock, start) = (RefLock::of(origin, name), Instant::now());
     let expected = swap.expected.unwrap_or(Oid::ZERO_SHA1);
-    loop {
-        match lock.as_writer(|| origin.reference_matching(name, swap.new, true, expected, "orbiter")) {
-            Ok(_) => return Ok(true),
-            Err(error) if matches!(error.code(), ErrorCode::Modified | ErrorCode::NotFound) => return Ok(false),
-            Err(error) if error.code() == ErrorCode::Locked && start.elapsed() < 2 * ABANDONED_AFTER => {
-                std::thread::sleep(Duration::from_millis(10));
-                lock.remove_if_abandoned();
-            }
-            Err(error) => return Err(error),
+    let mut is_retry = false;
+    let attempt = || {
+        if std::mem::replace(&mut is_retry, true) {
+            lock.remove_if_abandoned();
         }
+        lock.as_writer(|| origin.reference_matching(name, swap.new, true, expected, "orbiter")).map(drop)
+    };
+    let may_wait = |error: &git2::Error| error.code() == ErrorCode::Locked && start.elapsed() < 2 * ABANDONED_AFTER;
+    match attempt.retry(std::iter::repeat(Duration::from_millis(10))).sleep(std::thread::sleep).when(may_wait).call() {
+        Ok(()) => Ok(true),
+        Err(error) if matches!(error.code(), ErrorCode::Modified | ErrorCode::NotFound) => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
