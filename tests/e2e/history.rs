@@ -86,5 +86,5 @@ fn each_step_is_filed_under_its_cause_and_each_access_is_noted() {
     assert_eq!(outline(&project, &["--since", "1h"])[..3], noted);
     assert!(!project.git(&["log", "orbiter/state/test"]).contains("an-argument"));
     project.run(&["history", "m11"]).exits(2).says("did you mean `m1`?");
-    println!("{}", project.run(&["history"]).exits(0).says("access by ").stdout);
+    project.run(&["history"]).exits(0).says("access by ");
 }

@@ -155,28 +155,45 @@ fn it_shows_a_rollout_under_way() {
     daemon.wait_for_state("converged", &first);
     machines.run("m6", "mkdir /etc/orbiter; touch /etc/orbiter/paused");
 
-    machines.write("m2", "/run/hold", "");
+    // The order of the machines depends on when their probes answer, so each is held until the test has seen it.
+    let machine_of = |name: &str| name.replace("web", "m");
+    let mut idle = vec!["web1", "web2", "web3", "web4"];
+    for name in &idle {
+        machines.write(&machine_of(name), "/run/hold", "");
+    }
     repo.write("orb.yml", fleet("echo new"));
     repo.commit("Raise the app's connection limit");
     repo.push();
-    daemon.wait_for("the second machine", || {
-        let running = browser.text("running");
-        running.contains("web2") && browser.text("waiting").matches("waits for web2").count() == 2
-    });
-    assert!(browser.text("pending").contains("web2web3web4"), "{}", browser.text("pending"));
-    daemon.wait_for("the history", || browser.text("history").contains("web1write /etc/app.sh, restart app"));
-    assert!(browser.text("trials").contains("/etc/app.sh on web1"), "{}", browser.text("trials"));
+    let mut next_to_run = || {
+        let mut position = None;
+        daemon.wait_for("the next machine", || {
+            let running = browser.text("running");
+            position = idle.iter().position(|name| running.contains(name));
+            position.is_some()
+        });
+        idle.remove(position.expect("a machine is running"))
+    };
+    let tried = next_to_run();
+    machines.run(&machine_of(tried), "rm /run/hold");
+    let second = next_to_run();
+    let waits_for_second = format!("waits for {second}");
+    daemon.wait_for("the waits", || browser.text("waiting").matches(&waits_for_second).count() == 2);
+    let pending = browser.text("pending");
+    assert!([second, idle[0], idle[1]].iter().all(|name| pending.contains(name)), "{pending}");
+    let done = format!("{tried}write /etc/app.sh, restart app");
+    daemon.wait_for("the history", || browser.text("history").contains(&done));
+    assert!(browser.text("trials").contains(&format!("/etc/app.sh on {tried}")), "{}", browser.text("trials"));
     assert!(browser.text("machines").contains("proxy2paused"));
     daemon.pass_rounds(1);
     assert_eq!(daemon.status()["state"], "pending", "a restart that is under way is no outage");
     screenshot_every_layout(&browser, "rollout");
 
-    machines.run("m4", "touch /run/sick");
+    machines.run(&machine_of(idle[1]), "touch /run/sick");
     daemon.wait_for("the cause", || browser.text("causes").contains("check-fails"));
     assert!(browser.evaluate("document.querySelector('main > :not([hidden])').id") == "causes");
     screenshot_every_layout(&browser, "broken");
     browser.evaluate("document.querySelector('#causes a').click()");
     daemon.wait_for("the machine's view", || browser.text("subject").contains("Last changed by"));
-    assert!(browser.text("causes").contains("web4") && !browser.text("pending").contains("web3"));
+    assert!(browser.text("causes").contains(idle[1]) && !browser.text("pending").contains(idle[0]));
     screenshot_every_layout(&browser, "machine");
 }

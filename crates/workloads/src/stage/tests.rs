@@ -15,7 +15,7 @@ use orbiter_engine::state::StoredState;
 use orbiter_engine::tree::{self, Adapter, Orb, Registry, TreeSource, WorkloadSpecs};
 use orbiter_kube::ApiConnection;
 use orbiter_testkit::control_plane::ControlPlane;
-use orbiter_testkit::ports::free_ports;
+use orbiter_testkit::ports::closed_port;
 use orbiter_testkit::steps;
 
 use super::TreeWorkloads;
@@ -108,7 +108,8 @@ impl Shell for Tunnel {
 async fn objects_and_helm_go_through_a_tunnel_and_through_the_next_when_it_dies() {
     let cluster = ControlPlane::shared();
     let mut kubeconfig = cluster.kubeconfig(&cluster.new_user());
-    kubeconfig["clusters"][0]["cluster"]["server"] = format!("https://localhost:{}", free_ports::<1>()[0]).into();
+    let (_socket, port) = closed_port();
+    kubeconfig["clusters"][0]["cluster"]["server"] = format!("https://localhost:{port}").into();
     let tunnels: [Arc<Tunnel>; 2] = Default::default();
     let api = ApiAccess {
         kubeconfig: Secret::new(kubeconfig.to_string()),
