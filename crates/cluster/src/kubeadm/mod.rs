@@ -3,7 +3,8 @@
 //! `spec` is checked into a `config` once per commit. In each round, `query` and `observe` then turn the probes and
 //! the API into a `state`, and `mode` chooses between `detach`, `backup`, `adopt` and the ordinary planner. `ensure`
 //! turns the planner's tasks into steps, which run the `scripts` with files from `render`. `observation` joins these.
-//! `hardening` has what Orbiter sets beyond kubeadm's defaults.
+//! Two modules lie below `config`, which holds their types: `hardening` has what Orbiter sets beyond kubeadm's
+//! defaults, and `backup_store` has where backups are kept and for how long.
 //!
 //! The planner does no I/O. Its files under `plan/` decide in this order:
 //!
@@ -19,12 +20,14 @@
 //! 9. `needs` and `status`: what the providers and the engine are told.
 //! 10. `credentials`: the next phase of a rotation, or of a move of the endpoint.
 //!
-//! Beside the planner, `controllers` serve `access`, volume claims and Services of type `LoadBalancer`.
+//! `plan/hardening` and `plan/coredns` then decide from the result. Beside the planner, `controllers` serve `access`,
+//! volume claims and Services of type `LoadBalancer`.
 //!
 //! With the goal `Absent`, `teardown` runs in place of 2 to 10. The results are the types in `task` and `reason`.
 
 pub mod adopt;
 mod backup;
+mod backup_store;
 mod changes;
 mod checks;
 mod cluster_record;
@@ -34,6 +37,7 @@ mod corefile;
 mod credentials;
 mod desired_host;
 mod detach;
+mod digest;
 mod dns;
 mod download;
 mod ensure;
@@ -41,6 +45,7 @@ mod hardening;
 mod image_tags;
 mod key_file;
 mod known_keys;
+mod managed_file;
 mod mode;
 mod observation;
 mod observe;
@@ -161,9 +166,16 @@ impl Cluster for KubernetesCluster {
         let round = RoundContext { config: &config, env, fleet, keys: keys.as_ref(), record: record.as_ref() };
         let backups = backup::observe::list_if_scheduled(&round, command.as_ref()).await;
         let adoption = adopt::ObservedAdoption::query(&round).await;
-        let answer = self.caches.read_api(&round, command.as_ref()).await?;
-        let mut observation =
-            KubeadmObservation { config: config.clone(), command, answer, backups, adoption, missing_version: None };
+        let (answer, controllers) = self.caches.read_api(&round, command.as_ref()).await?;
+        let mut observation = KubeadmObservation {
+            config: config.clone(),
+            command,
+            answer,
+            controllers,
+            backups,
+            adoption,
+            missing_version: None,
+        };
         self.caches.read_on_demand(&round, &mut observation).await?;
         Ok(Arc::new(observation))
     }

@@ -9,13 +9,13 @@ use orbiter_engine::plan::{Goal, Plan, Target, TargetMessage};
 
 use super::adopt::{self, ObservedAdoption};
 use super::backup::steps::BackupSteps;
-use super::backup::store::listings::Listed;
 use super::backup::task::BackupTask;
+use super::backup_store::listings::Listed;
 use super::cluster_record::ClusterRecord;
 use super::config::{API_PORT, ClusterConfig};
 use super::controllers::ControllerObjects;
 use super::corefile::fit_corefile;
-use super::ensure::StepBuilder;
+use super::ensure::{StepBuilder, hardening};
 use super::mode::ClusterMode;
 use super::observe::RoundContext;
 use super::observe::api::ApiAnswer;
@@ -25,13 +25,14 @@ use super::probe::NodeProbe;
 use super::render::NodeRenderer;
 use super::settings::etcd_in;
 use super::state::{ClusterState, PublishedConfig};
-use super::{desired_host, detach, hardening, image_tags, other_firewalls, requested_drain};
+use super::{desired_host, detach, image_tags, other_firewalls, requested_drain};
 
 pub struct KubeadmObservation {
     pub config: Arc<ClusterConfig>,
     pub command: Option<BackupTask>,
     /// The error says why the API does not answer.
     pub answer: Result<ApiAnswer, String>,
+    pub controllers: ControllerObjects,
     pub backups: Listed,
     pub adoption: ObservedAdoption,
     /// See [`ClusterState::missing_version`].
@@ -66,8 +67,7 @@ impl KubeadmObservation {
         let mut planned = needs_and_status(&round, state, &decisions);
         if input.goal == Goal::Present && !config.detach {
             if self.command.is_none() && config.requested_drain.is_none() {
-                let objects = answer.map(|(_, reading)| &reading.controllers);
-                objects.unwrap_or(&ControllerObjects::default()).plan(&round, state, &mut planned);
+                self.controllers.plan(&round, state, &mut planned);
             }
             image_tags::store(config, &mut planned.plan);
             let restored = self.command.as_ref().and_then(BackupTask::restored_version);
@@ -90,7 +90,7 @@ impl KubeadmObservation {
         match mode {
             ClusterMode::Converge => {
                 if input.goal == Goal::Present {
-                    hardening::steps::add(round, answer, state, &decisions, &mut planned.plan);
+                    hardening::add(round, answer, state, &decisions, &mut planned.plan);
                 }
                 self.converge(BackupSteps { round, state, planned: &mut planned }, decisions);
                 if input.goal == Goal::Present {

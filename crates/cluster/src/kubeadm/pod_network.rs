@@ -8,9 +8,9 @@ use orbiter_engine::shell::quote;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::managed_file::ManagedFile;
 use super::probe::NodeProbe;
 use super::ranges::Ranges;
-use super::render::ManagedFile;
 use super::state::Routes;
 
 pub const UNIT: &str = include_str!("files/network.service");

@@ -11,6 +11,8 @@ use orbiter_engine::model::{Facts, MachineHealth};
 use serde_json::Value;
 
 use super::dns::is_dns_name;
+use super::hardening::ControlPlaneHardening;
+use super::hardening::api_server::HARDENING_FILE;
 use super::hardening::kubelet::SERVING_CERTIFICATE;
 use super::pki::Validity;
 use super::settings::etcd_in;
@@ -54,6 +56,10 @@ impl<'a> NodeProbe<'a> {
 
     pub fn lines(&self, key: &str) -> &[&'a str] {
         self.0.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn hardening(&self) -> ControlPlaneHardening {
+        ControlPlaneHardening::parse(&self.text(HARDENING_FILE))
     }
 
     pub fn first(&self, key: &str) -> Option<&'a str> {

@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 
 use super::backup::observe::why_api_is_stale;
 use super::backup::task::BackupTask;
-use super::controllers::ControllerCaches;
+use super::controllers::{ControllerCaches, ControllerObjects};
 use super::observation::KubeadmObservation;
-use super::observe::api::{ApiAnswer, ApiReading};
-use super::observe::{RoundContext, api, local_data};
+use super::observe::api::{self, ApiAnswer};
+use super::observe::{RoundContext, local_data};
 use super::pki::ClusterKeys;
 use super::plan::decide;
 use super::probe::architecture;
@@ -41,23 +41,25 @@ struct IssuedKubeconfig {
 }
 
 impl ClusterCaches {
-    /// The inner error says why the API does not answer, or why it was not asked.
+    /// The inner error says why the API does not answer, or why it was not asked. The controllers then get no objects.
     pub async fn read_api(
         &self,
         round: &RoundContext<'_>,
         command: Option<&BackupTask>,
-    ) -> anyhow::Result<Result<ApiAnswer, String>> {
+    ) -> anyhow::Result<(Result<ApiAnswer, String>, ControllerObjects)> {
         let access = match why_api_is_stale(round, command).map_or(self.access(round)?, Err) {
             Ok(access) => access,
-            Err(why) => return Ok(Err(why)),
+            Err(why) => return Ok((Err(why), ControllerObjects::default())),
         };
         let connection = orbiter_kube::connect(&access)?;
         let (reading, controllers) = tokio::join!(
             api::read(connection.client(), round.config.version),
             self.controllers.read(round, &connection)
         );
-        let reading = reading.map(|reading| ApiReading { controllers, ..reading });
-        Ok(reading.map(|reading| (access, reading)).map_err(|error| orbiter_kube::explain(error).to_string()))
+        Ok(match reading {
+            Ok(reading) => (Ok((access, reading)), controllers),
+            Err(error) => (Err(orbiter_kube::explain(error).to_string()), ControllerObjects::default()),
+        })
     }
 
     pub fn connect(&self, round: &RoundContext<'_>) -> anyhow::Result<ApiConnection> {

@@ -8,6 +8,7 @@ use super::changes::SettingsGroup;
 use super::cluster_record::{ClusterRecord, ImmutableSettings};
 use super::config::ClusterConfig;
 use super::hardening::{api_server, kubelet};
+use super::managed_file::ManagedFile;
 use super::probe::{NodeProbe, architecture};
 use super::ranges::bracketed;
 use super::registries;
@@ -18,14 +19,6 @@ use super::state::MemberIdentity;
 
 const KUBEADM_API: &str = "kubeadm.k8s.io/v1beta4";
 const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
-
-/// A file that Orbiter keeps on members.
-pub struct ManagedFile {
-    pub path: &'static str,
-    /// The file's name in an upload to the scripts.
-    pub name: &'static str,
-    pub text: String,
-}
 
 impl ManagedFile {
     pub fn differs_on(&self, probe: &NodeProbe<'_>) -> bool {

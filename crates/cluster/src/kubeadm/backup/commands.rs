@@ -9,12 +9,12 @@ use async_trait::async_trait;
 use orbiter_engine::kind::{BackupLine, Backups, Cluster, Env, RestoreRequest};
 
 use super::archive;
-use super::last::LastBackup;
-use super::name::{BackupName, Series};
 use super::plan::RestoreParams;
-use super::policy::BackupPolicy;
 use super::task::{BackupTask, Restore};
 use crate::kubeadm::KubernetesCluster;
+use crate::kubeadm::backup_store::last::LastBackup;
+use crate::kubeadm::backup_store::name::{BackupName, Series};
+use crate::kubeadm::backup_store::policy::BackupPolicy;
 use crate::kubeadm::cluster_record::{ClusterRecord, Restoration};
 use crate::kubeadm::pki::ClusterKeys;
 

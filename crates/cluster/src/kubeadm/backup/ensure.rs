@@ -20,11 +20,11 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::archive::{self, CHUNK, Contents};
-use super::last::LastBackup;
-use super::name::BackupName;
-use super::policy::BackupPolicy;
-use super::store::spool;
 use super::task::Restore;
+use crate::kubeadm::backup_store::last::LastBackup;
+use crate::kubeadm::backup_store::name::BackupName;
+use crate::kubeadm::backup_store::policy::BackupPolicy;
+use crate::kubeadm::backup_store::spool;
 use crate::kubeadm::cluster_record::{ClusterRecord, Restoration};
 use crate::kubeadm::ensure::machine::{FileUpload, TargetMachine};
 use crate::kubeadm::observe::RequiredArtifacts;

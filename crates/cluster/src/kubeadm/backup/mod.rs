@@ -6,17 +6,12 @@
 mod archive;
 mod commands;
 mod ensure;
-mod last;
-mod name;
 pub mod observe;
 mod plan;
-pub mod policy;
 mod reason;
 pub mod review;
 mod schedule;
-pub mod spec;
 pub mod steps;
-pub mod store;
 pub mod task;
 #[cfg(test)]
 mod tests;

@@ -3,11 +3,14 @@
 use std::collections::BTreeSet;
 
 use orbiter_engine::model::MachineHealth;
-use orbiter_engine::names::Name;
+use orbiter_engine::names::{Name, TreePath};
 
-use super::store::listings::Listed;
 use super::task::BackupTask;
+use crate::kubeadm::backup_store::listings::Listed;
+use crate::kubeadm::backup_store::name::Series;
+use crate::kubeadm::cluster_record::ClusterRecord;
 use crate::kubeadm::observe::RoundContext;
+use crate::kubeadm::pki::ClusterKeys;
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::state::ClusterState;
 
@@ -40,4 +43,10 @@ pub fn old_control_planes(round: &RoundContext<'_>) -> BTreeSet<Name> {
 /// The control planes that may still run with the data from before the last restore.
 pub fn survivors(round: &RoundContext<'_>, state: &ClusterState) -> Vec<Name> {
     super::plan::survivors(state, &old_control_planes(round))
+}
+
+impl Series {
+    pub fn of(cluster: &TreePath, record: Option<&ClusterRecord>, keys: &ClusterKeys) -> Self {
+        Self { cluster: cluster.name().to_owned(), id: record.map_or_else(|| keys.id(), |record| record.id(keys)) }
+    }
 }

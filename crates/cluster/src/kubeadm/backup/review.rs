@@ -3,10 +3,9 @@
 use orbiter_engine::kind::{ChangedKey, EditEffect};
 use orbiter_engine::plan::{Impact, Plan};
 
-use super::policy::BackupPolicy;
 use super::reason::BackupWait;
-use super::spec::KEPT;
 use super::steps::queue;
+use crate::kubeadm::backup_store::policy::{BackupPolicy, KEPT};
 use crate::kubeadm::config::ClusterConfig;
 
 /// `kept` is how many backups the old tree keeps. The store is taken to be full.

@@ -6,12 +6,13 @@ use orbiter_engine::code::Code;
 use orbiter_engine::plan::{Action, Impact, Step};
 use orbiter_engine::report::BackupStatus;
 
-use super::last::LastBackup;
-use super::name::Series;
-use super::policy::{BackupPolicy, RecipientsRecord};
 use super::reason::BackupWait;
 use super::steps::{BackupSteps, queue};
-use super::store::listings::Listed;
+use crate::kubeadm::backup_store::BackupListing;
+use crate::kubeadm::backup_store::last::LastBackup;
+use crate::kubeadm::backup_store::listings::Listed;
+use crate::kubeadm::backup_store::name::Series;
+use crate::kubeadm::backup_store::policy::{BackupPolicy, RecipientsRecord};
 
 impl<'a> BackupSteps<'a> {
     fn last_recorded(&self) -> Option<LastBackup> {
@@ -108,5 +109,16 @@ impl<'a> BackupSteps<'a> {
             self.round.config.backup.as_ref().filter(|it| it.place.is_none() && self.state.record.is_none())?;
         let Some(listed) = listed else { return Some(BackupWait::Listing) };
         policy.lost_cluster(listed.as_deref().ok()?, self.last_recorded().as_ref())
+    }
+}
+
+impl BackupPolicy {
+    /// For a cluster that is not made yet: a wait, if the store's newest backup is of one that this orb never had.
+    pub fn lost_cluster(&self, listing: &BackupListing, recorded: Option<&LastBackup>) -> Option<BackupWait> {
+        let newest = listing.keys().next_back()?;
+        let was_own = recorded.and_then(LastBackup::name).is_some_and(|own| own.series == newest.series);
+        let entry = format!("cluster {}", newest.series.id);
+        (!was_own && !self.discards.contains(&entry))
+            .then(|| BackupWait::LostCluster { backup: newest.to_string(), entry })
     }
 }

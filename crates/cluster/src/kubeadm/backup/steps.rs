@@ -12,12 +12,12 @@ use orbiter_engine::plan::{Action, Impact, Target};
 
 use super::archive::Contents;
 use super::ensure::{self, BackupRun};
-use super::name::BackupName;
 use super::observe::{old_control_planes, survivors};
 use super::plan::{RestoreInput, RestoreTask, source};
-use super::policy::BackupPolicy;
 use super::reason::BackupWait;
 use super::task::{BackupTask, Restore};
+use crate::kubeadm::backup_store::name::BackupName;
+use crate::kubeadm::backup_store::policy::BackupPolicy;
 use crate::kubeadm::desired_host;
 use crate::kubeadm::ensure::StepBuilder;
 use crate::kubeadm::observe::RoundContext;

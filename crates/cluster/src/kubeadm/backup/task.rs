@@ -8,8 +8,8 @@ use orbiter_artifacts::Version;
 use orbiter_engine::secret::Cipher;
 
 use super::archive::Contents;
-use super::name::BackupName;
 use super::plan::RestoreParams;
+use crate::kubeadm::backup_store::name::BackupName;
 
 #[derive(Clone)]
 pub enum BackupTask {

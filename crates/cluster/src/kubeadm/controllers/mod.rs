@@ -15,37 +15,17 @@ use std::sync::Arc;
 use orbiter_engine::kind::ClusterPlan;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::plan::{Plan, Target, WaitKind, WaitReason};
-use orbiter_engine::tree::Adapt;
 use orbiter_kube::{ApiConnection, ObjectAddress, ServedResource};
 use tokio::sync::Notify;
 
-use self::access::{AccessConfig, ObservedAccess};
-use self::services::{ObservedServices, ServicesConfig, ServicesWatch};
-pub use self::storage::is_released_volume;
-use self::storage::{ObservedStorage, StorageConfig, StorageWatches};
+use self::access::ObservedAccess;
+use self::services::{ObservedServices, ServicesWatch};
+use self::storage::{ObservedStorage, StorageWatches};
 use super::observe::RoundContext;
-use super::spec::Spec;
 use super::state::ClusterState;
 
 /// The field manager of every write, but for that of a Service's address.
 const MANAGER: &str = "orbiter-cluster";
-
-#[derive(Default)]
-pub struct ControllersConfig {
-    pub access: AccessConfig,
-    storage: StorageConfig,
-    services: ServicesConfig,
-}
-
-impl ControllersConfig {
-    pub fn adapt(adapt: &mut Adapt<'_>, spec: &Spec) -> Self {
-        Self {
-            access: AccessConfig::adapt(adapt, spec),
-            storage: StorageConfig { is_enabled: spec.local_storage, discards: adapt.discards() },
-            services: ServicesConfig::adapt(adapt, spec),
-        }
-    }
-}
 
 /// What is kept from one query to the next.
 pub struct ControllerCaches {

@@ -15,9 +15,11 @@ use orbiter_testkit::project::eventually;
 use orbiter_testkit::steps;
 use serde_json::{Value, json};
 
-use super::access::{Grant, GrantScope, user_kubeconfig};
-use super::{ControllerCaches, ControllersConfig};
+use super::ControllerCaches;
+use super::access::user_kubeconfig;
 use crate::kubeadm::config::ClusterConfig;
+use crate::kubeadm::config::access::{Grant, GrantScope};
+use crate::kubeadm::config::controllers::ControllersConfig;
 use crate::kubeadm::observe::RoundContext;
 use crate::kubeadm::state::ClusterState;
 use crate::kubeadm::tests::simulator::Simulator;

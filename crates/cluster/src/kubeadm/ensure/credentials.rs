@@ -15,8 +15,8 @@ use serde_json::json;
 
 use super::machine::TargetMachine;
 use super::{StepBuilder, StepFn, work};
-use crate::kubeadm::cluster_record::ClusterRecord;
-use crate::kubeadm::credentials::{CredentialsTask, RotationPhase};
+use crate::kubeadm::cluster_record::{ClusterRecord, RotationPhase};
+use crate::kubeadm::credentials::CredentialsTask;
 use crate::kubeadm::hardening::encryption::EncryptionKeys;
 use crate::kubeadm::observe::api::SYSTEM;
 use crate::kubeadm::pki::ClusterKeys;

@@ -13,11 +13,11 @@ use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{Shell, ShellCommand, ShellInput, last_lines};
 use serde_json::json;
 
+use crate::kubeadm::managed_file::ManagedFile;
 use crate::kubeadm::observe::RequiredArtifacts;
 use crate::kubeadm::pki::ClusterKeys;
 use crate::kubeadm::probe::KUBELET_LOG;
 use crate::kubeadm::ranges::Ranges;
-use crate::kubeadm::render::ManagedFile;
 
 pub const LIBRARY: &str = concat!(
     include_str!("../scripts/egress.sh"),

@@ -256,7 +256,7 @@ fn node_upload(
     upload =
         upload.with_content("kubelet-server.pem", Content::Secret(keys.issue_for_kubelet(&identity.node, addresses)?));
     if identity.role == NodeRole::ControlPlane {
-        upload = api_server::upload(config)
+        upload = api_server::upload(&config.hardening, &config.kubeadm)
             .into_iter()
             .fold(upload, |upload, (name, file)| upload.with_content(&name, file));
         for pod in STATIC_PODS {

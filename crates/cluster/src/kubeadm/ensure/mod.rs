@@ -4,6 +4,7 @@ pub mod api;
 mod credentials;
 mod drain;
 mod etcd;
+pub mod hardening;
 pub mod machine;
 mod member;
 mod pod_restart;
@@ -23,13 +24,12 @@ use orbiter_engine::plan::{Action, Step, StepContext, Target};
 use self::machine::{FileUpload, TargetMachine};
 use super::changes::SettingsChanges;
 use super::cluster_record::ClusterRecord;
-use super::corefile;
 use super::observe::api::ApiAnswer;
 use super::observe::{RequiredArtifacts, RoundContext};
 use super::pki::ClusterKeys;
 use super::plan::{ClusterTask, MemberUpdate, Removal};
-use super::pod_network;
 use super::render::NodeRenderer;
+use super::{corefile, pod_network};
 
 type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, anyhow::Result<()>> + Send>;
 

@@ -3,10 +3,10 @@
 use orbiter_engine::secret::Content;
 use serde_json::{Value, json};
 
-use super::{CIPHER_SUITES, ControlPlaneHardening, PodSecurityLevel, encryption};
-use crate::kubeadm::config::ClusterConfig;
-use crate::kubeadm::render::ManagedFile;
+use super::{CIPHER_SUITES, ControlPlaneHardening, Hardening, encryption};
+use crate::kubeadm::managed_file::ManagedFile;
 use crate::kubeadm::settings::{Settings, merge, yaml};
+use crate::kubeadm::spec::PodSecurityLevel;
 
 pub const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 pub const ADMISSION_FLAG: &str = "admission-control-config-file";
@@ -134,13 +134,13 @@ fn all_files(hardening: &ControlPlaneHardening) -> [ManagedFile; 3] {
 
 /// What a control plane is sent, by its name in the upload. It gets even the files that its own settings do not name,
 /// because a join takes its flags from the published settings.
-pub fn upload(config: &ClusterConfig) -> Vec<(String, Content)> {
-    let hardening = &config.hardening.control_plane;
+pub fn upload(all: &Hardening, kubeadm: &Settings) -> Vec<(String, Content)> {
+    let hardening = &all.control_plane;
     let mut files = Vec::from(all_files(hardening).map(|file| (file.name.to_owned(), Content::plain(file.text))));
-    if let Some(keys) = &config.hardening.encryption {
+    if let Some(keys) = &all.encryption {
         let configuration = keys.configuration(hardening.active_key.as_deref());
         files.push((format!("apiserver/{}", encryption::FILE), Content::Secret(configuration)));
-        let own = own_encryption_file(&config.kubeadm).filter(|_| keys.active().is_some());
+        let own = own_encryption_file(kubeadm).filter(|_| keys.active().is_some());
         files.extend(own.map(|path| ("own-encryption".to_owned(), Content::plain(path))));
     }
     files

@@ -2,29 +2,20 @@
 //! and serving certificate, and CoreDNS on several nodes.
 //!
 //! These values are a part of kubeadm's and the kubelet's groups of settings, so they go through trials like the
-//! spec's own. A new cluster starts with them. `plan` takes an older one through the phases that lead there.
+//! spec's own. A new cluster starts with them. `plan/hardening.rs` takes an older one there in phases.
 
 pub mod api_server;
-mod coredns;
 pub mod encryption;
 pub mod kubelet;
-mod plan;
-pub mod steps;
 #[cfg(test)]
 mod tests;
 
-use orbiter_engine::state::StoredState;
 use orbiter_engine::tree::Adapt;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::encryption::EncryptionKeys;
-pub use self::plan::next_task;
-use super::cluster_record::ClusterRecord;
-use super::config::ClusterConfig;
-use super::probe::NodeProbe;
-use super::spec::Spec;
+use super::spec::{PodSecurityLevel, Spec};
 
 /// A patch for kubeadm, by which the scheduler keeps CoreDNS's pods on different nodes wherever it can.
 pub const COREDNS_PATCH: &str = include_str!("coredns-patch.yaml");
@@ -42,19 +33,7 @@ pub enum HardenedSince {
     Later,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum PodSecurityLevel {
-    /// Any pod is admitted. One that `baseline` would refuse gets a warning.
-    Privileged,
-    /// No privileged container, host namespace, hostPath volume or host port.
-    Baseline,
-    /// Also no root user, no capabilities and no escalation.
-    Restricted,
-}
-
-/// The spec's choices. [`ClusterConfig::hardened`] adds what the state branch says.
+/// The spec's choices. `ClusterConfig::hardened` adds what the state branch says.
 #[derive(Clone, Debug, Default)]
 pub struct Hardening {
     /// The spec's `hardening`.
@@ -118,14 +97,9 @@ impl Hardening {
         Self { wanted: spec.hardening, control_plane, ..Self::default() }
     }
 
-    /// Whether the tree asks for the defaults. An imported cluster gets them only if the spec says so.
-    pub fn is_wanted(&self, record: &ClusterRecord) -> bool {
-        self.wanted.unwrap_or(record.hardened.is_some() || !record.is_imported())
-    }
-
-    /// Whether the machine writes Secrets with a key that is not stored, as when the state branch is an old copy.
-    pub fn lacks_key_of(&self, probe: &NodeProbe<'_>) -> bool {
-        let active = ControlPlaneHardening::parse(&probe.text(api_server::HARDENING_FILE)).active_key;
+    /// Whether a machine's copy writes Secrets with a key that is not stored, as when the state branch is an old one.
+    pub fn lacks_key_of(&self, installed: ControlPlaneHardening) -> bool {
+        let active = installed.active_key;
         active.is_some_and(|name| self.encryption.as_ref().is_none_or(|keys| !keys.names().contains(&name)))
     }
 
@@ -138,34 +112,5 @@ impl Hardening {
             part.active_key = keys.and_then(EncryptionKeys::active).map(str::to_owned);
         }
         self.control_plane = part;
-    }
-}
-
-impl ClusterConfig {
-    /// The config with the defaults and the encryption keys that the state branch has for the cluster.
-    pub fn hardened(&self, stored: &StoredState) -> anyhow::Result<Self> {
-        let since = ClusterRecord::recorded(stored, &self.path)?.and_then(|record| record.hardened);
-        Ok(self.hardened_with(since, EncryptionKeys::stored(stored, &self.path)?))
-    }
-
-    pub fn hardened_with(&self, since: Option<HardenedSince>, encryption: Option<EncryptionKeys>) -> Self {
-        let (mut config, since) = (self.clone(), since.filter(|_| self.hardening.wanted != Some(false)));
-        let has_own_certificate = self.pool_kubelets.values().chain([&self.kubelet]).any(kubelet::has_own_certificate);
-        let part = ControlPlaneHardening {
-            since,
-            pod_security: self.hardening.control_plane.pod_security,
-            // In an older cluster, the control planes get the defaults while workers still lack their certificates.
-            verifies_kubelets: since == Some(HardenedSince::Creation) && !has_own_certificate,
-            encryption_keys: Vec::new(),
-            active_key: encryption.as_ref().and_then(EncryptionKeys::active).map(str::to_owned),
-        };
-        (config.hardening.kubelet, config.hardening.encryption) = (since.is_some(), encryption);
-        config.hardening.set_control_plane(part);
-        config
-    }
-
-    /// Whether the spec sets up encryption in etcd by itself.
-    pub fn has_own_encryption(&self) -> bool {
-        api_server::flag(&self.kubeadm, api_server::ENCRYPTION_FLAG).is_some()
     }
 }

@@ -7,15 +7,16 @@ use orbiter_engine::plan::Goal;
 use orbiter_engine::state::StoredState;
 use serde_json::{Value, json};
 
-use super::coredns::dns_pod_to_move;
 use super::encryption::EncryptionKeys;
-use super::plan::{HardeningTask, HardeningWait, next_task};
-use super::{ControlPlaneHardening, HardenedSince, PodSecurityLevel, api_server, kubelet};
+use super::{ControlPlaneHardening, HardenedSince, api_server, kubelet};
 use crate::kubeadm::changes::{SettingsChanges, SettingsGroup, dropped_guard};
 use crate::kubeadm::config::ClusterConfig;
+use crate::kubeadm::plan::coredns::dns_pod_to_move;
 use crate::kubeadm::plan::decide;
+use crate::kubeadm::plan::hardening::{HardeningTask, HardeningWait, next_task};
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
+use crate::kubeadm::spec::PodSecurityLevel;
 use crate::kubeadm::state::{ClusterState, HostProbe, Install};
 use crate::kubeadm::tests::simulator::Simulator;
 use crate::kubeadm::tests::{config, facts, record};
@@ -174,7 +175,7 @@ fn a_machine_that_writes_with_an_unknown_key_is_noticed() {
     let file = &rendered(&config, SettingsGroup::Kubeadm)[1];
     let probed: String = file.lines().map(|line| format!("{}:{line}\n", api_server::HARDENING_FILE)).collect();
     let facts = facts(&format!("{probed}clock:1"));
-    let lacks = |config: &ClusterConfig| config.hardening.lacks_key_of(&NodeProbe::of(&facts).unwrap());
+    let lacks = |config: &ClusterConfig| config.hardening.lacks_key_of(NodeProbe::of(&facts).unwrap().hardening());
     assert_eq!([&config, &created(&config), &config.hardened_with(None, None)].map(lacks), [false, true, true]);
 }
 

@@ -14,7 +14,6 @@ use orbiter_engine::model::ApiAccess;
 use serde::de::DeserializeOwned;
 
 use super::removed;
-use crate::kubeadm::controllers::ControllerObjects;
 use crate::kubeadm::state::{self, ObservedNode, STATIC_PODS, SystemPod};
 
 pub const SYSTEM: &str = "kube-system";
@@ -23,6 +22,8 @@ pub const PUBLISHED: &str = "orbiter-cluster";
 /// The entry of that ConfigMap which names the key that all Secrets are encrypted with.
 pub const ENCRYPTED_WITH: &str = "secretsEncryptedWith";
 pub const MACHINE_LABEL: &str = "orbiter/machine";
+/// The label of the StorageClass and the volumes that Orbiter made.
+pub const STORAGE_LABEL: &str = "orbiter/storage";
 pub const NOTES: &str = "orbiter/notes";
 pub const ABSENCE: &str = "orbiter/absence";
 /// The annotation on a Node whose pods a rotation has replaced. Its value is that `rotateAfter`.
@@ -37,7 +38,6 @@ pub struct ApiReading {
     pub api: state::ObservedApi,
     pub published: Option<(Version, String)>,
     pub corefile: Option<String>,
-    pub controllers: ControllerObjects,
 }
 
 pub type ApiAnswer = (ApiAccess, ApiReading);
@@ -64,12 +64,7 @@ pub async fn read(client: Client, target: Version) -> kube::Result<ApiReading> {
         removed_apis: removed::find(&client, version.unwrap_or(target), target).await?,
         ..state::ObservedApi::default()
     };
-    Ok(ApiReading {
-        api,
-        published: version.zip(entry(&published, "settings")),
-        corefile: entry(&coredns, "Corefile"),
-        controllers: ControllerObjects::default(),
-    })
+    Ok(ApiReading { api, published: version.zip(entry(&published, "settings")), corefile: entry(&coredns, "Corefile") })
 }
 
 fn annotation<T: DeserializeOwned>(node: &core::Node, key: &str) -> Option<T> {

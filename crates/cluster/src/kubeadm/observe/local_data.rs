@@ -8,8 +8,7 @@ use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod};
 use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
 
-use super::api::{is_evicted, system_pod};
-use crate::kubeadm::controllers::is_released_volume;
+use super::api::{STORAGE_LABEL, is_evicted, system_pod};
 use crate::kubeadm::state::{self, LocalClaim, LocalData, Tie, TiedPod};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -113,6 +112,12 @@ fn only_node_of<'a>(volume: &PersistentVolume, nodes: &'a [state::ObservedNode])
         })
     };
     by_name.or_else(by_label).map(|node| node.name.as_str())
+}
+
+/// Whether Orbiter made the volume, and its claim is gone.
+fn is_released_volume(volume: &PersistentVolume) -> bool {
+    volume.labels().contains_key(STORAGE_LABEL)
+        && volume.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Released")
 }
 
 #[cfg(test)]

@@ -140,7 +140,7 @@ impl<'a> RoundContext<'a> {
         let candidate = JoinCandidate { address: host.node_address(), facts, probe, role };
         let unfit = match &identity {
             Some(_) if !authority.is_empty() && !is_own => Some(Unfit::OtherAuthority),
-            Some(_) if self.config.hardening.lacks_key_of(probe) => Some(Unfit::OtherEncryptionKey),
+            Some(_) if self.config.hardening.lacks_key_of(probe.hardening()) => Some(Unfit::OtherEncryptionKey),
             Some(_) => None,
             None => candidate.check(&self.config.for_pool(&host.machine.pool), api_port, self.env.now).err(),
         };

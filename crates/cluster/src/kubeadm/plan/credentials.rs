@@ -7,11 +7,10 @@ use orbiter_engine::plan::Target;
 
 use super::members::Member;
 use super::membership_plan::MembershipPlan;
-use super::{ClusterPlanner, ClusterTask, ClusterWait, PodRestart};
+use super::{ClusterPlanner, ClusterTask, ClusterWait, PodRestart, hardening};
 use crate::kubeadm::changes::SettingsGroup;
-use crate::kubeadm::cluster_record::ClusterRecord;
-use crate::kubeadm::credentials::{ApiLocation, CredentialsTask, Rotation, RotationPhase};
-use crate::kubeadm::hardening;
+use crate::kubeadm::cluster_record::{ClusterRecord, Rotation, RotationPhase};
+use crate::kubeadm::credentials::{ApiLocation, CredentialsTask};
 use crate::kubeadm::ranges::host_of;
 use crate::kubeadm::state::{Install, InstallPhase, ObservedNode};
 

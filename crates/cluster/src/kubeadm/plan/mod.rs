@@ -2,8 +2,10 @@
 //!
 //! Every task that is due is proposed, and the engine decides which may start. The parent module's head has a map.
 
+pub mod coredns;
 mod credentials;
 mod drains;
+pub mod hardening;
 mod init;
 mod members;
 mod membership;

@@ -8,8 +8,8 @@ use orbiter_engine::names::{Name, PoolRef, TreePath};
 use orbiter_engine::plan::{WaitKind, WaitReason, WaitSubject};
 use orbiter_engine::shell::quote;
 
-use super::status::log_of;
 use crate::kubeadm::config::NodePool;
+use crate::kubeadm::probe::KUBELET_LOG;
 use crate::kubeadm::state::Unfit;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::AsRefStr)]
@@ -230,4 +230,12 @@ impl WaitReason for ClusterWait {
         };
         Some(EvidenceSource::Script(script))
     }
+}
+
+/// A script that prints the log of the newest container of a pod in kube-system, or else the kubelet's.
+pub(super) fn log_of(program: &str) -> String {
+    if program == "kubelet" {
+        return KUBELET_LOG.to_owned();
+    }
+    format!("container={}\n{} || {KUBELET_LOG}", quote(program), include_str!("../scripts/container-log.sh").trim_end())
 }

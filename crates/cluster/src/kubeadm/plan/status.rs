@@ -8,16 +8,9 @@ use orbiter_engine::words;
 use super::ClusterPlanner;
 use super::members::Member;
 use super::membership_plan::MembershipPlan;
+use super::reason::log_of;
 use crate::kubeadm::probe::KUBELET_LOG;
 use crate::kubeadm::state::{Install, ObservedApi, ObservedNode, STATIC_PODS};
-
-/// A script that prints the log of the newest container of a pod in kube-system, or else the kubelet's.
-pub(super) fn log_of(program: &str) -> String {
-    if program == "kubelet" {
-        return KUBELET_LOG.to_owned();
-    }
-    format!("container={}\n{} || {KUBELET_LOG}", quote(program), include_str!("../scripts/container-log.sh").trim_end())
-}
 
 impl ClusterPlanner<'_> {
     pub(super) fn report_status(&mut self, membership: Option<&MembershipPlan<'_>>) {

@@ -16,8 +16,7 @@ pub use self::api::*;
 pub use self::machine::*;
 pub use self::unfit::Unfit;
 use super::changes::SettingsChanges;
-use super::cluster_record::{ClusterRecord, ImmutableSettings};
-use super::credentials::CredentialsRecord;
+use super::cluster_record::{ClusterRecord, CredentialsRecord, ImmutableSettings};
 
 #[derive(Clone, Debug)]
 pub struct ClusterState {

@@ -12,8 +12,8 @@ use x509_parser::pem::Pem;
 use super::simulator::Simulator;
 use super::{config, pool, state_with_keys};
 use crate::kubeadm::changes::{SettingsChanges, SettingsGroup};
+use crate::kubeadm::cluster_record::CredentialsRecord;
 use crate::kubeadm::config::ApiEndpoint;
-use crate::kubeadm::credentials::CredentialsRecord;
 use crate::kubeadm::pki::ClusterKeys;
 
 pub fn ask_for_rotation(sim: &mut Simulator) {

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::last::LastBackup;
-use super::name::{BackupName, Series};
-use super::policy::{BackupPolicy, RecipientsRecord, Schedule, history};
-use super::store::{BackupListing, BackupStore, folder};
+use crate::kubeadm::backup_store::last::LastBackup;
+use crate::kubeadm::backup_store::name::{BackupName, Series};
+use crate::kubeadm::backup_store::policy::{BackupPolicy, RecipientsRecord, Schedule, history};
+use crate::kubeadm::backup_store::{BackupListing, BackupStore, folder};
 
 const DAILY: Schedule = Schedule { every: Duration::from_hours(24), keep: 2, is_keep_default: false };
 

@@ -9,10 +9,10 @@ use orbiter_testkit::s3::S3;
 use tempfile::TempDir;
 
 use super::{DAILY, day, own};
-use crate::kubeadm::backup::name::{BackupName, Series};
-use crate::kubeadm::backup::policy::BackupPolicy;
-use crate::kubeadm::backup::store::listings::Listings;
-use crate::kubeadm::backup::store::{BackupStore, Bucket};
+use crate::kubeadm::backup_store::listings::Listings;
+use crate::kubeadm::backup_store::name::{BackupName, Series};
+use crate::kubeadm::backup_store::policy::BackupPolicy;
+use crate::kubeadm::backup_store::{BackupStore, Bucket};
 
 async fn put(store: &BackupStore, name: &BackupName) {
     let mut file = tempfile::tempfile().unwrap();

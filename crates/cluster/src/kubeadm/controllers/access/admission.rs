@@ -9,9 +9,9 @@ use orbiter_engine::plan::{Plan, Target, WaitKind, WaitReason};
 use orbiter_engine::state::StoredState;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
-use super::spec::{AccessConfig, GrantScope};
+use crate::kubeadm::config::access::{AccessConfig, GrantScope};
+use crate::kubeadm::digest::short_digest;
 
 /// The subject of the record among the cluster's last good values.
 const RECORD: &str = "access";
@@ -32,10 +32,6 @@ impl AdmittedGrant {
     pub fn account_of(&self, person: &str) -> String {
         format!("{person}-{}", short_digest(&self.since.to_string()))
     }
-}
-
-pub(super) fn short_digest(text: &str) -> String {
-    hex::encode(&Sha256::digest(text)[..5])
 }
 
 #[derive(Debug, thiserror::Error, strum::AsRefStr)]

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::admission::recorded;
 use super::objects::accounts;
-use super::{GROUP, NAMESPACE};
+use crate::kubeadm::config::access::{GROUP, NAMESPACE};
 use crate::kubeadm::controllers::address;
 use crate::kubeadm::observe::RoundContext;
 

@@ -8,18 +8,9 @@ mod admission;
 mod kubeconfig;
 mod objects;
 pub mod oidc;
-mod spec;
 mod steps;
 
 pub use admission::{AccessWait, admit, target_of};
 pub use kubeconfig::user_kubeconfig;
 pub use objects::{ObservedAccess, unmark};
-pub use spec::{AccessConfig, AccessSpec};
-#[cfg(test)]
-pub use spec::{Grant, GrantScope};
 pub use steps::plan;
-
-/// The namespace of the people's ServiceAccounts.
-const NAMESPACE: &str = "orbiter-access";
-/// A key of `access` that starts with this names a group of the OIDC issuer.
-const GROUP: &str = "group:";

@@ -6,11 +6,11 @@ use futures::future::try_join_all;
 use orbiter_kube::{ApiConnection, Detail, Json, ObjectAddress, ServedResource};
 use serde_json::{Value, json};
 
-use super::admission::{AdmittedGrant, short_digest};
-use super::oidc::PREFIX;
-use super::spec::AccessConfig;
-use super::{GROUP, NAMESPACE};
+use super::admission::AdmittedGrant;
+use crate::kubeadm::config::access::{AccessConfig, GROUP, NAMESPACE};
+use crate::kubeadm::config::oidc::PREFIX;
 use crate::kubeadm::controllers::{MANAGER, address, resource};
+use crate::kubeadm::digest::short_digest;
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::admission::{AccessWait, AdmittedGrant, AdmittedGrants, target_of};
 use super::objects::{AccessObject, ObservedAccess, namespaces};
-use super::{GROUP, NAMESPACE};
+use crate::kubeadm::config::access::{GROUP, NAMESPACE};
 use crate::kubeadm::controllers::{MANAGER, address};
 
 #[derive(Default)]

@@ -6,7 +6,7 @@
 mod assign;
 mod observe;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 pub use observe::{ObservedServices, ServicesWatch};
@@ -15,15 +15,13 @@ use orbiter_engine::model::{ServiceAddress, ServiceHealthCheck};
 use orbiter_engine::names::{PoolRef, TreePath};
 use orbiter_engine::plan::{Action, Plan, Target, WaitKind, WaitReason};
 use orbiter_engine::state::StoredState;
-use orbiter_engine::tree::Adapt;
-use orbiter_engine::yaml::{At, ScalarOr};
 use orbiter_kube::{ApiConnection, ServedResource};
 use serde_json::json;
 
 use super::address;
+use crate::kubeadm::config::controllers::ServicesConfig;
 use crate::kubeadm::config::{ClusterConfig, POOL_LABEL};
 use crate::kubeadm::observe::RoundContext;
-use crate::kubeadm::spec::Spec;
 use crate::kubeadm::state::ClusterState;
 
 /// The field manager of a Service's status, which marks the address as Orbiter's.
@@ -36,32 +34,7 @@ const KUBELET_HEALTH_PORT: u16 = 10248;
 /// By address, the `NAMESPACE/NAME` of the Service that had it last. A Service that comes back gets it again.
 type LastHolders = BTreeMap<Ipv4Addr, String>;
 
-#[derive(Default)]
-pub struct ServicesConfig {
-    /// The addresses that each pool of the cluster hosts.
-    pub pools: BTreeMap<PoolRef, BTreeSet<Ipv4Addr>>,
-}
-
 impl ServicesConfig {
-    pub fn adapt(adapt: &mut Adapt<'_>, spec: &Spec) -> Self {
-        let workers = spec.workers.iter().map(|workers| (&workers.provider, &workers.pool));
-        let mut pools = BTreeMap::new();
-        for (provider, pool) in workers.chain([(&spec.control_plane.provider, &spec.control_plane.pool)]) {
-            let offered = adapt.offer(provider).and_then(|mut offer| offer.service_addresses.remove(&pool.value));
-            let reference = PoolRef { provider: provider.value.clone(), pool: pool.value.clone() };
-            pools.extend(offered.map(|addresses| (reference, addresses)));
-        }
-        // In this mode every node has each address, and traffic passes the input chain, where the balancer drops it.
-        if let Some(At { value: ScalarOr::Full(settings), place }) = &spec.kube_proxy
-            && settings.get("mode").is_some_and(|mode| mode.as_str() == Some("ipvs"))
-            && !pools.is_empty()
-        {
-            let message = "kube-proxy's mode ipvs cannot serve the load balancer's `services`";
-            adapt.mistake(place, message, "use nftables or iptables, or remove `services`");
-        }
-        Self { pools }
-    }
-
     pub fn was_ever_used(&self, stored: &StoredState, cluster: &TreePath) -> bool {
         !self.pools.is_empty() || !last_holders(stored, cluster).is_empty()
     }

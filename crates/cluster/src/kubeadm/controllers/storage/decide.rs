@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Target, WaitKind, WaitReason, WaitSubject};
 
+use super::CLASS;
 use super::observe::{LocalVolume, ObservedStorage, PendingClaim};
-use super::{CLASS, StorageConfig};
+use crate::kubeadm::config::controllers::StorageConfig;
 use crate::kubeadm::state::{ClusterState, ObservedMachine, ObservedNode};
 
 /// More released volumes than this are only counted, which keeps the status small.

@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 
 use super::decide::{StorageTask, decide, discard_entry, storage_target};
 use super::observe::{LocalVolume, ObservedStorage, PendingClaim, StorageClass, claims, classes, volumes};
-use super::{CLASS, FOLDER, IS_DEFAULT, MARK, NODE, PROVISIONER, SELECTED_NODE};
+use super::{CLASS, FOLDER, IS_DEFAULT, NODE, PROVISIONER, SELECTED_NODE};
 use crate::kubeadm::controllers::{MANAGER, address};
 use crate::kubeadm::observe::RoundContext;
+use crate::kubeadm::observe::api::STORAGE_LABEL;
 use crate::kubeadm::state::ClusterState;
 
 const DELETION_TIMEOUT: Duration = Duration::from_mins(30);
@@ -90,7 +91,7 @@ fn class(is_default: bool) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
-        "metadata": {"name": CLASS, "labels": {MARK: "local"}, "annotations": {IS_DEFAULT: is_default.to_string()}},
+        "metadata": {"name": CLASS, "labels": {STORAGE_LABEL: "local"}, "annotations": {IS_DEFAULT: is_default.to_string()}},
         "provisioner": PROVISIONER,
         "reclaimPolicy": "Retain",
         "volumeBindingMode": "WaitForFirstConsumer",
@@ -105,7 +106,7 @@ fn volume(claim: &PendingClaim, hostname: &str) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "PersistentVolume",
-        "metadata": {"name": name, "labels": {MARK: "local"}, "annotations": annotations},
+        "metadata": {"name": name, "labels": {STORAGE_LABEL: "local"}, "annotations": annotations},
         "spec": {
             "storageClassName": claim.spec["storageClassName"],
             "accessModes": claim.spec["accessModes"],

@@ -9,30 +9,20 @@ mod observe;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
-
 pub use ensure::{delete_class, plan};
-pub use observe::{ObservedStorage, StorageWatches, is_released_volume};
+pub use observe::{ObservedStorage, StorageWatches};
 
+use crate::kubeadm::config::controllers::StorageConfig;
 use crate::kubeadm::observe::RoundContext;
 
 const CLASS: &str = "orbiter-local";
 const PROVISIONER: &str = "orbiter/local";
-/// The label of the class and the volumes that Orbiter made.
-const MARK: &str = "orbiter/storage";
 /// The annotation with a volume's node.
 const NODE: &str = "orbiter/node";
 const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// It is outside Orbiter's own folder, which is deleted when a machine leaves the orb.
 const FOLDER: &str = "/var/lib/orbiter-volumes";
-
-#[derive(Default)]
-pub struct StorageConfig {
-    /// The value of `localStorage`.
-    pub is_enabled: Option<bool>,
-    pub discards: BTreeSet<String>,
-}
 
 impl StorageConfig {
     pub fn wants_class(&self, round: &RoundContext<'_>) -> bool {

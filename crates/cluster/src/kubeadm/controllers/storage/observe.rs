@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::ResourceExt;
 use orbiter_kube::{ApiConnection, Detail, Json, ServedResource, WatchedList};
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::{CLASS, IS_DEFAULT, MARK, NODE, PROVISIONER, SELECTED_NODE};
+use super::{CLASS, IS_DEFAULT, NODE, PROVISIONER, SELECTED_NODE};
 use crate::kubeadm::controllers::resource;
+use crate::kubeadm::observe::api::STORAGE_LABEL;
 
 #[derive(Clone, Debug, Default)]
 pub struct ObservedStorage {
@@ -72,7 +71,7 @@ impl StorageWatches {
         Self {
             classes: WatchedList::new(&classes(), "", StorageClass::of, changed),
             claims: WatchedList::new(&claims(), "", PendingClaim::of, changed),
-            volumes: WatchedList::new(&volumes(), &format!("labelSelector={MARK}"), LocalVolume::of, changed),
+            volumes: WatchedList::new(&volumes(), &format!("labelSelector={STORAGE_LABEL}"), LocalVolume::of, changed),
         }
     }
 
@@ -101,7 +100,7 @@ impl StorageClass {
         let (name, flags) = (metadata(class, "name"), [IS_DEFAULT, "storageclass.beta.kubernetes.io/is-default-class"]);
         Some(Self {
             is_default: flags.iter().any(|flag| class.annotation(flag) == Some("true")),
-            is_ours: name == CLASS && class.label(MARK).is_some(),
+            is_ours: name == CLASS && class.label(STORAGE_LABEL).is_some(),
             has_our_provisioner: class["provisioner"] == PROVISIONER,
             name,
         })
@@ -148,9 +147,4 @@ impl LocalVolume {
             is_released: volume["status"]["phase"] == "Released" && !claim["uid"].text().is_empty(),
         })
     }
-}
-
-/// Whether Orbiter made the volume, and its claim is gone.
-pub fn is_released_volume(volume: &PersistentVolume) -> bool {
-    volume.labels().contains_key(MARK) && volume.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Released")
 }

@@ -2,9 +2,10 @@
 
 use serde_json::json;
 
+use super::CLASS;
 use super::decide::{StorageDecisions, StorageTask, StorageWait, decide};
 use super::observe::{LocalVolume, ObservedStorage, PendingClaim, StorageClass};
-use super::{CLASS, StorageConfig};
+use crate::kubeadm::config::controllers::StorageConfig;
 use crate::kubeadm::state::{ClusterState, HostProbe};
 use crate::kubeadm::tests::simulator::Simulator;
 

@@ -1,5 +1,8 @@
 //! The spec of a `KubernetesCluster`, as people write it.
 
+pub mod access;
+pub mod backup;
+
 use std::collections::BTreeMap;
 
 use orbiter_artifacts::{ArtifactsSpec, Version};
@@ -11,7 +14,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::dns::is_dns_name;
-use super::hardening::PodSecurityLevel;
 use super::ranges::RangeSpec;
 use super::registries::RegistrySpec;
 use super::settings::Settings;
@@ -67,12 +69,12 @@ pub struct Spec {
     /// Replaces the CAs, the service-account key and the encryption key after this time, once for each value.
     pub rotate_after: Option<Moment>,
     /// When and where to back etcd and the keys up, or `false` for never. Default: daily, on the bastion.
-    pub backup: Option<At<ScalarOr<bool, super::backup::spec::BackupSpec>>>,
+    pub backup: Option<At<ScalarOr<bool, backup::BackupSpec>>>,
     /// Who may do what, by a person's name or, with `oidc`, by `group:NAME`.
     #[serde(default)]
-    pub access: BTreeMap<At<String>, super::controllers::access::AccessSpec>,
+    pub access: BTreeMap<At<String>, access::AccessSpec>,
     /// A company login.
-    pub oidc: Option<super::controllers::access::oidc::OidcSpec>,
+    pub oidc: Option<access::OidcSpec>,
     /// Whether the StorageClass orbiter-local gives claims a folder on their node. Default: true, unless imported.
     pub local_storage: Option<bool>,
     /// Where programs and images come from.
@@ -138,6 +140,18 @@ pub enum Network {
     Bridge,
     /// For a network plugin of your own.
     None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum PodSecurityLevel {
+    /// Any pod is admitted. One that `baseline` would refuse gets a warning.
+    Privileged,
+    /// No privileged container, host namespace, hostPath volume or host port.
+    Baseline,
+    /// Also no root user, no capabilities and no escalation.
+    Restricted,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]

@@ -1,7 +1,10 @@
 //! Where backups are kept. A store gets them only encrypted, and lists each either complete or not at all.
 
 pub mod folder;
+pub mod last;
 pub mod listings;
+pub mod name;
+pub mod policy;
 mod s3;
 
 use std::collections::BTreeMap;
@@ -14,7 +17,7 @@ use anyhow::Context;
 pub use s3::Bucket;
 use tokio::task::spawn_blocking;
 
-use super::name::BackupName;
+use self::name::BackupName;
 
 /// The size of each backup, in bytes.
 pub type BackupListing = BTreeMap<BackupName, u64>;

@@ -1,4 +1,4 @@
-//! `spec.backup` as people write it, and its check.
+//! Checks `spec.backup` into a policy.
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
@@ -8,55 +8,20 @@ use std::time::Duration;
 
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::mistake::Place;
-use orbiter_engine::names::Name;
-use orbiter_engine::secret::{Secret, SecretRef};
+use orbiter_engine::secret::Secret;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, ScalarOr};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use super::policy::{BackupPolicy, Schedule};
-use super::store::{BackupStore, Bucket};
+use crate::kubeadm::backup_store::policy::{BackupPolicy, KEPT, Schedule};
+use crate::kubeadm::backup_store::{BackupStore, Bucket};
 use crate::kubeadm::dns::is_dns_name;
+use crate::kubeadm::spec::backup::{BackupSpec, S3Spec};
 
 /// Backups are limited to this rate, because each makes two commits on the state branch.
 const SHORTEST_PERIOD: HumanDuration = HumanDuration(Duration::from_mins(15));
 const DAILY: Duration = Duration::from_hours(24);
-pub(super) const KEPT: usize = 14;
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct BackupSpec {
-    /// A backup is taken once the last is this old; at least 15m. Default: 24h.
-    every: Option<At<HumanDuration>>,
-    /// How many of this cluster's backups are kept. Default: 14.
-    keep: Option<NonZeroUsize>,
-    /// An absolute path on the bastion. Default without `s3`: orbiter/backups under $XDG_STATE_HOME.
-    directory: Option<At<String>>,
-    /// A bucket of an S3-compatible store, in place of a `directory`.
-    s3: Option<S3Spec>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct S3Spec {
-    /// The store's URL. Default: that of Amazon S3 in `region`.
-    endpoint: Option<At<String>>,
-    /// The region that requests are signed for. Default: us-east-1.
-    region: Option<Name>,
-    /// The bucket, which must exist.
-    bucket: At<String>,
-    /// A folder in the bucket. Default: none.
-    prefix: Option<At<String>>,
-    /// Names the bucket in the path, not in the host. Default: true with an `endpoint`, else false.
-    path_style: Option<bool>,
-    /// The access key's id.
-    access_key: SecretRef,
-    /// Its secret.
-    secret_key: SecretRef,
-}
 
 impl BackupSpec {
     /// `None` for `backup: false`, and after a mistake.

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::kubeadm::backup::name::BackupName;
+use super::name::BackupName;
 
 pub fn explain(error: io::Error) -> anyhow::Error {
     anyhow::anyhow!("{error}; check `backup.directory`, its permissions and its free space")

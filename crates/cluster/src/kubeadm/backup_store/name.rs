@@ -5,10 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use orbiter_engine::names::TreePath;
 
-use crate::kubeadm::cluster_record::ClusterRecord;
-use crate::kubeadm::pki::{ClusterKeys, ID_BYTES};
+use crate::kubeadm::pki::ID_BYTES;
 
 const TIME: &str = "%Y%m%dT%H%M%SZ";
 const ENDING: &str = ".tar.age";
@@ -21,10 +19,6 @@ pub struct Series {
 }
 
 impl Series {
-    pub fn of(cluster: &TreePath, record: Option<&ClusterRecord>, keys: &ClusterKeys) -> Self {
-        Self { cluster: cluster.name().to_owned(), id: record.map_or_else(|| keys.id(), |record| record.id(keys)) }
-    }
-
     #[cfg(test)]
     pub fn new(cluster: &str, authority: &str) -> Self {
         Self { cluster: cluster.to_owned(), id: crate::kubeadm::pki::authority_id(authority) }

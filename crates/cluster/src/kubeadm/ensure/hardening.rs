@@ -11,14 +11,14 @@ use orbiter_engine::state::StoredState;
 use orbiter_kube::explain;
 use serde_json::json;
 
-use super::HardenedSince;
-use super::coredns::dns_pod_to_move;
-use super::encryption::EncryptionKeys;
-use super::plan::{HardeningTask, next_task};
-use crate::kubeadm::ensure::StepBuilder;
+use super::StepBuilder;
+use crate::kubeadm::hardening::HardenedSince;
+use crate::kubeadm::hardening::encryption::EncryptionKeys;
 use crate::kubeadm::observe::RoundContext;
 use crate::kubeadm::observe::api::{ApiAnswer, ENCRYPTED_WITH, PUBLISHED, SYSTEM};
 use crate::kubeadm::plan::ClusterDecisions;
+use crate::kubeadm::plan::coredns::dns_pod_to_move;
+use crate::kubeadm::plan::hardening::{HardeningTask, next_task};
 use crate::kubeadm::state::ClusterState;
 
 const PAGE: u32 = 500;

@@ -1,5 +1,10 @@
 //! The spec once it is checked against itself and against what the providers offer.
 
+pub mod access;
+mod backup;
+pub mod controllers;
+pub mod oidc;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,16 +20,17 @@ use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, ScalarOr};
 use serde_json::{Value, json};
 
-use super::backup::policy::BackupPolicy;
-use super::backup::spec::BackupSpec;
-use super::controllers::ControllersConfig;
+use self::controllers::ControllersConfig;
+use super::backup_store::policy::BackupPolicy;
 use super::dns::is_host;
-use super::hardening::Hardening;
-use super::hardening::api_server::add_flag;
+use super::hardening::api_server::{ENCRYPTION_FLAG, add_flag, flag};
+use super::hardening::encryption::EncryptionKeys;
 use super::hardening::kubelet::has_own_certificate;
+use super::hardening::{ControlPlaneHardening, HardenedSince, Hardening};
 use super::ranges::{self, Ranges};
 use super::registries;
 use super::settings::{Settings, merged};
+use super::spec::backup::BackupSpec;
 use super::spec::{ControlPlaneSpec, Effect, EndpointSpec, LabelKey, LabelValue, Network, Spec, Taint};
 
 pub const API_PORT: u16 = 6443;
@@ -200,6 +206,27 @@ impl ClusterConfig {
         let Some(own) = self.pool_kubelets.get(&pool.to_string()) else { return Cow::Borrowed(self) };
         let kubelet = merged(json!(self.kubelet), own).as_object().cloned().unwrap_or_default();
         Cow::Owned(Self { kubelet, ..self.clone() })
+    }
+
+    pub fn hardened_with(&self, since: Option<HardenedSince>, encryption: Option<EncryptionKeys>) -> Self {
+        let (mut config, since) = (self.clone(), since.filter(|_| self.hardening.wanted != Some(false)));
+        let brings_certificate = self.pool_kubelets.values().chain([&self.kubelet]).any(has_own_certificate);
+        let part = ControlPlaneHardening {
+            since,
+            pod_security: self.hardening.control_plane.pod_security,
+            // In an older cluster, the control planes get the defaults while workers still lack their certificates.
+            verifies_kubelets: since == Some(HardenedSince::Creation) && !brings_certificate,
+            encryption_keys: Vec::new(),
+            active_key: encryption.as_ref().and_then(EncryptionKeys::active).map(str::to_owned),
+        };
+        (config.hardening.kubelet, config.hardening.encryption) = (since.is_some(), encryption);
+        config.hardening.set_control_plane(part);
+        config
+    }
+
+    /// Whether the spec sets up encryption in etcd by itself.
+    pub fn has_own_encryption(&self) -> bool {
+        flag(&self.kubeadm, ENCRYPTION_FLAG).is_some()
     }
 
     pub fn allows_cgroup_v1(&self) -> bool {

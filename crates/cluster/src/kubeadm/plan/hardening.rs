@@ -5,9 +5,9 @@
 
 use orbiter_engine::plan::{WaitKind, WaitReason};
 
+use super::ClusterDecisions;
 use crate::kubeadm::changes::SettingsGroup;
 use crate::kubeadm::config::ClusterConfig;
-use crate::kubeadm::plan::ClusterDecisions;
 use crate::kubeadm::state::{ClusterState, Install, InstallPhase, ObservedMachine};
 
 #[derive(Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Decides, without I/O, whether a pod of CoreDNS should move to another node.
 
+use super::ClusterDecisions;
 use crate::kubeadm::config::CONTROL_PLANE_ROLE;
-use crate::kubeadm::plan::ClusterDecisions;
 use crate::kubeadm::state::{ClusterState, ObservedNode};
 
 const TAINTS_OF_OUTAGE: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];

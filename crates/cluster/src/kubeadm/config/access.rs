@@ -1,31 +1,19 @@
-//! The lines of `access`, as people write them and once they are checked.
+//! The lines of `access`, once they are checked.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany};
-use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer};
 
-use super::oidc::OidcSpec;
-use super::{GROUP, NAMESPACE};
+use super::oidc::is_plain;
 use crate::kubeadm::spec::Spec;
+use crate::kubeadm::spec::access::OidcSpec;
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct AccessSpec {
-    /// view, edit, admin, cluster-admin, or any other ClusterRole.
-    role: At<String>,
-    /// Where the role holds, or "*" for the whole cluster. Default: the whole cluster.
-    #[serde(default, deserialize_with = "keep_null")]
-    namespaces: Option<At<OneOrMany<At<String>>>>,
-}
-
-/// A null is what remains of a list whose last entry was deleted. It must not be read as the missing key.
-fn keep_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
-}
+/// The namespace of the people's ServiceAccounts.
+pub const NAMESPACE: &str = "orbiter-access";
+/// A key of `access` that starts with this names a group of the OIDC issuer.
+pub const GROUP: &str = "group:";
 
 #[derive(Default)]
 pub struct AccessConfig {
@@ -76,10 +64,6 @@ impl AccessConfig {
     pub fn is_unscoped(&self, subject: &str) -> bool {
         self.grants.get(subject).is_some_and(|grant| grant.scope == GrantScope::Unstated)
     }
-}
-
-pub(super) fn is_plain(text: &str) -> bool {
-    (1..=253).contains(&text.len()) && !text.contains(char::is_control) && text.trim() == text
 }
 
 fn check_subject(adapt: &mut Adapt<'_>, subject: &At<String>, has_oidc: bool) {

@@ -8,15 +8,16 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::last::LastBackup;
+use super::listings::Listings;
 use super::name::{BackupName, Series};
-use super::reason::BackupWait;
-use super::store::listings::Listings;
-use super::store::{BackupListing, BackupStore};
+use super::{BackupListing, BackupStore};
 
 /// A backup dated further in the future than this was taken with a wrong clock. It neither counts nor is deleted.
 const MOST_SKEW: Duration = Duration::from_mins(10);
 /// A backup that has been due for this long is overdue.
 const GRACE: Duration = Duration::from_hours(1);
+/// The default of `keep`.
+pub const KEPT: usize = 14;
 
 pub struct BackupPolicy {
     pub schedule: Schedule,
@@ -57,15 +58,6 @@ impl BackupPolicy {
         let recorded = recorded.filter(|last| listing.is_none() || is_elsewhere(last)).and_then(LastBackup::name);
         let listed = listing.and_then(|listing| history(listing, series, now).first().copied().cloned());
         recorded.filter(|name| name.series == *series && name.taken <= now + MOST_SKEW).max(listed)
-    }
-
-    /// For a cluster that is not made yet: a wait, if the store's newest backup is of one that this orb never had.
-    pub fn lost_cluster(&self, listing: &BackupListing, recorded: Option<&LastBackup>) -> Option<BackupWait> {
-        let newest = listing.keys().next_back()?;
-        let was_own = recorded.and_then(LastBackup::name).is_some_and(|own| own.series == newest.series);
-        let entry = format!("cluster {}", newest.series.id);
-        (!was_own && !self.discards.contains(&entry))
-            .then(|| BackupWait::LostCluster { backup: newest.to_string(), entry })
     }
 
     /// Deletes the expired backups. It lists the store again, as the plan's listing may be out of date.
