@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{self as core, ConfigMap, Node, Pod, Taint};
@@ -98,17 +99,16 @@ pub async fn edit_corefile(client: Client, edit: impl Fn(&str) -> String) -> any
 
 /// Applies the merge patch that `change` makes from the Node. Tries again if another writer came between.
 pub async fn edit_node(client: Client, name: &str, change: impl Fn(&Node) -> Value) -> anyhow::Result<()> {
-    const TRIES: usize = 8;
-    let (nodes, mut tries) = (Api::<Node>::all(client), 0);
-    while let Some(node) = nodes.get_opt(name).await.map_err(explain)? {
+    let nodes = Api::<Node>::all(client);
+    let edit = || async {
+        let Some(node) = nodes.get_opt(name).await? else { return Ok(()) };
         let mut patch = change(&node);
         patch["metadata"]["resourceVersion"] = node.resource_version().into();
-        match nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await {
-            Err(kube::Error::Api(status)) if status.is_conflict() && tries < TRIES => tries += 1,
-            outcome => return outcome.map(drop).map_err(explain),
-        }
-    }
-    Ok(())
+        nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+    };
+    let backoff = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(8);
+    let is_conflict = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.is_conflict());
+    edit.retry(backoff).sleep(tokio::time::sleep).when(is_conflict).await.map_err(explain)
 }
 
 pub async fn label(client: Client, name: &str, wanted: &NodeMetadata) -> anyhow::Result<()> {

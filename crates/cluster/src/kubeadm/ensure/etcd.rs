@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use backon::{ConstantBuilder, Retryable};
 use serde_json::json;
 
 use super::machine::TargetMachine;
@@ -24,26 +25,37 @@ pub async fn check_no_member(peer: &TargetMachine, address: IpAddr) -> anyhow::R
 }
 
 pub async fn remove(peer: &TargetMachine, leaver: Option<&TargetMachine>, removal: &EtcdRemoval) -> anyhow::Result<()> {
+    // Only a failed removal is tried again. A failed check is the inner error, which ends the tries.
+    let attempt = || async {
+        match prepare_removal(peer, leaver, removal).await {
+            Ok(true) => {
+                peer.etcd("cluster/member/remove", &json!({"ID": removal.id.to_string()})).await.map(|_| Ok(()))
+            }
+            checked => Ok(checked.map(drop)),
+        }
+    };
     // etcd refuses a change until its members have been connected for five seconds.
-    const TRIES: usize = 8;
-    let mut tries = 0;
-    loop {
-        let members = members(peer).await?;
-        if members.iter().all(|member| member.id != removal.id) {
-            return Ok(());
-        }
-        let is_as_planned = members.iter().map(|member| &member.id).eq(&removal.members);
-        ensure!(is_as_planned, CHANGED);
-        let successor = members.iter().find(|member| member.address == Some(removal.through_address));
-        if let Some((leaver, successor)) = leaver.zip(successor) {
-            // Only the leader accepts this request. It only spares the others an election, so a failure is ignored.
-            let body = json!({"targetID": successor.id.to_string()});
-            let _ = leaver.etcd("maintenance/transfer-leadership", &body).await;
-        }
-        match peer.etcd("cluster/member/remove", &json!({"ID": removal.id.to_string()})).await {
-            Err(_) if tries < TRIES => tries += 1,
-            outcome => return outcome.map(drop),
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    let backoff = ConstantBuilder::new().with_delay(Duration::from_secs(1)).with_max_times(8);
+    attempt.retry(backoff).sleep(tokio::time::sleep).await?
+}
+
+/// Checks the members and moves the leadership away. Returns whether the member is still to be removed.
+async fn prepare_removal(
+    peer: &TargetMachine,
+    leaver: Option<&TargetMachine>,
+    removal: &EtcdRemoval,
+) -> anyhow::Result<bool> {
+    let members = members(peer).await?;
+    if members.iter().all(|member| member.id != removal.id) {
+        return Ok(false);
     }
+    let is_as_planned = members.iter().map(|member| &member.id).eq(&removal.members);
+    ensure!(is_as_planned, CHANGED);
+    let successor = members.iter().find(|member| member.address == Some(removal.through_address));
+    if let Some((leaver, successor)) = leaver.zip(successor) {
+        // Only the leader accepts this request. It only spares the others an election, so a failure is ignored.
+        let body = json!({"targetID": successor.id.to_string()});
+        let _ = leaver.etcd("maintenance/transfer-leadership", &body).await;
+    }
+    Ok(true)
 }
