@@ -91,7 +91,11 @@ fn class(is_default: bool) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
-        "metadata": {"name": CLASS, "labels": {STORAGE_LABEL: "local"}, "annotations": {IS_DEFAULT: is_default.to_string()}},
+        "metadata": {
+            "name": CLASS,
+            "labels": {STORAGE_LABEL: "local"},
+            "annotations": {IS_DEFAULT: is_default.to_string()},
+        },
         "provisioner": PROVISIONER,
         "reclaimPolicy": "Retain",
         "volumeBindingMode": "WaitForFirstConsumer",
