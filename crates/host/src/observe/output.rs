@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn truncated_or_malformed_output_is_an_error_and_not_an_absent_file() {
-        let (attributes, hash) = ("644:0:0:0:root:root\n", format!("{}  /b\n", sha256(b"")));
+        let (attributes, hash) = ("644:0:+0:+0:root:root\n", format!("{}  /b\0", sha256(b"")));
         assert!(matches!(files("nf", attributes, &hash).unwrap()["/b"], PathEntry::File(_)));
         assert!(files("n", "", "").is_err());
         assert!(files("n?", "", "").is_err());

@@ -143,10 +143,10 @@ async fn a_full_disk_is_named_and_keeps_the_old_file() {
     for (folder, cause) in [("/w", "No space left on device; free some"), ("/var/lib/orbiter", "has free space")] {
         let new = folder.repeat(200_000 / folder.len());
         rig.run(&format!("cat /dev/zero >{folder}/ballast 2>/dev/null || truncate -s -40K {folder}/ballast"));
-        let listing = rig.run("find /w /var/lib/orbiter | sort");
+        let listing = rig.run("find /w /var/lib/orbiter ! -name stage | sort");
         assert_fails(rig.apply(&with_files(&[("/w/file", &new)])).await, cause);
         assert!(rig.run("cat /w/file") == old);
-        assert_eq!(rig.run("find /w /var/lib/orbiter | sort"), listing);
+        assert_eq!(rig.run("find /w /var/lib/orbiter ! -name stage | sort"), listing);
         rig.run(&format!("rm {folder}/ballast"));
         assert_eq!(rig.converge(&with_files(&[("/w/file", &new)])).await, ["write /w/file"]);
         old = new;

@@ -219,6 +219,24 @@ async fn a_host_refuses_a_command_under_an_older_lease_of_the_same_orb() {
 }
 
 #[tokio::test]
+async fn the_secret_part_of_a_script_runs_whole_and_on_no_command_line_or_not_at_all() {
+    let rig = Rig::boot(1);
+    let with_secret = |lines: &str| {
+        let secret = orbiter_engine::secret::Secret::derived(lines.to_owned());
+        ShellCommand::new("printf first").input(ShellInput::Script(secret)).exclusive()
+    };
+    let lines =
+        "word=hunter2; grep -sa 'hunte[r]2' /proc/[0-9]*/cmdline || :\necho \" é\u{81} $word\"; cat; false && :\n\n";
+    let output = rig.shell_under("0a", &[2]).exec(with_secret(lines)).await.unwrap();
+    assert_eq!((output.status, output.stdout), (1, "first é\u{81} hunter2\n".into()));
+
+    assert_fails(rig.shell_under("0a", &[1]).exec(with_secret("touch /done")).await, "newer lease");
+    let late = rig.shell_under("0a", &[2, FREEZE, 2]).exec(with_secret("touch /done")).await;
+    assert_fails(late, "gave up waiting for the command");
+    assert_eq!(rig.machines.read("m1", "/done"), None);
+}
+
+#[tokio::test]
 async fn a_silent_holder_loses_the_lock_unless_its_command_has_arrived() {
     let rig = Rig::boot(1);
     let wait = "touch /started; until [ -e /go ]; do sleep 0.05; done";
