@@ -40,7 +40,9 @@ fn commands_shells_and_logs_reach_the_machines_and_show_no_secret() {
     project.run(&["node", "drain", "m1"]).exits(2).says("m1 is in no cluster");
 
     let following = project.start(&mut project.command(&["node", "logs", "m1", "probe", "--follow", "--since=1m"]));
-    machines.run("m1", "systemd-run --quiet --unit=probe sh -c 'cat /etc/token; echo; sleep 60'");
+    // The token is printed after systemd's own line about the start, so that it is the unit's last entry.
+    let print = "until [ -e /print ]; do sleep 0.05; done; cat /etc/token; echo; sleep 60";
+    machines.run("m1", &format!("systemd-run --quiet --unit=probe sh -c '{print}'; journalctl --sync; touch /print"));
     following.wait_until_it_says(": <secret>", DEADLINE);
     assert_eq!(project.run(&["node", "logs", "m1", "probe", "-n1", "--json"]).exits(0).json()["message"], "<secret>");
 
