@@ -119,6 +119,8 @@ impl PathEntry {
 struct ProbeRequest<'a> {
     packages: BTreeMap<&'a str, &'a str>,
     files: BTreeSet<String>,
+    /// The tree gives no file another owner or group than root.
+    expects_root: bool,
     shown: Vec<&'a String>,
     services: BTreeSet<&'a String>,
     sysctl: BTreeSet<&'a String>,
@@ -140,6 +142,7 @@ impl<'a> ProbeRequest<'a> {
         Self {
             packages: packages.filter(|(name, _)| resource::is_package(name)).collect(),
             files: files.chain(sysctl.clone().map(|key| resource::sysctl_file(key))).collect(),
+            expects_root: desired.files.values().all(|file| file.owner == "root" && file.group == "root"),
             shown: facts_request.files.iter().filter(|path| resource::is_file(path) && !is_secret(path)).collect(),
             services: services.filter(|name| resource::is_service(name)).collect(),
             sysctl: sysctl.collect(),
@@ -164,6 +167,9 @@ impl<'a> ProbeRequest<'a> {
         let mut calls = vec!["read_basics\n".to_owned(), call("read_texts", self.texts())];
         if self.addresses {
             calls.push("read_addresses\n".to_owned());
+        }
+        if self.expects_root {
+            calls.push("expects_root=yes\n".to_owned());
         }
         calls.push(call_in_parts_of(PATHS_PER_CALL, "read_files", &[], &self.files));
         calls.push(read_contents("read_contents", &self.shown));

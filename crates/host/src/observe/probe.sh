@@ -82,9 +82,9 @@ read_files() {
   [ $# = 0 ] || sha256sum --zero -- "$@"
 }
 
-# stat looks the names up anew for each file, which takes most of its time. A long list is spared that if root owns all.
+# stat looks the names up anew for each file, which takes most of its time. That is spared where root owns all files.
 read_attributes() {
-  if [ $# -gt 100 ]; then
+  if [ -n "${expects_root-}" ]; then
     attributes=$(stat -L -c '%a:%s:+%u:+%g:root:root' -- "$@")
     case $attributes in *+[!0]*) ;; *) printf '%s\n' "$attributes" && return ;; esac
   fi

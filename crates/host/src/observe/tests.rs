@@ -126,7 +126,7 @@ fn a_long_list_tells_each_files_owner_and_each_missing_file() {
     let place = |number: usize| format!("{}/{number}", folder.path().display());
     let paths: BTreeSet<_> = (0..300).map(place).collect();
     (0..300).filter(|number| number % 3 != 0).for_each(|number| fs::write(place(number), number.to_string()).unwrap());
-    let script = LIBRARY.clone() + &script("MARKER", &call("read_files", &paths));
+    let script = LIBRARY.clone() + &script("MARKER", &format!("expects_root=yes\n{}", call("read_files", &paths)));
     for (gid, group) in [(0, "root"), (1, "daemon")] {
         std::os::unix::fs::chown(place(200), Some(0), Some(gid)).unwrap();
         for shell in SHELLS {

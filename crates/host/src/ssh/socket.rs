@@ -70,6 +70,7 @@ impl BufferedSocket {
             *libssh2_session_abstract(raw) = Arc::as_ptr(&handle).cast_mut().cast();
             libssh2_session_callback_set2(raw, CALLBACK_SEND, send);
             libssh2_session_callback_set2(raw, CALLBACK_RECV, receive);
+            release_zeroed_pages(raw);
         }
         Ok(Self { session, handle, stream })
     }
@@ -139,6 +140,28 @@ pub fn ready<T>(result: Result<T, ssh2::Error>) -> Result<Option<T>, ssh2::Error
     match result {
         Err(error) if error.code() == WOULD_BLOCK => Ok(None),
         other => other.map(Some),
+    }
+}
+
+/// A session holds two packet buffers of 35 kB, of which most connections use only the start. libssh2 fills them with
+/// zeros, and so makes them resident. A page that is given back reads as zeros too.
+///
+/// # Safety
+///
+/// `allocation` comes from `malloc`, is initialised, and is not in use by another thread.
+unsafe fn release_zeroed_pages(allocation: *mut c_void) {
+    // SAFETY: only whole pages inside the allocation are released, and their content stays the same.
+    unsafe {
+        let page_size = libc::sysconf(libc::_SC_PAGESIZE).unsigned_abs() as usize;
+        let bytes = std::slice::from_raw_parts(allocation.cast::<u8>(), libc::malloc_usable_size(allocation));
+        let aligned = bytes.get(bytes.as_ptr().align_offset(page_size)..).unwrap_or_default();
+        let zeros = vec![0; page_size];
+        let pages: Vec<_> = aligned.chunks_exact(page_size).map(|page| (page.as_ptr(), page == zeros)).collect();
+        for run in pages.chunk_by(|a, b| a.1 == b.1) {
+            if let [(start, true), ..] = run {
+                libc::madvise(start.cast_mut().cast(), run.len() * page_size, libc::MADV_DONTNEED);
+            }
+        }
     }
 }
 
