@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::api::edit_node;
+use super::leaders::await_leaders;
 use crate::kubeadm::observe::api::{ABSENCE, is_evicted};
 use crate::kubeadm::observe::local_data::has_no_controller;
 use crate::kubeadm::state::Absence;
@@ -33,6 +34,7 @@ pub async fn drain(
     timeout: Duration,
     context: &StepContext,
 ) -> anyhow::Result<()> {
+    await_leaders(&client, context).await?;
     set_absence(client.clone(), node, Some(Absence::Draining)).await?;
     let (deadline, mut first_pods) = (Instant::now() + timeout, None);
     loop {

@@ -5,6 +5,7 @@ mod credentials;
 mod drain;
 mod etcd;
 pub mod hardening;
+mod leaders;
 pub mod machine;
 mod member;
 mod pod_restart;

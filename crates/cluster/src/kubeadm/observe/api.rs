@@ -49,14 +49,19 @@ pub async fn read(client: Client, target: Version) -> kube::Result<ApiReading> {
     let maps: Api<core::ConfigMap> = Api::namespaced(client.clone(), SYSTEM);
     // The published settings are read first, then the add-ons, then their pods, so that no rollout is missed.
     let published = maps.get_opt(PUBLISHED).await?;
-    let (rolling, is_dns_spread_by_scheduler) = addons(&client).await?;
+    let Addons { mut rolling, wants_dns, is_dns_spread_by_scheduler } = addons(&client).await?;
     let (nodes, pods, coredns, stuck_budgets) =
         tokio::try_join!(nodes.list(&all), pods.list(&all), maps.get_opt("coredns"), stuck_budgets(&client))?;
     let entry = |map: &Option<core::ConfigMap>, key: &str| map.as_ref()?.data.as_ref()?.get(key).cloned();
     let version = entry(&published, "version").and_then(|version| Version::observed(&version));
+    let pods: Vec<_> = pods.iter().filter_map(system_pod).collect();
+    // A Deployment's status still counts pods that are gone for as long as the controller manager has no leader.
+    if wants_dns && !pods.iter().any(|pod| pod.component == "kube-dns") && !rolling.iter().any(|it| it == "coredns") {
+        rolling.push("coredns".to_owned());
+    }
     let api = state::ObservedApi {
         nodes: nodes.iter().map(node).collect(),
-        pods: pods.iter().filter_map(system_pod).collect(),
+        pods,
         rolling,
         is_dns_spread_by_scheduler,
         secrets_encrypted_with: entry(&published, ENCRYPTED_WITH),
@@ -140,12 +145,20 @@ fn is_spread_by_scheduler(pod: &core::PodSpec) -> bool {
         && pod.node_selector.iter().flatten().all(|(label, _)| label == "kubernetes.io/os")
 }
 
-/// The add-ons that are rolling out, and whether the scheduler spreads CoreDNS.
-async fn addons(client: &Client) -> kube::Result<(Vec<String>, bool)> {
+struct Addons {
+    /// The names of those that are rolling out.
+    rolling: Vec<String>,
+    /// CoreDNS's Deployment asks for at least one pod.
+    wants_dns: bool,
+    is_dns_spread_by_scheduler: bool,
+}
+
+async fn addons(client: &Client) -> kube::Result<Addons> {
     let sets: Api<DaemonSet> = Api::namespaced(client.clone(), SYSTEM);
     let deployments: Api<Deployment> = Api::namespaced(client.clone(), SYSTEM);
     let (proxy, dns) = tokio::try_join!(sets.get_opt("kube-proxy"), deployments.get_opt("coredns"))?;
-    let is_spread =
+    let wants_dns = dns.as_ref().and_then(|dns| dns.spec.as_ref()).is_some_and(|spec| spec.replicas != Some(0));
+    let is_dns_spread_by_scheduler =
         dns.as_ref().and_then(|dns| dns.spec.as_ref()?.template.spec.as_ref()).is_some_and(is_spread_by_scheduler);
     let proxy = proxy.filter(|set| {
         let status = set.status.clone().unwrap_or_default();
@@ -159,7 +172,7 @@ async fn addons(client: &Client) -> kube::Result<(Vec<String>, bool)> {
             || [status.updated_replicas, status.replicas].iter().any(|count| count.unwrap_or(0) != wanted)
     });
     let rolling = proxy.map(|set| set.name_any()).into_iter().chain(dns.map(|deployment| deployment.name_any()));
-    Ok((rolling.collect(), is_spread))
+    Ok(Addons { rolling: rolling.collect(), wants_dns, is_dns_spread_by_scheduler })
 }
 
 /// Whether a drain evicts the pod. Static pods and those of DaemonSets would only come back.
