@@ -220,7 +220,7 @@ impl StartBarrier {
                 (file.metadata().await?.len(), Box::new(file))
             }
         };
-        // Only a command with the lock keeps others waiting. Any other may read its input as slowly as it likes.
+        // A command without the lock may read its input as slowly as it likes, since a newer lease ends it.
         let timeout = match &token {
             Some(token) if command.exclusive => token.term,
             _ => command.timeout,

@@ -55,8 +55,9 @@ orbiter_clean_up() {
   [ $# = 0 ] || rm -f "$@"
 }
 
-# Kills the command once the process $1 has read nothing for $orbiter_timeout seconds.
-orbiter_kill_when_stalled() {
+# Kills the command once the process $1 has read nothing for $orbiter_timeout seconds, or a newer lease has come.
+# A command that waits for its input may hold what the next holder needs, such as containerd's lock on an image.
+orbiter_watch_input() {
   # A kernel without I/O accounting shows no progress, so there the whole input gets half an hour.
   [ -e /proc/self/io ] || orbiter_timeout=1800
   orbiter_before='' orbiter_idle=0
@@ -64,7 +65,7 @@ orbiter_kill_when_stalled() {
     read -r orbiter_bytes <"/proc/$1/io" || orbiter_bytes=
     [ "$orbiter_bytes" = "$orbiter_before" ] || orbiter_idle=0
     orbiter_before=$orbiter_bytes orbiter_idle=$((orbiter_idle + 1))
-    [ "$orbiter_idle" -le "$orbiter_timeout" ] || kill -s KILL 0
+    if [ "$orbiter_idle" -gt "$orbiter_timeout" ] || orbiter_is_fenced; then kill -s KILL 0; fi
   done
 }
 
@@ -73,7 +74,7 @@ orbiter_kill_when_stalled() {
 orbiter_feed() {
   { dd bs=256k iflag=count_bytes,fullblock count="$orbiter_size" <&4 & } 4<&0
   orbiter_reader=$!
-  orbiter_kill_when_stalled "$orbiter_reader" >/dev/null &
+  orbiter_watch_input "$orbiter_reader" >/dev/null &
   wait "$orbiter_reader"
   # SIGPIPE: the script has ended without reading it all.
   if [ $? != 141 ]; then

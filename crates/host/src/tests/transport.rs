@@ -216,6 +216,13 @@ async fn a_host_refuses_a_command_under_an_older_lease_of_the_same_orb() {
     });
     assert_fails(ended, "killed");
     assert_eq!(rig.machines.read("m1", "/overtaken"), None);
+
+    // An upload that gets no further is ended too, since the next holder may need what it has locked.
+    let old_holder = rig.shell_under("0d", &[1]);
+    let stuck = ShellCommand::new("exec flock /lock sh -c 'touch /locked; sleep 600'");
+    let mut stuck = old_holder.exec(stuck.input(ShellInput::Bytes(Content::plain(vec![7; 2_000_000]))));
+    rig.poll_until("test -e /locked", &mut stuck).await;
+    rig.shell_under("0d", &[2]).run(ShellCommand::new("flock --timeout 30 /lock true")).await.unwrap();
 }
 
 #[tokio::test]
