@@ -67,7 +67,7 @@ fn wire(machines: &Machines) {
 }
 
 fn assert_pulls_need_the_login(cluster: &Cluster, proxy: &Proxy) {
-    for (name, wanted) in [("private", "Succeeded"), ("anonymous", "401 Unauthorized")] {
+    for (name, wanted) in [("private", "Succeeded"), ("anonymous", "no basic auth credentials")] {
         let image = format!("{}/tools:1", proxy.host(name));
         let options = "--image-pull-policy=Always --restart=Never";
         cluster.kubectl(&format!("run {name} --image={image} {options} --command -- true"));
