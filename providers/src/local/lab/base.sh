@@ -26,6 +26,11 @@ for unit in apt-daily.timer apt-daily-upgrade.timer console-getty.service e2scru
   systemd-journald-audit.socket systemd-modules-load.service; do
   ln -sf /dev/null "etc/systemd/system/$unit"
 done
+# Generators run at each boot and each daemon-reload. These only look for disks, consoles and the kernel's options.
+mkdir -p etc/systemd/system-generators
+for generator in cryptsetup debug getty gpt-auto hibernate-resume integritysetup run system-update veritysetup; do
+  ln -sf /dev/null "etc/systemd/system-generators/systemd-$generator-generator"
+done
 # Containers do not stop at shutdown, which would hold up each reboot for 90 s.
 mkdir -p etc/systemd/system.conf.d
 printf '[Manager]\nDefaultTimeoutStopSec=5s\n' >etc/systemd/system.conf.d/local-machine.conf
