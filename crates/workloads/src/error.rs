@@ -29,8 +29,9 @@ impl ErrorKind {
     }
 }
 
+/// The kind is always `Other`, so a function whose caller reads the kind must return a [`WorkloadResult`].
 impl From<anyhow::Error> for WorkloadError {
     fn from(error: anyhow::Error) -> Self {
-        error.downcast::<Self>().unwrap_or_else(|error| ErrorKind::Other.with(format!("{error:#}")))
+        ErrorKind::Other.with(format!("{error:#}"))
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::error::{WorkloadError, WorkloadResult};
+use crate::error::WorkloadResult;
 
 const UNUSED_FOR: Duration = Duration::from_mins(30);
 /// Rounds may come twice a second, which is too often to ask a failing server again.
@@ -37,11 +37,11 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T> Memo<T> {
-    pub async fn get(&self, input: String, work: impl Future<Output = anyhow::Result<T>>) -> WorkloadResult<Arc<T>> {
+    pub async fn get(&self, input: String, work: impl Future<Output = WorkloadResult<T>>) -> WorkloadResult<Arc<T>> {
         if let Some(outcome) = self.recall(&input) {
             return outcome;
         }
-        let outcome = work.await.map(Arc::new).map_err(WorkloadError::from);
+        let outcome = work.await.map(Arc::new);
         let expires = Instant::now() + if outcome.is_ok() { UNUSED_FOR } else { FAILURE_KEPT_FOR };
         self.0.lock().insert(input, MemoEntry { outcome: outcome.clone(), expires });
         outcome

@@ -137,7 +137,7 @@ impl Histories {
             let load = async {
                 let (_, mut release) = content(cluster, storage, revision.number).await?;
                 flux_labels::strip_labels(&mut release);
-                program::manifests_of(id, &release)
+                Ok(program::manifests_of(id, &release)?)
             };
             revision.manifests = self.0.get(digest([&revision.uid, &revision.resource_version]), load).await?;
         }

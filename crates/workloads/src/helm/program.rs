@@ -132,7 +132,7 @@ impl Helm {
         target: &ReleaseTarget<'_>,
         known: Option<&Capabilities>,
         is_upgrade: bool,
-    ) -> Result<Vec<Manifest>> {
+    ) -> WorkloadResult<Vec<Manifest>> {
         let mut run = self.with_chart("template", target).await?;
         run.command.args(["--include-crds", "--skip-tests"]).args(is_upgrade.then_some("--is-upgrade"));
         if let Some(Capabilities { version, apis }) = known {
@@ -145,7 +145,7 @@ impl Helm {
             }
             error
         })?;
-        manifests(target.id, &output)
+        Ok(manifests(target.id, &output)?)
     }
 
     /// Like `template`, with `lookup` answered by the cluster. It only reads, and ignores the stored release.
@@ -162,10 +162,10 @@ impl Helm {
     }
 
     /// The objects in the `crds` folders of the chart and of all its subcharts.
-    pub async fn definitions(&self, target: &ReleaseTarget<'_>) -> Result<Vec<Manifest>> {
+    pub async fn definitions(&self, target: &ReleaseTarget<'_>) -> WorkloadResult<Vec<Manifest>> {
         let (mut run, chart) = self.beside_chart(target).await?;
         run.command.args(["show", "crds", chart]);
-        manifests(target.id, &run.finish(&[], QUICK).await?)
+        Ok(manifests(target.id, &run.finish(&[], QUICK).await?)?)
     }
 
     /// The objects that an upgrade would leave in the release, as rendered against the cluster. Changes nothing.
@@ -196,14 +196,14 @@ impl Helm {
         run.change(cluster, target.release.values.expose(), target.release.timeout).await
     }
 
-    async fn with_chart(&self, verb: &str, target: &ReleaseTarget<'_>) -> Result<HelmRun> {
+    async fn with_chart(&self, verb: &str, target: &ReleaseTarget<'_>) -> WorkloadResult<HelmRun> {
         let (mut run, chart) = self.beside_chart(target).await?;
         run.command.args([verb, &target.id.name, chart, "--values=-", "--namespace", &target.id.namespace]);
         Ok(run)
     }
 
     /// A run whose folder holds the chart, and the chart's path in it.
-    async fn beside_chart(&self, target: &ReleaseTarget<'_>) -> Result<(HelmRun, &'static str)> {
+    async fn beside_chart(&self, target: &ReleaseTarget<'_>) -> WorkloadResult<(HelmRun, &'static str)> {
         let ReleaseTarget { release, cache_dir, .. } = target;
         let archive = |bytes: &[u8]| anyhow::Ok((scratch_folder([("chart.tgz".to_owned(), bytes)])?, "./chart.tgz"));
         let (folder, chart) = match &release.chart {
@@ -234,10 +234,10 @@ impl Helm {
             }
             let RemoteChart { repository, name, version, .. } = remote;
             let advice = "check `chart`, and that the bastion reaches the repository";
-            let pulled = pull(remote).await;
-            let explain =
-                |error: anyhow::Error| format!("cannot fetch {name} {version} from {repository}: {error:#}; {advice}");
-            pulled.map_err(|error| anyhow::Error::from(ErrorKind::ChartUnavailable.with(explain(error))))
+            pull(remote).await.map_err(|error| {
+                let message = format!("cannot fetch {name} {version} from {repository}: {error:#}; {advice}");
+                ErrorKind::ChartUnavailable.with(message)
+            })
         };
         self.archives.get(cache::key(remote), fetch).await
     }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::mistake::{Mistake, Place};
 use orbiter_engine::tree::Adapt;
@@ -12,6 +11,7 @@ use orbiter_engine::yaml::{self, YamlNode};
 use orbiter_engine::{process, text};
 
 use crate::blueprint::{FileSet, Manifest};
+use crate::error::{ErrorKind, WorkloadResult};
 use crate::object::read;
 use crate::tools::{self, scratch_folder};
 
@@ -104,7 +104,7 @@ fn references(folder: &RepoPath, root: &YamlNode, mistakes: &mut Vec<Mistake>) -
     found
 }
 
-pub async fn build(root: &RepoPath, files: &FileSet) -> anyhow::Result<Vec<Manifest>> {
+pub async fn build(root: &RepoPath, files: &FileSet) -> WorkloadResult<Vec<Manifest>> {
     let folder = scratch_folder(files.iter().map(|(name, bytes)| (name.clone(), &bytes[..])))?;
     let mut command = process::renderer("kubectl");
     command.arg("kustomize").arg(folder.path().join(root.as_str())).env_clear();
@@ -117,9 +117,10 @@ pub async fn build(root: &RepoPath, files: &FileSet) -> anyhow::Result<Vec<Manif
     let mut mistakes = Vec::new();
     let manifests = read::manifests(&format!("{root} (kustomized)"), &output, &mut mistakes);
     match mistakes.first() {
-        Some(mistake) => bail!("{mistake}"),
+        Some(mistake) => Err(ErrorKind::Other.with(mistake.to_string())),
         None if manifests.is_empty() => {
-            bail!("the kustomization {root} makes no object; add one, or remove the workload")
+            let message = format!("the kustomization {root} makes no object; add one, or remove the workload");
+            Err(ErrorKind::Other.with(message))
         }
         None => Ok(manifests),
     }

@@ -107,7 +107,7 @@ impl WorkloadRenderer {
         &self,
         target: &ReleaseTarget<'_>,
         mut manifests: Vec<Manifest>,
-    ) -> anyhow::Result<Vec<Manifest>> {
+    ) -> WorkloadResult<Vec<Manifest>> {
         if !may_have_file(&target.release.chart, |name, _| name.contains("crds/")) {
             return Ok(manifests);
         }
