@@ -187,18 +187,6 @@ fn scrubbed(reply: &[u8]) -> Vec<u8> {
     value.to_string().into()
 }
 
-/// The API server has answered with the status 403.
-#[derive(Debug)]
-pub struct Forbidden(String);
-
-impl std::fmt::Display for Forbidden {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl Error for Forbidden {}
-
 /// A client's error as one short line for people.
 pub fn explain(error: kube::Error) -> anyhow::Error {
     const LONGEST: usize = 800;
@@ -218,29 +206,17 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
         }
     };
     let text: Vec<char> = scrub(&text).split_whitespace().collect::<Vec<_>>().join(" ").chars().collect();
-    let is_forbidden = matches!(&error, kube::Error::Api(status) if status.code == 403);
-    let error_of = |line: String| if is_forbidden { anyhow::Error::new(Forbidden(line)) } else { anyhow!(line) };
     if text.len() <= LONGEST {
-        return error_of(String::from_iter(text));
+        return anyhow!(String::from_iter(text));
     }
     // The server quotes an invalid value in full, and gives the cause after it.
     let (start, end) = (&text[..LONGEST * 3 / 4], &text[text.len() - LONGEST / 4..]);
-    error_of(format!("{} ... {}", String::from_iter(start), String::from_iter(end)))
+    anyhow!("{} ... {}", String::from_iter(start), String::from_iter(end))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_status_decides_what_is_forbidden() {
-        let is_forbidden = |code: u16, message: &str| {
-            let status = serde_json::from_value(serde_json::json!({"code": code, "message": message})).unwrap();
-            explain(kube::Error::Api(status)).context("cannot list").is::<Forbidden>()
-        };
-        assert!(is_forbidden(403, "denied"));
-        assert!(!is_forbidden(500, "it is forbidden"));
-    }
 
     #[test]
     fn a_closed_connection_is_explained_without_a_link() {

@@ -14,7 +14,7 @@ mod proxy;
 mod route;
 mod watch;
 
-pub use client::{ApiConnection, Forbidden, connect, explain};
+pub use client::{ApiConnection, connect, explain};
 pub use discovery::{Discovery, ServedResource, qualified_kind};
 pub use json::Json;
 pub use kubeconfig::Kubeconfig;

@@ -52,6 +52,10 @@ pub(crate) fn collection(resource: &ServedResource, namespace: &str) -> String {
     format!("/{root}/{}{scope}/{}", resource.api_version, resource.plural)
 }
 
+fn list_query(resource: &ServedResource, namespace: &str, selector: &str) -> String {
+    format!("{}?labelSelector={}", collection(resource, namespace), escape(selector))
+}
+
 pub(crate) fn escape(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }
@@ -61,6 +65,13 @@ pub(crate) fn escape(text: &str) -> String {
 fn unless(reason: &str, reply: kube::Result<Value>) -> anyhow::Result<Option<Value>> {
     match reply {
         Err(kube::Error::Api(status)) if status.reason == reason => Ok(None),
+        reply => reply.map(Some).map_err(explain),
+    }
+}
+
+fn unless_forbidden<T>(reply: kube::Result<T>) -> anyhow::Result<Option<T>> {
+    match reply {
+        Err(kube::Error::Api(status)) if status.code == 403 => Ok(None),
         reply => reply.map(Some).map_err(explain),
     }
 }
@@ -103,8 +114,17 @@ impl ApiConnection {
             Detail::Whole => JSON,
             Detail::Metadata => "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
         };
-        let query = format!("{}?labelSelector={}", collection(resource, namespace), escape(selector));
-        Ok(self.list_pages(&query, accept).await?.0)
+        Ok(self.list_pages(&list_query(resource, namespace, selector), accept).await.map_err(explain)?.0)
+    }
+
+    /// All objects of the kind in the namespace, or `None` if the account may not list them.
+    pub async fn list_if_allowed(
+        &self,
+        resource: &ServedResource,
+        namespace: &str,
+    ) -> anyhow::Result<Option<Vec<Value>>> {
+        let listed = self.list_pages(&list_query(resource, namespace, ""), JSON).await;
+        Ok(unless_forbidden(listed)?.map(|(items, _)| items))
     }
 
     /// The items, and the resourceVersion of the list.
@@ -112,11 +132,11 @@ impl ApiConnection {
         &self,
         query: &str,
         accept: &str,
-    ) -> anyhow::Result<(Vec<T>, String)> {
+    ) -> kube::Result<(Vec<T>, String)> {
         let first = format!("{query}&limit={PAGE}");
         let (mut all, mut path) = (Vec::new(), first.clone());
         loop {
-            let page: Page<T> = self.call(Method::GET, &path, ("accept", accept), None).await.map_err(explain)?;
+            let page: Page<T> = self.call(Method::GET, &path, ("accept", accept), None).await?;
             all.extend(page.items.into_iter().flatten());
             match page.metadata["continue"].as_str().filter(|token| !token.is_empty()) {
                 Some(token) => path = format!("{first}&continue={}", escape(token)),
@@ -233,5 +253,20 @@ impl ApiConnection {
         let options = json!({"propagationPolicy": "Background", "preconditions": {"uid": uid}});
         let reply = self.call(Method::DELETE, &address.path(), ("content-type", JSON), Some(&options)).await;
         unless("NotFound", reply).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_status_decides_what_is_forbidden() {
+        let outcome = |code: u16, message: &str| {
+            let status = serde_json::from_value(json!({"code": code, "message": message})).unwrap();
+            unless_forbidden::<()>(Err(kube::Error::Api(status)))
+        };
+        assert!(outcome(403, "denied").unwrap().is_none());
+        assert_eq!(outcome(500, "it is forbidden").unwrap_err().to_string(), "the API server says: it is forbidden");
     }
 }

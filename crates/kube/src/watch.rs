@@ -74,7 +74,7 @@ impl<T: Clone + PartialEq + Send + 'static> WatchedList<T> {
         if let Some(items) = self.cached() {
             return Ok(items);
         }
-        let (objects, version) = connection.list_pages::<Value>(&self.path, JSON).await?;
+        let (objects, version) = connection.list_pages::<Value>(&self.path, JSON).await.map_err(crate::explain)?;
         let extract = self.extract;
         let by_name: BTreeMap<_, _> = objects.iter().filter_map(|it| Some((key_of(it), extract(it)?))).collect();
         let listed = by_name.values().cloned().collect();

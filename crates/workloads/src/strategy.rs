@@ -59,6 +59,12 @@ impl StrategyInput<'_> {
         let listed = self.cluster.list(resource, namespace, selector, Detail::Whole).await;
         listed.with_context(|| format!("cannot list {kind}"))
     }
+
+    /// `None` if the account may not list the kind.
+    pub async fn list_if_allowed(&self, kind: &str, namespace: &str) -> Result<Option<Vec<Value>>> {
+        let resource = self.catalog.versions(kind).first().with_context(|| not_served(kind))?;
+        self.cluster.list_if_allowed(resource, namespace).await.with_context(|| format!("cannot list {kind}"))
+    }
 }
 
 pub fn address(key: &ObjectKey, catalog: &Discovery) -> Result<ObjectAddress> {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::secret::Secret;
-use orbiter_kube::Forbidden;
 use serde_json::Value;
 use url::Url;
 
@@ -100,10 +99,8 @@ async fn routing(
 
 /// An account that may not list autoscalers can still roll out, since the stable Deployment's size is restored anyway.
 async fn read_autoscalers(input: &StrategyInput<'_>, app: &ObjectKey) -> Result<Autoscalers> {
-    match input.list(autoscalers::KIND, &app.namespace, "").await {
-        Err(error) if error.is::<Forbidden>() => Ok(Autoscalers::default()),
-        listed => Ok(Autoscalers::of(&app.name, listed?)),
-    }
+    let listed = input.list_if_allowed(autoscalers::KIND, &app.namespace).await?;
+    Ok(Autoscalers::of(&app.name, listed.unwrap_or_default()))
 }
 
 fn is_served(input: &StrategyInput<'_>, kind: &str) -> Result<bool> {
