@@ -78,7 +78,7 @@ pub async fn send(
     client: &Client,
     request: Request,
 ) -> anyhow::Result<Reply> {
-    let Some(service) = service(request.url(), namespace) else { return send_directly(client, request).await };
+    let Some(service) = service(request.url(), namespace) else { return Ok(send_directly(client, request).await?) };
     ensure!(
         !request.headers().contains_key(http::header::AUTHORIZATION),
         "credentials cannot pass the API server on the way to the Service {}; name an address that the bastion reaches",
@@ -92,7 +92,7 @@ pub async fn send(
     Ok(Reply { status: head.status, body })
 }
 
-pub async fn send_directly(client: &Client, request: Request) -> anyhow::Result<Reply> {
+pub async fn send_directly(client: &Client, request: Request) -> Result<Reply, SendError> {
     let origin = request.url().origin().ascii_serialization();
     let failed = |error: anyhow::Error| {
         let cause = scrub(&error.root_cause().to_string());

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -12,6 +11,7 @@ use super::client::TemporalClient;
 use super::objects::{BUILD_LABEL, WORKER_LABEL, temporal_address};
 use super::replies::Poller;
 use super::state::AddressTrial;
+use super::transport::TemporalResult;
 use crate::object::health::{ObjectHealth, condition, health};
 use crate::object::{DEPLOYMENT, Json};
 use crate::strategy::StrategyInput;
@@ -31,7 +31,7 @@ impl TemporalWorker {
         input: &StrategyInput<'_>,
         client: &TemporalClient<'_>,
         live: &Value,
-    ) -> Result<AddressTrial> {
+    ) -> TemporalResult<AddressTrial> {
         let (target, template) = (&self.policy.target, &live["spec"]["template"]);
         let is_ready = self.has_address(template)
             && health(DEPLOYMENT, live) == ObjectHealth::Ready

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::replies::{Described, DescribedQueue, DescribedRun, DescribedVersion, Poller};
 use super::state::{BuildId, TaskQueue, WorkerDeployment, WorkflowOutcome};
-use super::transport::{ErrorReply, TemporalTransport};
+use super::transport::{ErrorReply, TemporalError, TemporalResult, TemporalTransport};
 use crate::object::Json;
 
 const DEPLOYMENTS: &str = "worker-deployments";
@@ -31,17 +31,17 @@ pub struct GateRun<'a> {
 }
 
 impl TemporalClient<'_> {
-    pub async fn describe(&self) -> anyhow::Result<Option<WorkerDeployment>> {
+    pub async fn describe(&self) -> TemporalResult<Option<WorkerDeployment>> {
         Ok(self.get::<Described>(&[DEPLOYMENTS, self.deployment], &[]).await?.map(WorkerDeployment::from))
     }
 
-    pub async fn queues(&self, build: &BuildId) -> anyhow::Result<Vec<TaskQueue>> {
+    pub async fn queues(&self, build: &BuildId) -> TemporalResult<Vec<TaskQueue>> {
         let version: Option<DescribedVersion> = self.get(&[VERSIONS, self.deployment, &build.0], &[]).await?;
         Ok(version.unwrap_or_default().version_task_queues)
     }
 
     /// `None` for a queue that the HTTP API cannot address.
-    pub async fn pollers(&self, queue: &TaskQueue) -> anyhow::Result<Option<Vec<Poller>>> {
+    pub async fn pollers(&self, queue: &TaskQueue) -> TemporalResult<Option<Vec<Poller>>> {
         if queue.name.contains('/') {
             return Ok(None);
         }
@@ -50,7 +50,7 @@ impl TemporalClient<'_> {
         Ok(Some(described.unwrap_or_default().pollers))
     }
 
-    pub async fn outcome(&self, id: &str) -> anyhow::Result<Option<WorkflowOutcome>> {
+    pub async fn outcome(&self, id: &str) -> TemporalResult<Option<WorkflowOutcome>> {
         Ok(self.get::<DescribedRun>(&["workflows", id], &[]).await?.map(WorkflowOutcome::from))
     }
 
@@ -69,7 +69,8 @@ impl TemporalClient<'_> {
         if let Some(input) = run.input {
             body["input"] = json!([serde_json::from_slice::<Value>(input.expose())?]);
         }
-        self.transport.send(self.cluster, Method::POST, &["workflows", run.id], &[], Some(&body)).await.map(drop)
+        self.transport.send(self.cluster, Method::POST, &["workflows", run.id], &[], Some(&body)).await?;
+        Ok(())
     }
 
     /// With no build, new workflows go to the workers without a version.
@@ -88,12 +89,12 @@ impl TemporalClient<'_> {
         self.write("set-manager", &observed.token, json!({"managerIdentity": ""})).await.map(drop)
     }
 
-    pub async fn delete_version(&self, build: &BuildId) -> anyhow::Result<()> {
+    pub async fn delete_version(&self, build: &BuildId) -> TemporalResult<()> {
         self.delete(&[VERSIONS, self.deployment, &build.0]).await
     }
 
     pub async fn delete_deployment(&self) -> anyhow::Result<()> {
-        self.delete(&[DEPLOYMENTS, self.deployment]).await
+        Ok(self.delete(&[DEPLOYMENTS, self.deployment]).await?)
     }
 
     /// Becomes the manager if there is none, and returns the token for the next write.
@@ -111,20 +112,20 @@ impl TemporalClient<'_> {
         Ok(reply["conflictToken"].text().to_owned())
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> anyhow::Result<Option<T>> {
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, &str)]) -> TemporalResult<Option<T>> {
         let reply = unless_absent(self.transport.send(self.cluster, Method::GET, path, query, None).await)?;
         reply.map(serde_json::from_value).transpose().map_err(|_| ErrorReply::unreadable().into())
     }
 
-    async fn delete(&self, path: &[&str]) -> anyhow::Result<()> {
+    async fn delete(&self, path: &[&str]) -> TemporalResult<()> {
         let query = [("identity", self.identity)];
         unless_absent(self.transport.send(self.cluster, Method::DELETE, path, &query, None).await).map(drop)
     }
 }
 
-fn unless_absent(reply: anyhow::Result<Value>) -> anyhow::Result<Option<Value>> {
+fn unless_absent(reply: TemporalResult<Value>) -> TemporalResult<Option<Value>> {
     match reply {
-        Err(error) if error.downcast_ref().is_some_and(|it: &ErrorReply| it.is_absent) => Ok(None),
+        Err(TemporalError::Reply(error)) if error.is_absent => Ok(None),
         reply => reply.map(Some),
     }
 }

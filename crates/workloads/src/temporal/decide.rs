@@ -6,10 +6,11 @@ use orbiter_kube::Discovery;
 use serde_json::Value;
 
 use super::ensure::TemporalExecutor;
+use super::objects;
 use super::observe::WorkerObservation;
 use super::plan::{self, Size, TemporalChange, WorkerPlanner, WorkerWait};
 use super::state::{BuildId, ObservedWorker};
-use super::{objects, transport};
+use super::transport::TemporalError;
 use crate::object::health::has_stopped;
 use crate::object::references::configuration_of;
 use crate::object::{DEPLOYMENT, Json, Object, ObjectKey, fields, marks, uid};
@@ -130,6 +131,6 @@ fn key_of(deployment: &Value) -> ObjectKey {
     ObjectKey::listed(DEPLOYMENT, deployment)
 }
 
-fn unreadable(error: &anyhow::Error) -> StrategyWait {
-    StrategyWait::of(&WorkerWait::Unknown { cause: format!("{error:#}"), is_final: transport::is_final(error) })
+fn unreadable(error: &TemporalError) -> StrategyWait {
+    StrategyWait::of(&WorkerWait::Unknown { cause: error.to_string(), is_final: error.is_final() })
 }

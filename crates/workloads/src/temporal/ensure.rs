@@ -14,7 +14,7 @@ use super::client::{GateRun, TemporalClient};
 use super::plan::TemporalChange;
 use super::state::VersionState::{Drained, Inactive, NotRegistered};
 use super::state::{BuildId, WorkerDeployment};
-use super::transport::ErrorReply;
+use super::transport::TemporalError;
 use crate::object::marks;
 use crate::strategy::StrategyAction;
 
@@ -60,7 +60,7 @@ impl TemporalExecutor {
             TemporalChange::MakeCurrent(build) => client.set_current(observed, Some(build)).await,
             TemporalChange::UnsetCurrent => client.set_current(observed, None).await,
             TemporalChange::ReleaseManager => client.release(observed).await,
-            TemporalChange::DeleteVersion(build) => client.delete_version(build).await,
+            TemporalChange::DeleteVersion(build) => Ok(client.delete_version(build).await?),
             TemporalChange::DeleteWorkerDeployment => client.delete_deployment().await,
             TemporalChange::Stop(build) => {
                 let (address, uid) = self.address(build)?;
@@ -83,11 +83,12 @@ impl TemporalExecutor {
         match client.delete_version(build).await {
             // A version that cannot be deleted must not stop later rollouts. Temporal drops the oldest when it needs
             // room.
-            Err(error) if error.downcast_ref().is_some_and(|it: &ErrorReply| it.is_final) => {
+            Err(TemporalError::Reply(reply)) if reply.is_final => {
                 let state = client.describe().await?.map(|deployment| deployment.state(build));
                 Ok(matches!(state, Some(Drained { .. } | Inactive { .. } | NotRegistered)))
             }
-            outcome => outcome.map(|()| true),
+            Err(error) => Err(error.into()),
+            Ok(()) => Ok(true),
         }
     }
 

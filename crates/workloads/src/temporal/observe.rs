@@ -14,6 +14,7 @@ use super::TemporalWorker;
 use super::client::TemporalClient;
 use super::objects::{self, BUILD_LABEL, WORKER_LABEL, WORKLOAD};
 use super::state::{Build, BuildId, ObservedWorker, TargetVersion, VersionState, WorkflowRun};
+use super::transport::TemporalResult;
 use crate::object::health::{condition, health};
 use crate::object::{DEPLOYMENT, Json, Object, ObjectKey, is_terminating, marks};
 use crate::strategy::{ObservedStrategy, ObservedTeardown, Strategy, StrategyInput};
@@ -27,7 +28,7 @@ pub struct WorkerObservation {
     /// Deployments made under another name or for another namespace, about which Temporal's answers say nothing.
     pub strays: Vec<Value>,
     /// An error if Temporal could not be read.
-    pub state: Result<ObservedWorker>,
+    pub state: TemporalResult<ObservedWorker>,
     /// Read only while the gate has a run to start.
     pub gate_input: Option<Content>,
 }
@@ -86,7 +87,7 @@ impl TemporalWorker {
         input: &StrategyInput<'_>,
         identity: &str,
         builds: &BTreeMap<BuildId, Value>,
-    ) -> Result<ObservedWorker> {
+    ) -> TemporalResult<ObservedWorker> {
         let (client, target) = (self.client(input.cluster, identity), &self.policy.target);
         let is_due = |id: &BuildId, state: VersionState| {
             id != target && self.policy.sunset.deletion(state).is_some_and(|time| input.now > time)
@@ -145,7 +146,7 @@ async fn read_versions(
     client: &TemporalClient<'_>,
     builds: &BTreeMap<BuildId, Value>,
     is_due: impl Fn(&BuildId, VersionState) -> bool,
-) -> Result<ObservedWorker> {
+) -> TemporalResult<ObservedWorker> {
     let builds = builds.iter().map(|(id, live)| (id.clone(), build(live))).collect();
     let observed = ObservedWorker { builds, deployment: client.describe().await?, ..ObservedWorker::default() };
     let mut polled = BTreeSet::new();
@@ -159,7 +160,7 @@ async fn read_versions(
     Ok(ObservedWorker { polled, ..observed })
 }
 
-async fn is_polled(client: &TemporalClient<'_>, id: &BuildId) -> Result<bool> {
+async fn is_polled(client: &TemporalClient<'_>, id: &BuildId) -> TemporalResult<bool> {
     let queues = client.queues(id).await?;
     let pollers = try_join_all(queues.iter().map(|queue| client.pollers(queue))).await?;
     Ok(pollers.iter().flatten().flatten().any(|poller| poller.version() == Some((client.deployment, &id.0))))

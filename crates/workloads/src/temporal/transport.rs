@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use http::Method;
 use orbiter_engine::secret::scrub;
 use orbiter_kube::ApiConnection;
@@ -51,15 +51,37 @@ impl ErrorReply {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot use the certificates")]
-struct UnusableCertificates;
+pub type TemporalResult<T> = Result<T, TemporalError>;
 
-/// Whether trying again cannot help: after a refusal, a failed TLS handshake, or with unusable certificates.
-pub fn is_final(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(|it: &ErrorReply| it.is_final)
-        || error.downcast_ref().is_some_and(|it: &SendError| it.is_tls)
-        || error.is::<UnusableCertificates>()
+/// Why a request to Temporal failed. The message includes all causes.
+#[derive(Debug, thiserror::Error)]
+pub enum TemporalError {
+    #[error(transparent)]
+    Reply(#[from] ErrorReply),
+    #[error(transparent)]
+    NoReply(#[from] SendError),
+    #[error("cannot use the certificates: {0:#}")]
+    UnusableCertificates(anyhow::Error),
+    #[error("{0:#}")]
+    Other(anyhow::Error),
+}
+
+impl TemporalError {
+    /// Whether trying again cannot help: after a refusal, a failed TLS handshake, or with unusable certificates.
+    pub fn is_final(&self) -> bool {
+        match self {
+            Self::Reply(reply) => reply.is_final,
+            Self::NoReply(error) => error.is_tls,
+            Self::UnusableCertificates(_) => true,
+            Self::Other(_) => false,
+        }
+    }
+}
+
+impl From<anyhow::Error> for TemporalError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 pub struct TemporalTransport {
@@ -83,14 +105,14 @@ impl TemporalTransport {
         path: &[&str],
         query: &[(&str, &str)],
         body: Option<&Value>,
-    ) -> anyhow::Result<Value> {
+    ) -> TemporalResult<Value> {
         let TemporalConnection { http, namespace, server_name, credentials, .. } = &self.connection;
         let (client, mut url) = (self.client()?, http.clone());
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(["api", "v1", "namespaces", namespace]).extend(path);
         }
         if let Some(name) = server_name {
-            url.set_host(Some(name))?;
+            url.set_host(Some(name)).map_err(anyhow::Error::from)?;
         }
         let build = |url: Url| {
             let mut request = client.request(method, url).query(query);
@@ -105,9 +127,9 @@ impl TemporalTransport {
             Some(service) if service.tls => {
                 let through = |near: std::net::SocketAddr| async move {
                     url.set_port(Some(near.port())).map_err(|()| anyhow!("the URL takes no port"))?;
-                    request::send_directly(client, build(url)?).await
+                    anyhow::Ok(request::send_directly(client, build(url)?).await)
                 };
-                cluster.with_service_port(&service, through).await?
+                cluster.with_service_port(&service, through).await??
             }
             Some(_) => request::send(cluster, &self.service_namespace, client, build(url)?).await?,
         };
@@ -117,17 +139,17 @@ impl TemporalTransport {
         serde_json::from_slice(&reply.body).map_err(|_| ErrorReply::unreadable().into())
     }
 
-    fn client(&self) -> anyhow::Result<&Client> {
+    fn client(&self) -> TemporalResult<&Client> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
         let TemporalConnection { http, server_name, credentials, .. } = &self.connection;
         let mut builder = request::client(&self.connection.egress).connect_timeout(CONNECT_TIMEOUT);
         if let Some(ca) = credentials.get(CA) {
-            builder = builder.tls_certs_only(Certificate::from_pem_bundle(ca.expose())?);
+            builder = builder.tls_certs_only(Certificate::from_pem_bundle(ca.expose()).map_err(anyhow::Error::from)?);
         }
         if let Some(identity) = identity(credentials) {
-            builder = builder.identity(identity?);
+            builder = builder.identity(identity.map_err(anyhow::Error::from)?);
         }
         if request::is_service(http) {
             let near = OneHost(Ipv4Addr::LOCALHOST.to_string());
@@ -136,7 +158,7 @@ impl TemporalTransport {
             let host = http.host_str().unwrap_or_default().trim_matches(['[', ']']);
             builder = builder.no_proxy().dns_resolver(Arc::new(OneHost(host.to_owned())));
         }
-        let client = builder.build().context(UnusableCertificates)?;
+        let client = builder.build().map_err(|error| TemporalError::UnusableCertificates(error.into()))?;
         Ok(self.client.get_or_init(|| client))
     }
 }

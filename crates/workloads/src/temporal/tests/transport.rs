@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::object::Json;
 use crate::stage::tests::connect;
 use crate::temporal::connection::{API_KEY, CA, CERT, KEY, TemporalConnection};
-use crate::temporal::transport::{TemporalTransport, is_final};
+use crate::temporal::transport::{TemporalError, TemporalResult, TemporalTransport};
 
 const NAME: &str = "temporal.test";
 
@@ -93,7 +93,7 @@ impl Shell for FakeMachine {
     }
 }
 
-async fn ask(connection: TemporalConnection, tunnels: Vec<Arc<dyn Shell>>) -> anyhow::Result<()> {
+async fn ask(connection: TemporalConnection, tunnels: Vec<Arc<dyn Shell>>) -> TemporalResult<()> {
     let cluster = connect(tunnels);
     TemporalTransport::new(connection, "default").send(&cluster, Method::GET, &["x"], &[], None).await.map(drop)
 }
@@ -104,7 +104,7 @@ async fn the_key_goes_only_to_a_server_with_the_right_certificate() {
     let url = format!("https://127.0.0.1:{}", fake.port);
     for wrong in [other.connection(&url), TemporalConnection { server_name: None, ..fake.connection(&url) }] {
         let error = ask(wrong, Vec::new()).await.unwrap_err();
-        assert!(is_final(&error) && fake.lines.lock().is_empty(), "{error:#}");
+        assert!(error.is_final() && fake.lines.lock().is_empty(), "{error:#}");
     }
     ask(fake.connection(&url), Vec::new()).await.unwrap();
     assert!(fake.has_seen_the_request());
@@ -121,4 +121,11 @@ async fn a_service_with_tls_is_reached_through_a_machine() {
     assert!(error.to_string().contains("name an address outside the cluster"), "{error:#}");
     ask(fake.connection("https://frontend:7243"), vec![Arc::new(machine)]).await.unwrap();
     assert!(fake.has_seen_the_request());
+}
+
+#[test]
+fn a_message_names_each_cause_once() {
+    let error = || TemporalError::from(anyhow::anyhow!("inner").context("outer"));
+    assert_eq!(error().to_string(), "outer: inner");
+    assert_eq!(format!("{:#}", anyhow::Error::from(error())), "outer: inner");
 }
