@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use orbiter_engine::model::{DesiredFile, DesiredHost, Facts, FactsRequest};
 use orbiter_engine::secret::Content;
 
+use super::changes::SettingsGroup;
 use super::config::ClusterConfig;
 use super::observe::RoundContext;
 use super::probe::NodeProbe;
@@ -68,7 +69,9 @@ pub fn of(round: &RoundContext<'_>, state: &ClusterState, machine: &ObservedMach
     let kernel = kernel.map(|(path, text)| (path, plain(text)));
     let proxy = config.egress.proxy_url().and_then(|_| proxy_file(round, state, machine, host));
     // The drop-in outlasts the tree's proxy and CAs for as long as the node uses them, or an undo may bring them back.
-    let needs_drop_in = proxy.is_some() || config.egress.cas().is_some() || has("egress");
+    // If their removal has failed, a node that joins gets a member's copy, and needs the drop-in too.
+    let may_get_copy = host.install.is_none() && state.changes.failed().contains(&SettingsGroup::Egress);
+    let needs_drop_in = proxy.is_some() || config.egress.cas().is_some() || has("egress") || may_get_copy;
     let drop_in = needs_drop_in.then(|| (DROP_IN.0, plain(DROP_IN.1)));
     let files = kernel.chain(drop_in).chain(proxy.map(|file| (PROXY_FILE, file)));
     // containerd reads the registry files at each pull, so a wrong mirror takes effect with no restart.

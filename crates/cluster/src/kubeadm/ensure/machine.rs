@@ -182,6 +182,12 @@ impl TargetMachine {
         self.shell.run(self.command(include_str!("../scripts/unclaim.sh")).exclusive()).await.map(drop)
     }
 
+    /// The member's copy of the proxy and the CAs. The proxy's URL may hold a password.
+    pub async fn egress(&self) -> anyhow::Result<Content> {
+        let copy = self.shell.run(self.command("print_egress\n")).await;
+        Ok(Content::Secret(Secret::derived(copy.context("cannot read a member's proxy and CAs")?)))
+    }
+
     /// One call to the JSON gateway of this machine's etcd.
     pub async fn etcd(&self, call: &str, body: &serde_json::Value) -> anyhow::Result<Vec<u8>> {
         let command = self.command(include_str!("../scripts/etcd.sh")).var("call", call).var("body", body);

@@ -48,7 +48,12 @@ impl StepBuilder<'_> {
         }))
     }
 
-    pub(super) fn join(&self, identity: &MemberIdentity, version: Version) -> Result<StepFn> {
+    pub(super) fn join(
+        &self,
+        identity: &MemberIdentity,
+        version: Version,
+        egress_from: Option<&Name>,
+    ) -> Result<StepFn> {
         let (renderer, token) = (self.renderer(version)?, api::BootstrapToken::new());
         // A join uses the published settings. If those differ from the spec, the member is updated afterwards.
         let is_current = identity.role == NodeRole::ControlPlane && self.published() == Some(&renderer.published());
@@ -57,13 +62,17 @@ impl StepBuilder<'_> {
         let joined_generation = if credentials.is_changing() { 0 } else { credentials.generation };
         let discovery =
             self.keys()?.kubeconfig("cluster", &self.record()?.server(), &json!({"token": token.text()}))?;
-        let upload = node_upload(self.round.config, self.record()?, &renderer, identity, self.keys()?)?
+        let mut upload = node_upload(self.round.config, self.record()?, &renderer, identity, self.keys()?)?
             .with("joined-generation", joined_generation.to_string())
             .with_files(is_current.then(|| renderer.control_plane()))
             .with("join.yaml", renderer.join(identity, self.taints()?, token.text()))
             .with_content("discovery.conf", Content::Secret(discovery));
         let (machine, client) = (self.machine()?, self.client());
+        let keeper = egress_from.map(|name| self.peer(name)).transpose()?;
         Ok(work(move |_| async move {
+            if let Some(keeper) = keeper {
+                upload = upload.with_content("last-good-egress", keeper.egress().await?);
+            }
             machine.check(version, &upload).await?;
             token.valid_during(client()?, machine.apply(include_str!("../scripts/join.sh"), version, &upload)).await
         }))

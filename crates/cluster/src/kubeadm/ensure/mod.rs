@@ -91,10 +91,10 @@ impl StepBuilder<'_> {
             ClusterTask::ForgetCluster => {
                 (one("forget the cluster and its CAs"), work(|context| record::forget(context, path)))
             }
-            ClusterTask::Join { identity, version, recheck, .. } => {
+            ClusterTask::Join { identity, version, recheck, egress_from, .. } => {
                 let is_worker = identity.role == NodeRole::Worker;
                 let text = if is_worker { "join as a worker" } else { "join the control plane" };
-                (one(text), self.rechecked(recheck, self.join(&identity, version)?)?)
+                (one(text), self.rechecked(recheck, self.join(&identity, version, egress_from.as_ref())?)?)
             }
             ClusterTask::Publish { identity, version, .. } => {
                 self.publish(&identity, version, action("publish the settings and add-ons"))?

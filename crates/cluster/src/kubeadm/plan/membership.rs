@@ -3,6 +3,7 @@
 use jiff::SignedDuration;
 use orbiter_artifacts::{NodeRole, Version};
 use orbiter_engine::model::MachineHealth;
+use orbiter_engine::names::Name;
 use orbiter_engine::plan::Target;
 
 use super::members::{Member, MemberStatus, StaleMember};
@@ -235,12 +236,23 @@ impl<'a> ClusterPlanner<'a> {
         let recheck = self.recheck(member)?;
         let (version, last_good) = (last_good_version.unwrap_or(version), settings.unproven());
         self.check_last_good(&last_good)?;
-        // A member keeps its own copy of the proxy and the CAs. A new node has none, and would take the failed ones.
-        if settings.failed().contains(&SettingsGroup::Egress) {
-            return Err(ClusterWait::NoLastGood(SettingsGroup::Egress.subject()));
-        }
-        self.task(member.name(), ClusterTask::Join { identity, version, etcd, recheck, last_good });
+        let has_egress_failed = settings.failed().contains(&SettingsGroup::Egress);
+        let egress_from = has_egress_failed.then(|| self.keeper_of_last_good_egress(role)).transpose()?;
+        self.task(member.name(), ClusterTask::Join { identity, version, etcd, recheck, last_good, egress_from });
         Ok(())
+    }
+
+    /// The state branch has no last good proxy and CAs, but each member that lacks the failed ones has a copy.
+    fn keeper_of_last_good_egress(&self, role: NodeRole) -> Result<Name, ClusterWait> {
+        let keepers = self.members.active().filter(|member| {
+            // A worker must not decide which CAs a control plane trusts.
+            (member.is_control_plane() || role == NodeRole::Worker)
+                && member.health == MachineHealth::Healthy
+                && !self.state.changes.trials.has_attempt(member.name())
+                && member.machine.install().is_some_and(|install| install.differs.contains(&SettingsGroup::Egress))
+        });
+        let keeper = keepers.min_by_key(|member| (!member.is_control_plane(), member.machine.paused));
+        keeper.map(|member| member.name().clone()).ok_or(ClusterWait::NoLastGood(SettingsGroup::Egress.subject()))
     }
 
     fn may_add_member(&self) -> Result<(), ClusterWait> {

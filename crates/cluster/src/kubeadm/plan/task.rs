@@ -33,6 +33,8 @@ pub enum ClusterTask {
         etcd: Option<EtcdVersion>,
         recheck: Option<Recheck>,
         last_good: SettingsGroups,
+        /// The member whose proxy and CAs the node gets, because those of the tree have failed.
+        egress_from: Option<Name>,
     },
     /// Stores the settings in the cluster, and installs the add-ons. `change` is that of kube-proxy's settings.
     Publish {

@@ -102,8 +102,13 @@ stop_containers() {
   done
 }
 
+# A node without a copy has taken no proxy and no CAs from Orbiter.
+print_egress() { [ ! -e $state/egress ] || cat $state/egress; }
+
 # Copies the host's proxy and CAs for containerd, if the step brings that change or the node has no copy.
+# If those have failed, a node that joins is sent the copy of a member.
 take_egress() {
+  [ ! -e "$sent/last-good-egress" ] || (umask 077 && put $state/egress <"$sent/last-good-egress")
   [ -e "$sent/new-egress" ] || [ ! -e $state/egress ] || return 0
   ! egress_is_stale || echo containerd | put $state/unfinished
   (umask 077 && egress_now | put $state/egress)

@@ -6,7 +6,7 @@ use orbiter_testkit::hostile::{SHELLS, run_script};
 use crate::kubeadm::ensure::machine::LIBRARY;
 
 #[test]
-fn containerd_gets_a_new_proxy_only_in_its_turn_and_the_old_one_by_an_undo() {
+fn containerd_gets_a_new_proxy_only_in_its_turn_and_the_old_one_by_an_undo_or_from_a_member() {
     let folder = tempfile::tempdir().unwrap();
     let rooted = |text: &str| {
         let folders = ["/etc/", "/opt/", "/run/", "/var/lib/"];
@@ -24,6 +24,7 @@ fn containerd_gets_a_new_proxy_only_in_its_turn_and_the_old_one_by_an_undo() {
         "renewed: https_proxy=old old-ca",
         "changed, restart of containerd: https_proxy=new new-ca",
         "undone: https_proxy=old old-ca",
+        "joined: https_proxy=old old-ca",
     ];
     let output = run_script(SHELLS[0], &script, b"");
     assert_eq!(output.stdout.lines().collect::<Vec<_>>(), expected, "{}", output.stderr);

@@ -28,3 +28,8 @@ take_egress
 start "changed, restart of $(cat "$state/unfinished")"
 restore_previous >/dev/null
 start undone
+print_egress >"$sent/last-good-egress"
+rm "$state/egress" "$sent/new-egress"
+print_egress
+take_egress
+start joined

@@ -13,6 +13,7 @@ use super::random::for_each_seed;
 use super::simulator::{Breaks, Setting, Simulator};
 use crate::kubeadm::changes::SettingsGroup;
 use crate::kubeadm::plan::{ClusterTask, ClusterWait, decide};
+use crate::kubeadm::state::Install;
 
 const SETTLE_TIME: Duration = Duration::from_secs(30);
 const SETTINGS: [Setting; 4] = [Setting::Host, Setting::Kubelet, Setting::Containerd, Setting::Kubeadm];
@@ -123,10 +124,14 @@ fn a_control_plane_that_needs_no_drain_does_not_reboot_while_another_does() {
 }
 
 #[test]
-fn no_node_joins_with_a_proxy_that_has_failed() {
+fn a_node_joins_with_a_members_proxy_and_never_with_one_that_has_failed() {
+    join_while_the_proxy_has_failed(NodeRole::Worker);
+    join_while_the_proxy_has_failed(NodeRole::ControlPlane);
+}
+
+fn join_while_the_proxy_has_failed(role: NodeRole) {
     let mut sim = Simulator::running(1, 1, false);
-    sim.add(NodeRole::Worker);
-    sim.config.pools[1].nodes = 2;
+    sim.config.pools[usize::from(role == NodeRole::Worker)].nodes = 3;
     let is_join = |task: &ClusterTask| matches!(task, ClusterTask::Join { .. });
     let would_join = |sim: &mut Simulator| {
         sim.round(0.0);
@@ -144,6 +149,20 @@ fn no_node_joins_with_a_proxy_that_has_failed() {
     let decisions = decide(&sim.config, &state, sim.goal);
     assert!(!decisions.tasks.iter().any(|(_, task)| is_join(task)), "{decisions:#?}");
     assert!(decisions.waiting.iter().any(|(_, why)| matches!(why, ClusterWait::NoLastGood(_))), "{decisions:#?}");
+
+    for keepers_role in [NodeRole::Worker, NodeRole::ControlPlane] {
+        let has_role = |install: &Install| install.identity.role == keepers_role;
+        let keeper = state.machines.iter_mut().find(|machine| machine.install().is_some_and(has_role)).unwrap();
+        keeper.host_mut().install.as_mut().unwrap().differs.insert(SettingsGroup::Egress);
+        let is_trusted = role == NodeRole::Worker || keepers_role == NodeRole::ControlPlane;
+        let expected = is_trusted.then_some(Some(keeper.name.clone()));
+        let decisions = decide(&sim.config, &state, sim.goal);
+        let source = decisions.tasks.iter().find_map(|(_, task)| match task {
+            ClusterTask::Join { egress_from, .. } => Some(egress_from.clone()),
+            _ => None,
+        });
+        assert_eq!(source, expected, "{decisions:#?}");
+    }
 }
 
 #[test]
