@@ -86,7 +86,12 @@ fn a_cluster_whose_every_control_plane_is_wiped_is_restored() {
 fn a_running_cluster_is_taken_back_and_its_services_answer() {
     let (cluster, _) = backed_up(1, 0);
     cluster.kubectl("delete configmap before");
+    let mut tree = cluster.project.read_tree();
+    spec(&mut tree)["controlPlane"]["kubelet"] = json!({"containerLogMaxSize": "12345Ki"});
+    cluster.project.commit_tree(&tree.to_string());
     restore(&cluster, &["--yes"]).exits(0);
+    let kubelet = cluster.machines.run("lab-cp-1", "cat /etc/kubernetes/kubelet.d/50-orbiter.conf");
+    assert!(kubelet.contains("12345Ki"), "the restored kubelet lacks its pool's settings:\n{kubelet}");
 
     let address = cluster.kubectl("get service kubernetes -o jsonpath={.spec.clusterIP}");
     let ask = format!("curl -fsk --max-time 2 https://{}/livez", address.trim());
