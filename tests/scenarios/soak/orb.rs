@@ -14,10 +14,11 @@ use crate::limits::daemon::Daemon;
 use crate::trials;
 
 pub const LEDGER: &str = include_str!("ledger.yml");
-const STALLED_AFTER: Duration = Duration::from_mins(5);
+/// A trial may take five minutes to fail, and its undo comes after that.
+const STALLED_AFTER: Duration = Duration::from_mins(8);
 const INTERVAL: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(500);
-const LOG_LINES: usize = 60;
+const LOG_LINES: usize = 300;
 
 /// Prints `orbiter why` and the end of each daemon's log if the test fails.
 pub struct Orb {
@@ -77,7 +78,7 @@ impl Orb {
     pub fn wait_for(&self, what: &str, mut condition: impl FnMut() -> bool) {
         let start = Instant::now();
         while !condition() {
-            assert!(start.elapsed() < STALLED_AFTER, "gave up waiting for {what}");
+            assert!(start.elapsed() < STALLED_AFTER, "gave up waiting for {what}: {:#}", json!(self.statuses()));
             std::thread::sleep(POLL);
         }
     }
