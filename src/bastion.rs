@@ -132,6 +132,15 @@ impl Bastion {
         self.load(&commit.files).await
     }
 
+    /// The fallback for a tip that is unreachable, refused or invalid. `applied` is the state's last commit applied.
+    ///
+    /// That commit has no predecessor to undo, but its signature is checked again, as its signer may have been removed.
+    pub async fn load_last_applied(&self, applied: &str) -> anyhow::Result<(Commit, LoadedTree)> {
+        let commit = self.repository.commit(applied).await?;
+        let loaded = self.load_commit(&commit, Predecessors::default()).await?;
+        Ok((commit, loaded))
+    }
+
     /// The work tree in a checkout, so that people can try an edit. Elsewhere, the files of the verified tip.
     pub async fn working_files(&self) -> anyhow::Result<Arc<dyn Files>> {
         if let Some(work_tree) = self.repository.work_tree() {
@@ -282,8 +291,8 @@ impl Bastion {
             (Err(error), None) => return Err(error),
             (Err(error), Some(applied)) => {
                 tracing::warn!("using commit {applied:.7}, as the newest cannot be used: {error:#}");
-                let commit = self.repository.commit(&applied).await?;
-                self.load_commit(&commit, Predecessors::default()).await?.request(&commit, RunMode::Takeoff)
+                let (commit, loaded) = self.load_last_applied(&applied).await?;
+                loaded.request(&commit, RunMode::Takeoff)
             }
         };
         self.repository.egress().set(&request.orb.egress);

@@ -4,7 +4,7 @@
 //!
 //! 1. `cli` parses the arguments, of which `global` has those of every command, and calls the command's module.
 //! 2. `bastion` opens the repository. `Bastion::load_commit` checks the signature of a fetched commit, and then loads
-//!    its tree with the kinds that `kinds` registers.
+//!    its tree with the kinds that `kinds` registers. If that fails, `Bastion::load_last_applied` is the fallback.
 //! 3. `Bastion::engine` builds the engine from SSH and the state branch. A `RunRequest` gives it
 //!    the tree, the commit and the mode.
 //! 4. `cli::run` runs rounds until the tree has converged, `daemon` runs them for ever, and `cli::plan` runs one round

@@ -16,7 +16,7 @@ use orbiter_repo::{Commit, StateBranch};
 use tracing::info;
 
 use super::board::StatusBoard;
-use crate::bastion::{Bastion, Predecessors};
+use crate::bastion::{Bastion, LoadedTree, Predecessors};
 use crate::history::COMMIT_TARGET;
 use crate::output::shorten;
 
@@ -141,7 +141,7 @@ impl<'a> BranchFollower<'a> {
         };
         if let Some(tip) = tip.filter(|tip| !is_backing_off(tip)) {
             let start = Instant::now();
-            match self.put_in_force(&tip, &orb, &state).await {
+            match self.follow(&tip, &orb, &state).await {
                 Ok(()) => return self.refusal = None,
                 Err(error) => self.refuse(&tip, &error),
             }
@@ -195,11 +195,11 @@ impl<'a> BranchFollower<'a> {
     async fn fall_back(&mut self, orb: &Name, state: &StateBranch) -> anyhow::Result<()> {
         let Some(applied) = state.stored().applied.clone() else { return Ok(()) };
         let unusable = || format!("nothing is in force, as the last commit applied, {applied:.7}, is unusable");
-        let commit = self.bastion.repository.commit(&applied).await.with_context(unusable)?;
-        self.put_in_force(&commit, orb, state).await.with_context(unusable)
+        let (commit, loaded) = self.bastion.load_last_applied(&applied).await.with_context(unusable)?;
+        self.put_in_force(&commit, loaded, orb, state).await.with_context(unusable)
     }
 
-    async fn put_in_force(&mut self, commit: &Commit, orb: &Name, state: &StateBranch) -> anyhow::Result<()> {
+    async fn follow(&mut self, commit: &Commit, orb: &Name, state: &StateBranch) -> anyhow::Result<()> {
         let (current, stored) = (self.current().map(|active| &active.request.commit), state.stored());
         if current == Some(&commit.id) {
             return Ok(());
@@ -210,6 +210,16 @@ impl<'a> BranchFollower<'a> {
         let is_applied = stored.applied.as_ref() == Some(&commit.id);
         let destroyed = if is_applied { BTreeMap::new() } else { stored.destroyed.clone() };
         let loaded = self.bastion.load_commit(commit, Predecessors { applied, destroyed }).await?;
+        self.put_in_force(commit, loaded, orb, state).await
+    }
+
+    async fn put_in_force(
+        &mut self,
+        commit: &Commit,
+        loaded: LoadedTree,
+        orb: &Name,
+        state: &StateBranch,
+    ) -> anyhow::Result<()> {
         let name = &loaded.orb.name;
         self.bastion.refuse_new_name(name).await?;
         ensure!(name == orb, "the orb is now called {name}; change the name back, or restart the daemon");

@@ -132,3 +132,12 @@ fn secrets_keep_their_bytes_and_an_empty_input_loses_nothing() {
     project.run(&["secret", "remove", "token"]).exits(0);
     project.run(&["secret", "get", "token"]).exits(1);
 }
+
+#[test]
+fn commands_that_observe_fall_back_on_the_last_commit_applied() {
+    let project = Project::new(EMPTY);
+    let applied = project.takeoff().exits(0).json()["commit"].clone();
+    project.commit_tree(&format!("{EMPTY}provider: {{}}\n"));
+    project.run(&["versions"]).exits(0).says("as the newest cannot be used");
+    assert_eq!(project.run(&["why", "--json"]).exits(0).says("commit-refused").json()["commit"], applied);
+}

@@ -123,9 +123,7 @@ impl Sources {
         }
         if let (None, Some(applied)) = (&usable, &applied) {
             // If that commit does not load either, the fault is this computer's, as with a missing identity.
-            let commit = repository.commit(applied).await?;
-            let loaded = bastion.load_commit(&commit, Predecessors::default()).await?;
-            usable = Some((commit, loaded));
+            usable = Some(bastion.load_last_applied(applied).await?);
         }
         if let Some((_, loaded)) = &usable {
             bastion.activate(&state, loaded)?;
