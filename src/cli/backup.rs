@@ -10,7 +10,7 @@ use orbiter_engine::tree::{Entry, Orb};
 
 use super::exit::Usage;
 use super::kubeconfig::find_cluster;
-use super::run::{PreparedRun, RunArgs, command_run};
+use super::run::{PreparedRun, RunArgs, command_run, read_within};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
 use crate::output::{print_result, table};
@@ -32,7 +32,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
     if args.list {
         return list(args, bastion, global).await;
     }
-    let prepared = PreparedRun::prepare(bastion).await?;
+    let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let request = prepared.request(RunMode::Takeoff);
     let (cluster, backups) = find_backups(&request.orb, args.cluster.as_deref())?;
     let env = bastion.engine(&prepared.state, Arc::new(drop)).env(&request);
@@ -41,7 +41,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
 }
 
 async fn list(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
-    let (engine, request) = bastion.in_force().await?;
+    let (engine, request) = read_within(bastion, args.run.timeout, Box::pin(bastion.in_force())).await?;
     let (cluster, backups) = find_backups(&request.orb, args.cluster.as_deref())?;
     let lines = backups.list(&engine.env(&request)).await.with_context(|| cluster.path.clone())?;
     let row = |line: &BackupLine| {

@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
-    let prepared = PreparedRun::prepare(bastion).await?;
+    let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let orb = &prepared.loaded.orb;
     let scope = args.node.as_deref().map_or_else(|| Ok(TreePath::root()), |node| find_entry(orb, node))?;
     let request = prepared.request(RunMode::Destroy(scope.clone()));

@@ -117,7 +117,7 @@ pub async fn run(Args { command, global }: Args) -> anyhow::Result<Exit> {
         Command::Init(args) => init::run(&args, &global),
         Command::Validate => validate::run(&bastion()?, global.json).await,
         Command::Plan(args) => plan::run(&args, &bastion()?, global.json).await,
-        Command::Takeoff(args) => takeoff::run(args, &bastion()?, &global).await,
+        Command::Takeoff(args) => takeoff::run(&args, &bastion()?, &global).await,
         Command::Daemon(args) => daemon::run(*args, &bastion()?).await,
         Command::Status => status::run(&bastion()?, global.json).await,
         Command::Why(args) => why::run(&args, &bastion()?, global.json).await,

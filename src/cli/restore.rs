@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
-    let prepared = PreparedRun::prepare(bastion).await?;
+    let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let takeoff = prepared.request(RunMode::Takeoff);
     let (cluster, backups) = find_backups(&takeoff.orb, args.cluster.as_deref())?;
     let (path, mut engine) = (&cluster.path, bastion.engine(&prepared.state, Arc::new(drop)));

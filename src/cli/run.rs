@@ -29,16 +29,25 @@ use crate::signals::stop_requested;
 pub struct RunArgs {
     /// Give up after this long, and exit with 3
     #[arg(long, value_name = "D", default_value = "1h")]
-    timeout: HumanDuration,
-    /// How much of that time has gone into reading the repository.
-    #[arg(skip)]
-    spent: Duration,
+    pub timeout: HumanDuration,
 }
 
 /// However short `--timeout` is, the repository gets this long to answer.
 const LEAST_FOR_GIT: Duration = Duration::from_secs(10);
 /// A takeoff that starts this soon after its fetch does not connect to the remote again for the state.
 const FETCH_IS_FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// Gives up a command's first read of the repository once its `--timeout` has passed.
+pub async fn read_within<T>(
+    bastion: &Bastion,
+    limit: HumanDuration,
+    read: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let limit = limit.0.max(LEAST_FOR_GIT);
+    let outcome = timeout(limit.saturating_sub(bastion.time_to_open), read).await;
+    let next_step = "check its server, or raise --timeout";
+    outcome.map_err(|_| anyhow!("the repository was not read within {}; {next_step}", HumanDuration(limit)))?
+}
 
 /// A request that works only on the cluster at `path` and on `providers`, with `node` in the cluster's place.
 pub fn command_run(base: &RunRequest, path: &TreePath, node: Arc<dyn Cluster>, providers: Vec<TreePath>) -> RunRequest {
@@ -55,12 +64,19 @@ pub struct PreparedRun<'a> {
     bastion: &'a Bastion,
     tip: Commit,
     fetched_at: Instant,
+    /// How much of `--timeout` has gone into reading the repository.
+    spent: Duration,
     pub loaded: LoadedTree,
     pub state: StateBranch,
 }
 
 impl<'a> PreparedRun<'a> {
-    pub async fn prepare(bastion: &'a Bastion) -> anyhow::Result<Self> {
+    pub async fn prepare(bastion: &'a Bastion, args: &RunArgs) -> anyhow::Result<Self> {
+        read_within(bastion, args.timeout, Box::pin(Self::read(bastion))).await
+    }
+
+    async fn read(bastion: &'a Bastion) -> anyhow::Result<Self> {
+        let start = Instant::now();
         let tip = bastion.repository.fetch().await?;
         let fetched_at = Instant::now();
         bastion.repository.require_head_at(&tip).await?;
@@ -72,16 +88,7 @@ impl<'a> PreparedRun<'a> {
         // The tree names its state branch, so the last commit applied is known only now.
         let state = bastion.open_state(&loaded).await?;
         bastion.verify(&tip, state.stored().applied.as_deref()).await?;
-        Ok(Self { bastion, tip, fetched_at, loaded, state })
-    }
-
-    /// Like [`Self::prepare`], and the time counts against `--timeout`.
-    pub async fn prepare_within(bastion: &'a Bastion, args: &mut RunArgs) -> anyhow::Result<Self> {
-        let (start, limit) = (Instant::now(), args.timeout.0.max(LEAST_FOR_GIT));
-        let prepared = timeout(limit.saturating_sub(bastion.time_to_open), Self::prepare(bastion)).await;
-        args.spent = bastion.time_to_open + start.elapsed();
-        let next_step = "check its server, or raise --timeout";
-        prepared.map_err(|_| anyhow!("the repository was not read within {}; {next_step}", HumanDuration(limit)))?
+        Ok(Self { bastion, tip, fetched_at, spent: bastion.time_to_open + start.elapsed(), loaded, state })
     }
 
     pub fn request(&self, mode: RunMode) -> RunRequest {
@@ -107,7 +114,7 @@ impl<'a> PreparedRun<'a> {
             engine.skip_next_refresh();
         }
 
-        let (signalled, left) = (stop_requested()?, args.timeout.0.saturating_sub(args.spent));
+        let (signalled, left) = (stop_requested()?, args.timeout.0.saturating_sub(self.spent));
         let mut stop = std::pin::pin!(async {
             tokio::select! {
                 () = sleep(left) => warn!("stopping: the time limit of {} is reached", args.timeout),

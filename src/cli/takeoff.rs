@@ -6,7 +6,7 @@ use super::run::{PreparedRun, RunArgs};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
 
-pub async fn run(mut args: RunArgs, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
-    let prepared = PreparedRun::prepare_within(bastion, &mut args).await?;
-    prepared.execute(&prepared.request(RunMode::Takeoff), &args, global).await
+pub async fn run(args: &RunArgs, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+    let prepared = PreparedRun::prepare(bastion, args).await?;
+    prepared.execute(&prepared.request(RunMode::Takeoff), args, global).await
 }

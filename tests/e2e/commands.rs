@@ -1,7 +1,9 @@
 //! The commands, as far as they need no machine.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use orbiter_testkit::project::{Project, finish};
 
@@ -140,4 +142,22 @@ fn commands_that_observe_fall_back_on_the_last_commit_applied() {
     project.commit_tree(&format!("{EMPTY}provider: {{}}\n"));
     project.run(&["versions"]).exits(0).says("as the newest cannot be used");
     assert_eq!(project.run(&["why", "--json"]).exits(0).says("commit-refused").json()["commit"], applied);
+}
+
+#[test]
+fn a_remote_that_hangs_outlasts_no_commands_time_limit() {
+    // The kernel accepts the connections, and nothing answers them.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}/orb.git", listener.local_addr().unwrap());
+    let lines = ["takeoff", "destroy", "backup", "backup --list", "restore", "node drain m1", "node exec m1"];
+    let started = lines.map(|line| {
+        let (project, rest) = (Project::blank(), if line == "node exec m1" { "-- true" } else { "" });
+        let line = format!("{line} --timeout 1s --repo {url} {rest}");
+        let run = project.start(&mut project.command(&line.split_whitespace().collect::<Vec<_>>()));
+        (line, run, project)
+    });
+    for (line, mut run, _project) in started {
+        assert_eq!(run.wait(Duration::from_mins(1)), Some(1), "{line}: {}", run.log());
+        assert!(run.log().contains("the repository was not read within 10s"), "{line}: {}", run.log());
+    }
 }

@@ -21,7 +21,7 @@ pub struct Args {
 
 /// The drain is a step like any other, so the lease, the pool's budget and window, quorum and `discard` apply to it.
 pub async fn run(Args { name, run }: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
-    let prepared = PreparedRun::prepare(bastion).await?;
+    let prepared = PreparedRun::prepare(bastion, run).await?;
     let takeoff = prepared.request(RunMode::Takeoff);
     let machines = Machines::list(&mut bastion.engine(&prepared.state, Arc::new(drop)), takeoff.clone()).await;
     let machine = &machines.named(name)?.machine;

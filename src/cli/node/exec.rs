@@ -17,6 +17,7 @@ use super::output::{self, LineWriter};
 use super::select::Machines;
 use crate::bastion::Bastion;
 use crate::cli::Exit;
+use crate::cli::run::read_within;
 use crate::output::{print_json, printable};
 
 #[derive(clap::Args)]
@@ -43,7 +44,9 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
-    let machines = Machines::in_force(bastion).await?;
+    let (mut engine, request) = read_within(bastion, args.timeout, Box::pin(bastion.in_force())).await?;
+    let machines = Machines::list(&mut engine, request).await;
+    drop(engine);
     let hosts = match &args.name {
         Some(name) => vec![machines.named(name)?],
         None => machines.of_pool(args.pool.as_deref())?,
