@@ -1,10 +1,11 @@
 //! `orbiter state`
 
 use orbiter_repo::{Identity, StateBranch};
+use serde_json::json;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;
-use crate::output::print;
+use crate::output::print_result;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -19,9 +20,15 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
         Command::Adopt => {
             let name = bastion.orb_name(&bastion.repository.fetch().await?).await?;
             StateBranch::adopt(&bastion.repository, &name, bastion.state_options()?).await?;
-            print(format!("adopted orbiter/state/{name}"))?;
+            let branch = format!("orbiter/state/{name}");
+            print_result(global.json, &json!({"adopted": branch}), format!("adopted {branch}"))?;
         }
-        Command::Key => print(Identity::load(&global.identity_path()?)?.signer_line()?)?,
+        Command::Key => {
+            let line = Identity::load(&global.identity_path()?)?.signer_line()?;
+            // Scripts append the line to a file, also where `ORBITER_JSON` is set for all their commands.
+            let json = std::env::args_os().any(|argument| argument == "--json");
+            print_result(json, &json!({"signer": line}), &line)?;
+        }
     }
     Ok(Exit::Done)
 }
