@@ -3,6 +3,7 @@
 //! Release 0.1.0 wrote the same lines, without the indented ones. A line that is not understood is skipped.
 
 use jiff::Timestamp;
+use orbiter_engine::state::machine_of_pause;
 
 use super::{EntryKind, Outcome};
 
@@ -109,8 +110,7 @@ impl StateMessage {
 
     fn read_subject(&mut self, subject: &str) {
         let (verb, rest) = subject.split_once(' ').unwrap_or_default();
-        // The key of a pause is a tree path or a machine's name.
-        let paused = if rest == "orb" || rest.contains('/') { (rest, "") } else { ("", rest) };
+        let paused = machine_of_pause(rest).map_or((rest, ""), |machine| ("", machine));
         let (kind, step) = match verb {
             "Pause" => (EntryKind::Pause, Some((paused, "pause"))),
             "Resume" => (EntryKind::Resume, Some((paused, "resume"))),

@@ -170,3 +170,21 @@ fn the_state_commands_print_json_but_the_variable_leaves_the_signers_line_alone(
     assert_eq!(project.run(&["state", "key", "--json"]).exits(0).json()["signer"], line.trim_end());
     assert_eq!(finish(project.command(&["state", "key"]).env("ORBITER_JSON", "1"), b"").exits(0).stdout, line);
 }
+
+#[test]
+fn a_machine_called_orb_has_a_pause_of_its_own() {
+    let project = Project::new(EMPTY);
+    let holds = |line: &[&str]| {
+        let reply = project.run(&[line, &["--json"]].concat()).exits(0).json();
+        reply["holds"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(holds(&["pause", "orb"]), ["orb"]);
+
+    let pools = "{web: {machines: [{name: orb, address: 127.0.0.1}]}}";
+    project.commit_tree(&format!("{EMPTY}providers: {{dc: {{kind: StaticProvider, spec: {{pools: {pools}}}}}}}"));
+    project.run(&["resume", "orb"]).exits(2).says("has no pause of its own");
+    assert_eq!(holds(&["pause", "orb"]), ["machine orb", "orb"]);
+    assert_eq!(holds(&["resume"]), ["machine orb"]);
+    project.run(&["pause"]).exits(0).says("machine orb is paused by").says("run `orbiter resume orb`");
+    assert_eq!(holds(&["resume", "orb"]), ["orb"]);
+}

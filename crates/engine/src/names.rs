@@ -123,7 +123,7 @@ fn check_file_name(text: &str) -> Result<(), &'static str> {
 pub struct TreePath(String);
 
 impl TreePath {
-    const ROOT: &str = "orb";
+    pub const ROOT: &str = "orb";
 
     pub fn root() -> Self {
         Self(Self::ROOT.to_owned())

@@ -28,7 +28,7 @@ pub struct StoredState {
     pub records: BTreeMap<TreePath, serde_json::Value>,
     pub known_resources: KnownResources,
     pub trials: Trials,
-    /// Each `orbiter pause`, by tree path or machine name. Pauses are written without the lease.
+    /// Each `orbiter pause`, by tree path or [`machine_pause_key`]. Pauses are written without the lease.
     pub pauses: BTreeMap<String, PauseRecord>,
     /// The commit at which `destroy` was run on an entry. The daemon leaves the entry alone while that commit is in
     /// force.
@@ -78,8 +78,26 @@ impl StoredState {
     pub(crate) fn describe_pause(&self, key: &str, now: Timestamp) -> Option<String> {
         let pause = self.pauses.get(key).filter(|pause| pause.until.is_none_or(|end| now < end))?;
         let until = pause.until.map(|end| format!(" until {end:.0}")).unwrap_or_default();
-        let argument = if key == TreePath::root().as_str() { String::new() } else { format!(" {key}") };
+        let word = machine_of_pause(key).unwrap_or(key);
+        let argument = if key == TreePath::ROOT { String::new() } else { format!(" {word}") };
         Some(format!("{key} is paused by {}{until}; run `orbiter resume{argument}`", pause.by))
+    }
+}
+
+/// The key of the pause of a machine called `orb`, since that name is also the path of the whole orb.
+const MACHINE_CALLED_ORB: &str = "machine orb";
+
+/// A machine's key in [`StoredState::pauses`]. Every path but the root's has a slash, which no name has.
+pub fn machine_pause_key(name: &str) -> &str {
+    if name == TreePath::ROOT { MACHINE_CALLED_ORB } else { name }
+}
+
+/// The reverse of [`machine_pause_key`]. `None` for a tree path.
+pub fn machine_of_pause(key: &str) -> Option<&str> {
+    match key {
+        MACHINE_CALLED_ORB => Some(TreePath::ROOT),
+        _ if key == TreePath::ROOT || key.contains('/') => None,
+        _ => Some(key),
     }
 }
 

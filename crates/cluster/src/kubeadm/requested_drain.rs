@@ -8,7 +8,7 @@ use orbiter_engine::code::Code;
 use orbiter_engine::names::Name;
 use orbiter_engine::plan::{Action, Plan, Step, StepContext};
 use orbiter_engine::process;
-use orbiter_engine::state::PauseRecord;
+use orbiter_engine::state::{PauseRecord, machine_pause_key};
 
 use super::ensure::StepBuilder;
 use super::plan::{ClusterDecisions, ClusterTask};
@@ -45,8 +45,9 @@ fn then_pause(mut step: Step, machine: Name) -> Step {
     let work = move |context: StepContext| async move {
         drain(context.clone()).await?;
         let pause = PauseRecord { by: process::user(), until: None };
-        let why = format!("Pause {machine}\n\nBy {}.", pause.by);
-        context.update_state(&why, move |state| drop(state.pauses.insert(machine.to_string(), pause.clone()))).await
+        let key = machine_pause_key(machine.as_str()).to_owned();
+        let why = format!("Pause {key}\n\nBy {}.", pause.by);
+        context.update_state(&why, move |state| drop(state.pauses.insert(key.clone(), pause.clone()))).await
     };
     Step { work: Box::new(|context| work(context).boxed()), ..step }
 }

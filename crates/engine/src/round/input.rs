@@ -8,7 +8,7 @@ use crate::model::{Flags, Machine};
 use crate::names::{Name, PoolRef, TreePath};
 use crate::plan::Goal;
 use crate::request::{RunMode, RunRequest};
-use crate::state::StoredState;
+use crate::state::{StoredState, machine_pause_key};
 use crate::tree::Orb;
 
 const PAUSED_IN_TREE: &str = "`paused: true` is set";
@@ -62,7 +62,8 @@ impl RoundInput<'_> {
         if machine.flags.paused {
             return Some(EngineWait::Paused(PAUSED_IN_TREE.to_owned()));
         }
-        self.pause_by_command(machine.name.as_str()).or_else(|| self.pause(&TreePath::provider(&machine.pool.provider)))
+        self.pause_by_command(machine_pause_key(machine.name.as_str()))
+            .or_else(|| self.pause(&TreePath::provider(&machine.pool.provider)))
     }
 
     fn pause_by_command(&self, key: &str) -> Option<EngineWait> {

@@ -17,7 +17,7 @@ use crate::names::TreePath;
 use crate::plan::Target;
 use crate::plan::TargetError;
 use crate::report::State;
-use crate::state::{PauseRecord, StoredState};
+use crate::state::{PauseRecord, StoredState, machine_pause_key};
 
 const CLUSTER: &str = "clusters: {main: {kind: FakeCluster, spec: {provider: dc, pool: all}}}";
 
@@ -192,6 +192,16 @@ async fn a_pause_in_the_tree_or_on_the_branch_only_observes() {
     pause(&mut orb.store.branch().state, "b");
     assert_eq!(orb.takeoff(&setting("two")).await.state, State::Blocked);
     assert_eq!(orb.settings(), ["two", "one", "two"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_pause_of_a_machine_called_orb_holds_no_other() {
+    let orb = TestOrb::blank();
+    let setting = |value: &str| request(&format!("spec: {{machines: [a, orb, c], setting: {value}}}"), "");
+    assert_eq!(orb.takeoff(&setting("one")).await.state, State::Converged);
+    pause(&mut orb.store.branch().state, machine_pause_key("orb"));
+    assert_eq!(orb.takeoff(&setting("two")).await.state, State::Blocked);
+    assert_eq!(["a", "orb", "c"].map(|name| orb.hosts.with(name, |it| it.setting.clone())), ["two", "one", "two"]);
 }
 
 #[tokio::test(start_paused = true)]
