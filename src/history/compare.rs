@@ -1,7 +1,7 @@
 //! Compares commits with their parents as `plan --offline` would, and keeps the results on disk.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use orbiter_repo::CommitSummary;
@@ -14,6 +14,8 @@ use crate::review;
 
 /// How many commits are compared for one action, or in search of a last change.
 const MOST_CANDIDATES: usize = 30;
+/// How many results the cache keeps, for all orbs together.
+const MOST_CACHED: usize = 1000;
 
 /// Compares commits with their parents. Its calls block.
 pub struct CommitComparer<'a> {
@@ -96,16 +98,45 @@ fn requests(bastion: &Bastion, commit: &CommitSummary) -> Option<Vec<Request>> {
         .map(|it| Request { node: it.node.to_string(), target: it.target, action: it.action })
         .collect();
     // A file that is written only in part does not parse, and is written again.
-    let saved =
-        std::fs::create_dir_all(file.parent()?).and_then(|()| std::fs::write(&file, serde_json::to_vec(&requests)?));
+    let folder = file.parent()?;
+    let saved = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, serde_json::to_vec(&requests)?));
+    prune(folder, MOST_CACHED);
     if let Err(error) = saved {
         tracing::debug!("cannot write {}: {error}", file.display());
     }
     Some(requests)
 }
 
+/// Deletes all but the `keep` newest files. A result that is needed again is computed again.
+fn prune(folder: &Path, keep: usize) {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut files: Vec<_> = entries.filter_map(|it| Some((it.metadata().ok()?.modified().ok()?, it.path()))).collect();
+    files.sort();
+    for (_, file) in files.iter().rev().skip(keep) {
+        let _ = std::fs::remove_file(file);
+    }
+}
+
 /// Another version of Orbiter may find other requests in the same commit.
 fn cache_file(bastion: &Bastion, commit: &CommitSummary) -> PathBuf {
     let key = Sha256::digest(format!("{} {} {}", env!("CARGO_PKG_VERSION"), commit.id, bastion.repository.dir()));
     bastion.cache_dir.join("history").join(hex::encode(&key[..16]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use super::*;
+
+    #[test]
+    fn the_cache_keeps_its_newest_results() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, age) in [("a", 1), ("b", 4), ("c", 2), ("d", 3)] {
+            let file = std::fs::File::create(folder.path().join(name)).unwrap();
+            file.set_modified(SystemTime::now() - Duration::from_hours(age)).unwrap();
+        }
+        prune(folder.path(), 2);
+        assert_eq!(["a", "b", "c", "d"].map(|name| folder.path().join(name).exists()), [true, false, true, false]);
+    }
 }
