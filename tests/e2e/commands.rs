@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
+use orbiter_testkit::git::SshKey;
 use orbiter_testkit::project::{Project, finish};
 
 const EMPTY: &str = "kind: Orb\nname: demo\n";
@@ -187,4 +188,15 @@ fn a_machine_called_orb_has_a_pause_of_its_own() {
     assert_eq!(holds(&["resume"]), ["machine orb"]);
     project.run(&["pause"]).exits(0).says("machine orb is paused by").says("run `orbiter resume orb`");
     assert_eq!(holds(&["resume", "orb"]), ["orb"]);
+}
+
+#[test]
+fn a_public_key_in_place_of_the_login_key_is_a_mistake_once_it_is_decrypted() {
+    let spec = "{ssh: {key: {secret: login}}, pools: {web: {machines: []}}}";
+    let project = Project::new(&format!("{EMPTY}providers: {{dc: {{kind: StaticProvider, spec: {spec}}}}}"));
+    let key = SshKey::generate("ed25519");
+    project.set_secret("login", key.public());
+    project.run(&["plan"]).exits(2).says("the secret login holds a public key").says("orbiter secret set login");
+    project.set_secret("login", fs::read(key.file()).unwrap());
+    project.run(&["plan"]).exits(0);
 }

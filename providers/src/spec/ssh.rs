@@ -9,6 +9,7 @@ use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::{At, OneOrMany, ScalarOr};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use ssh_key::PublicKey;
 
 use super::keep_null;
 use super::scalars::{Account, Address, HostKey, Port};
@@ -107,7 +108,7 @@ impl SshLayer {
             (access.keys, access.key_file) = (Vec::new(), None);
         }
         if let Some(key) = spec.key {
-            access.keys = read_keys(adapt, key);
+            access.keys = read_keys(adapt, key, matches!(spec.key_file, Some(Some(_))));
         }
         if let Some(file) = spec.key_file {
             access.key_file = file.and_then(|file| key_path(adapt, &file));
@@ -144,7 +145,7 @@ fn read_jump(adapt: &mut Adapt<'_>, jump: Jump) -> Arc<SshAccess> {
         address: spec.address.0,
         port: spec.port.map(|port| port.0),
         user: spec.user.map(|user| user.0),
-        keys: read_keys(adapt, spec.key),
+        keys: read_keys(adapt, spec.key, spec.key_file.is_some()),
         key_file: spec.key_file.and_then(|file| key_path(adapt, &file)),
         host_key: spec.host_key.map(|key| key.0),
         sudo_password: None,
@@ -152,8 +153,19 @@ fn read_jump(adapt: &mut Adapt<'_>, jump: Jump) -> Arc<SshAccess> {
     })
 }
 
-fn read_keys(adapt: &mut Adapt<'_>, keys: Option<OneOrMany<SecretRef>>) -> Vec<Secret> {
-    keys.unwrap_or_default().0.iter().filter_map(|key| Some(adapt.secret(key)?.decoded())).collect()
+/// Refuses public keys only if there is no other key to try, since no login can succeed then.
+fn read_keys(adapt: &mut Adapt<'_>, references: Option<OneOrMany<SecretRef>>, has_key_file: bool) -> Vec<Secret> {
+    let references = references.unwrap_or_default().0;
+    let keys: Vec<_> = references.iter().filter_map(|key| Some(adapt.secret(key)?.decoded())).collect();
+    let is_public = |key: &&Secret| key.expose_text().is_ok_and(|text| PublicKey::from_openssh(text.trim()).is_ok());
+    if !has_key_file && keys.iter().filter(is_public).count() == references.len() {
+        for SecretRef { secret } in &references {
+            let name = &secret.value;
+            let suggestion = format!("run `orbiter secret set {name}` with the private key, the file without .pub");
+            adapt.mistake(&secret.place, format!("the secret {name} holds a public key"), suggestion);
+        }
+    }
+    keys
 }
 
 /// Strips the newline that `echo` adds. Any other would end the password, and sudo would take the rest for more tries.

@@ -24,7 +24,7 @@ pub enum Unusable {
     Encrypted,
     #[error("is on a hardware token, so load it with `ssh-add`")]
     OnToken,
-    #[error("is a public key, so load its private key with `ssh-add`")]
+    #[error("is a public key, so use its private key, or for a file load that with `ssh-add`")]
     OnlyPublic,
     #[error("is in PuTTY's format, so convert it with `puttygen -O private-openssh`")]
     Putty,
