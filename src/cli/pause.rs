@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::process;
-use orbiter_engine::state::{PauseRecord, StateStore, StoredState};
+use orbiter_engine::state::{PauseRecord, StateStore, StoredState, machine_of_pause, machine_pause_key};
 use orbiter_repo::{Commit, StateBranch, StateOptions};
 use serde_json::json;
 
@@ -35,7 +35,8 @@ pub struct ResumeArgs {
 impl ResumeArgs {
     fn key(&self) -> String {
         let Some(target) = &self.target else { return TreePath::root().to_string() };
-        target.trim_end_matches('/').to_owned()
+        // A tree path is its own key. The whole orb is never named, so `orb` is a machine.
+        machine_pause_key(target.trim_end_matches('/')).to_owned()
     }
 }
 
@@ -43,7 +44,7 @@ pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> anyhow::Re
     let (tip, _, state) = bastion.fetch_with_state(StateOptions::default()).await?;
     let key = args.what.key();
     if args.what.target.is_some() {
-        check_exists(&key, bastion, &tip, &state).await?;
+        check_exists(machine_of_pause(&key).unwrap_or(&key), bastion, &tip, &state).await?;
     }
     let now = Timestamp::now();
     let pause =
@@ -61,6 +62,10 @@ pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> anyhow::
     let (.., state) = bastion.fetch_with_state(StateOptions::default()).await?;
     let (key, stored) = (args.key(), state.stored());
     if args.target.is_some() && !stored.pauses.is_empty() && !stored.pauses.contains_key(&key) {
+        if machine_of_pause(&key) == Some(TreePath::ROOT) {
+            let text = "no machine called orb is paused; to resume the whole orb, run `orbiter resume`";
+            return Err(Usage(text.to_owned()).into());
+        }
         return Err(Usage::unknown("pause of", &key, stored.pauses.keys()).into());
     }
     let why = format!("Resume {key}\n\nBy {}.", process::user());

@@ -1,8 +1,11 @@
 //! The commands, as far as they need no machine.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
+use orbiter_testkit::git::SshKey;
 use orbiter_testkit::project::{Project, finish};
 
 const EMPTY: &str = "kind: Orb\nname: demo\n";
@@ -131,4 +134,69 @@ fn secrets_keep_their_bytes_and_an_empty_input_loses_nothing() {
     project.run(&["secret", "get", "../orb"]).exits(2);
     project.run(&["secret", "remove", "token"]).exits(0);
     project.run(&["secret", "get", "token"]).exits(1);
+}
+
+#[test]
+fn commands_that_observe_fall_back_on_the_last_commit_applied() {
+    let project = Project::new(EMPTY);
+    let applied = project.takeoff().exits(0).json()["commit"].clone();
+    project.commit_tree(&format!("{EMPTY}provider: {{}}\n"));
+    project.run(&["versions"]).exits(0).says("as the newest cannot be used");
+    assert_eq!(project.run(&["why", "--json"]).exits(0).says("commit-refused").json()["commit"], applied);
+}
+
+#[test]
+fn a_remote_that_hangs_outlasts_no_commands_time_limit() {
+    // The kernel accepts the connections, and nothing answers them.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}/orb.git", listener.local_addr().unwrap());
+    let lines = ["takeoff", "destroy", "backup", "backup --list", "restore", "node drain m1", "node exec m1"];
+    let started = lines.map(|line| {
+        let (project, rest) = (Project::blank(), if line == "node exec m1" { "-- true" } else { "" });
+        let line = format!("{line} --timeout 1s --repo {url} {rest}");
+        let run = project.start(&mut project.command(&line.split_whitespace().collect::<Vec<_>>()));
+        (line, run, project)
+    });
+    for (line, mut run, _project) in started {
+        assert_eq!(run.wait(Duration::from_mins(1)), Some(1), "{line}: {}", run.log());
+        assert!(run.log().contains("the repository was not read within 10s"), "{line}: {}", run.log());
+    }
+}
+
+#[test]
+fn the_state_commands_print_json_but_the_variable_leaves_the_signers_line_alone() {
+    let project = Project::converged(EMPTY);
+    assert_eq!(project.run(&["state", "adopt", "--json"]).exits(0).json()["adopted"], "orbiter/state/demo");
+    let line = project.run(&["state", "key"]).exits(0).stdout;
+    assert_eq!(project.run(&["state", "key", "--json"]).exits(0).json()["signer"], line.trim_end());
+    assert_eq!(finish(project.command(&["state", "key"]).env("ORBITER_JSON", "1"), b"").exits(0).stdout, line);
+}
+
+#[test]
+fn a_machine_called_orb_has_a_pause_of_its_own() {
+    let project = Project::new(EMPTY);
+    let holds = |line: &[&str]| {
+        let reply = project.run(&[line, &["--json"]].concat()).exits(0).json();
+        reply["holds"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(holds(&["pause"]), ["orb"]);
+
+    let pools = "{web: {machines: [{name: orb, address: 127.0.0.1}]}}";
+    project.commit_tree(&format!("{EMPTY}providers: {{dc: {{kind: StaticProvider, spec: {{pools: {pools}}}}}}}"));
+    project.run(&["resume", "orb"]).exits(2).says("no machine called orb is paused");
+    assert_eq!(holds(&["pause", "orb"]), ["machine orb", "orb"]);
+    assert_eq!(holds(&["resume"]), ["machine orb"]);
+    project.run(&["pause"]).exits(0).says("machine orb is paused by").says("run `orbiter resume orb`");
+    assert_eq!(holds(&["resume", "orb"]), ["orb"]);
+}
+
+#[test]
+fn a_public_key_in_place_of_the_login_key_is_a_mistake_once_it_is_decrypted() {
+    let spec = "{ssh: {key: {secret: login}}, pools: {web: {machines: []}}}";
+    let project = Project::new(&format!("{EMPTY}providers: {{dc: {{kind: StaticProvider, spec: {spec}}}}}"));
+    let key = SshKey::generate("ed25519");
+    project.set_secret("login", key.public());
+    project.run(&["plan"]).exits(2).says("the secret login holds a public key").says("orbiter secret set login");
+    project.set_secret("login", fs::read(key.file()).unwrap());
+    project.run(&["plan"]).exits(0);
 }
