@@ -14,7 +14,7 @@ use crate::bastion::Bastion;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node's path, such as clusters/main [default: the whole orb]
+    /// A path in the tree, such as clusters/main [default: the whole orb]
     node: Option<String>,
 
     /// Do not ask for the orb's name

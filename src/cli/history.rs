@@ -21,7 +21,7 @@ const LONGEST_LINE: usize = 400;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node's path or name, or a machine's name [default: the whole orb]
+    /// An entry of the tree, by its path or its name, or a machine [default: the whole orb]
     #[arg(value_name = "NODE|MACHINE")]
     subject: Option<String>,
 

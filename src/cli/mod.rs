@@ -74,11 +74,11 @@ enum Command {
     History(history::Args),
     /// Show the versions that the clusters run and can get, and when their support ends
     Versions,
-    /// Stop all changes to the orb, a node or a machine; needs no commit
+    /// Stop all changes to the orb, an entry or a machine; needs no commit
     Pause(pause::PauseArgs),
     /// End a pause
     Resume(pause::ResumeArgs),
-    /// Tear the orb or one node down, children first
+    /// Tear the orb or one entry down, children first
     Destroy(destroy::Args),
     /// Manage the encrypted files in secrets/
     #[command(subcommand)]

@@ -27,7 +27,7 @@ pub struct PauseArgs {
 
 #[derive(clap::Args)]
 pub struct ResumeArgs {
-    /// A node's path or a machine's name [default: the whole orb]
+    /// A path in the tree, or a machine's name [default: the whole orb]
     #[arg(value_name = "NODE|MACHINE")]
     target: Option<String>,
 }

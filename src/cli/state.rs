@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;
-use crate::output::print_result;
+use crate::output::{print, print_result};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -23,12 +23,8 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
             let branch = format!("orbiter/state/{name}");
             print_result(global.json, &json!({"adopted": branch}), format!("adopted {branch}"))?;
         }
-        Command::Key => {
-            let line = Identity::load(&global.identity_path()?)?.signer_line()?;
-            // Scripts append the line to a file, also where `ORBITER_JSON` is set for all their commands.
-            let json = std::env::args_os().any(|argument| argument == "--json");
-            print_result(json, &json!({"signer": line}), &line)?;
-        }
+        // The line is meant for a file, so it is never JSON.
+        Command::Key => print(Identity::load(&global.identity_path()?)?.signer_line()?)?,
     }
     Ok(Exit::Done)
 }

@@ -10,7 +10,7 @@ use crate::bastion::Bastion;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
-/// Adds an entry that `orbiter history` shows, for each node and optional machine in `places`.
+/// Adds an event that `orbiter history` shows, for each tree path and optional machine in `places`.
 ///
 /// A failure is only a warning. Whoever can run the command holds the keys anyway, and may need them most while git is
 /// down.

@@ -164,11 +164,10 @@ fn a_remote_that_hangs_outlasts_no_commands_time_limit() {
 }
 
 #[test]
-fn the_state_commands_print_json_but_the_variable_leaves_the_signers_line_alone() {
+fn state_adopt_prints_json_and_state_key_only_its_line() {
     let project = Project::converged(EMPTY);
     assert_eq!(project.run(&["state", "adopt", "--json"]).exits(0).json()["adopted"], "orbiter/state/demo");
     let line = project.run(&["state", "key"]).exits(0).stdout;
-    assert_eq!(project.run(&["state", "key", "--json"]).exits(0).json()["signer"], line.trim_end());
     assert_eq!(finish(project.command(&["state", "key"]).env("ORBITER_JSON", "1"), b"").exits(0).stdout, line);
 }
 

@@ -29,7 +29,7 @@ use crate::output::print_result;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node of the tree, by its path or its name, or a machine [default: the whole orb]
+    /// An entry of the tree, by its path or its name, or a machine [default: the whole orb]
     #[arg(value_name = "NODE|MACHINE")]
     target: Option<String>,
 }
