@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
@@ -21,6 +21,8 @@ pub enum ProgramError {
     Missing(String),
     #[error("{program} failed ({status}): {output}")]
     Failed { program: String, status: ExitStatus, output: String },
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
 }
 
 /// Names this process for people, as the holder of a lease or a lock.
@@ -70,12 +72,12 @@ pub(crate) fn limit_memory(limit: u64) -> std::io::Result<()> {
 }
 
 /// Runs `command` with `input` and returns its standard output. Any exit status but 0 is an error.
-pub async fn run(command: &mut Command, input: &[u8], timeout: Duration) -> anyhow::Result<Vec<u8>> {
+pub async fn run(command: &mut Command, input: &[u8], timeout: Duration) -> Result<Vec<u8>, ProgramError> {
     let program = command.as_std().get_program().to_string_lossy().into_owned();
     let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = spawned.map_err(|error| match error.kind() {
-        std::io::ErrorKind::NotFound => ProgramError::Missing(program.clone()).into(),
-        _ => anyhow!("cannot start {program}: {error}"),
+        std::io::ErrorKind::NotFound => ProgramError::Missing(program.clone()),
+        _ => ProgramError::Other(anyhow!("cannot start {program}: {error}")),
     })?;
     let stdin = child.stdin.take();
     let feed = async move {
@@ -97,11 +99,10 @@ pub async fn run(command: &mut Command, input: &[u8], timeout: Duration) -> anyh
     let is_out_of_memory = |line: &str| {
         line.starts_with("fatal error: ") && (line.contains("out of memory") || line.contains("cannot allocate memory"))
     };
-    ensure!(
-        !String::from_utf8_lossy(&stderr).lines().any(is_out_of_memory),
-        "{program} ran out of memory; shorten the loops and aliases in its input"
-    );
-    bail!(ProgramError::Failed { program, status, output: last_lines(&stderr) })
+    if String::from_utf8_lossy(&stderr).lines().any(is_out_of_memory) {
+        return Err(anyhow!("{program} ran out of memory; shorten the loops and aliases in its input").into());
+    }
+    Err(ProgramError::Failed { program, status, output: last_lines(&stderr) })
 }
 
 async fn collect(program: &str, pipe: Option<impl AsyncRead + Unpin>) -> anyhow::Result<Vec<u8>> {

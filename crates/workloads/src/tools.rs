@@ -11,10 +11,10 @@ use crate::error::{ErrorKind, WorkloadResult};
 
 /// Runs the program and returns its standard output.
 pub async fn run(command: &mut Command, input: &[u8], timeout: Duration) -> WorkloadResult<Vec<u8>> {
-    process::run(command, input, timeout).await.map_err(|error| match error.downcast_ref() {
-        Some(ProgramError::Missing(_)) => ErrorKind::ProgramMissing.with(error.to_string()),
-        Some(ProgramError::Failed { .. }) => ErrorKind::ProgramFailed.with(error.to_string()),
-        None => error.into(),
+    process::run(command, input, timeout).await.map_err(|error| match error {
+        ProgramError::Missing(_) => ErrorKind::ProgramMissing.with(error.to_string()),
+        ProgramError::Failed { .. } => ErrorKind::ProgramFailed.with(error.to_string()),
+        ProgramError::Other(error) => ErrorKind::Other.with(format!("{error:#}")),
     })
 }
 

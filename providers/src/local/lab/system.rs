@@ -76,7 +76,7 @@ pub fn program(name: &str) -> Command {
 }
 
 pub async fn run(command: &mut Command) -> Result<Vec<u8>> {
-    process::run(command, &[], TIMEOUT).await
+    Ok(process::run(command, &[], TIMEOUT).await?)
 }
 
 /// Polls `check` until it returns a value. An error ends the wait at once.

@@ -150,13 +150,11 @@ async fn kustomize(source: &Source, folder: &RepoPath) -> anyhow::Result<String>
     command.envs([("GIT_ALLOW_PROTOCOL", "none"), ("HTTP_PROXY", NO_PROXY_THERE), ("HTTPS_PROXY", NO_PROXY_THERE)]);
     match process::run(&mut command, &[], Duration::from_mins(2)).await {
         Ok(output) => Ok(String::from_utf8_lossy(&output).into_owned()),
-        Err(error) if matches!(error.downcast_ref(), Some(ProgramError::Missing(_))) => {
-            Err(Usage(error.to_string()).into())
-        }
-        Err(error) => {
-            let Some(ProgramError::Failed { output, .. }) = error.downcast_ref() else { return Err(error) };
+        Err(error @ ProgramError::Missing(_)) => Err(Usage(error.to_string()).into()),
+        Err(ProgramError::Other(error)) => Err(error),
+        Err(ProgramError::Failed { output, .. }) => {
             let next = "its message may quote a secret, so read it with `kubectl kustomize` or `flux build`";
-            Err(anyhow!("kustomize cannot build {folder} ({}); {next}", safe_cause(output, source)))
+            Err(anyhow!("kustomize cannot build {folder} ({}); {next}", safe_cause(&output, source)))
         }
     }
 }

@@ -61,12 +61,12 @@ impl Sops {
         command.args(["--config=/dev/null", "--decrypt", "--ignore-mac", "--input-type", from, "--output-type", to]);
         command.arg("/dev/stdin").envs(key.map(|key| ("SOPS_AGE_KEY", key)));
         process::run(&mut command, sealed.as_bytes(), Duration::from_mins(2)).await.map_err(|error| {
-            let cause = match error.downcast_ref() {
-                Some(process::ProgramError::Failed { status, .. }) if status.code() == Some(128) => {
+            let cause = match error {
+                process::ProgramError::Failed { status, .. } if status.code() == Some(128) => {
                     "no key opens it; pass --age-key with the key of Flux's decryption Secret".to_owned()
                 }
                 // What sops prints may quote the file.
-                Some(process::ProgramError::Failed { status, .. }) => {
+                process::ProgramError::Failed { status, .. } => {
                     format!("sops failed ({status}); try `sops decrypt` on its file, and encrypt no patch")
                 }
                 _ => error.to_string(),
