@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use orbiter_engine::model::{DesiredHost, Facts, FactsRequest, FileFacts, Machine, OwnerMark, ServiceFacts};
 use orbiter_engine::names::Name;
 use orbiter_engine::shell::last_lines;
@@ -18,7 +18,7 @@ use orbiter_engine::{rollback, stored};
 use serde::de::DeserializeOwned;
 
 pub use self::listings::PackageListings;
-use self::output::ProbeOutput;
+use self::output::{ProbeError, ProbeOutput};
 pub use self::users::Account;
 use crate::digests::sha256;
 use crate::records::{self, HostInventory, MarkRecord, NoteNames, SavedJournals};
@@ -194,11 +194,6 @@ fn read_contents(function: &str, paths: &[&String]) -> String {
     call_in_parts(function, &[], paths.iter().map(|path| format!("{}:{path}", records::key(path))))
 }
 
-/// The probe failed in a way that a file changing meanwhile explains, so it is worth one more try.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot read the host: {0}; it needs a POSIX sh and coreutils, and files that hold still")]
-struct FileChangedDuringProbe(String);
-
 pub async fn probe(
     remote: &RemoteShell,
     machine: &Machine,
@@ -211,9 +206,7 @@ pub async fn probe(
     let mut request = ProbeRequest::new(desired, facts_request, check);
     request.addresses |= machine.node_network.is_some();
     let mut observed = match read_host(remote, &request, listings, &machine.name).await {
-        Err(error) if error.is::<FileChangedDuringProbe>() => {
-            read_host(remote, &request, listings, &machine.name).await?
-        }
+        Err(ProbeError::FileChanged(_)) => read_host(remote, &request, listings, &machine.name).await?,
         other => other?,
     };
     let has_users = !desired.users.is_empty() || !observed.inventory.users.is_empty();
@@ -236,9 +229,9 @@ pub async fn probe(
     if !differing.is_empty() {
         let output = run_probe(remote, &read_contents("read_public_contents", &differing)).await;
         match output.and_then(|it| it.add_contents(&differing, Arc::make_mut(&mut observed.files))) {
-            Err(error) if !error.is::<FileChangedDuringProbe>() => return Err(error),
+            Err(ProbeError::Other(error)) => return Err(error),
             // A file that changed meanwhile merely gets no diff.
-            _ => {}
+            Ok(()) | Err(ProbeError::FileChanged(_)) => {}
         }
     }
     let facts = Arc::make_mut(&mut observed.facts);
@@ -285,11 +278,13 @@ fn script(marker: &str, calls: &str) -> String {
     format!("probe_functions\nmarker={marker}\n{calls}")
 }
 
-async fn run_probe(remote: &RemoteShell, calls: &str) -> anyhow::Result<ProbeOutput> {
+async fn run_probe(remote: &RemoteShell, calls: &str) -> Result<ProbeOutput, ProbeError> {
     let marker = hex::encode(rand::random::<[u8; 16]>());
     let output = remote.observe_with(&LIBRARY, &script(&marker, calls)).await?;
     let (status, stderr) = (output.status, &output.stderr);
-    ensure!(status == 0, FileChangedDuringProbe(format!("exit status {status}: {}", last_lines(stderr))));
+    if status != 0 {
+        return Err(ProbeError::FileChanged(format!("exit status {status}: {}", last_lines(stderr))));
+    }
     Ok(ProbeOutput::split(&output.stdout, &marker))
 }
 
@@ -298,7 +293,7 @@ async fn read_host(
     request: &ProbeRequest<'_>,
     listings: &PackageListings,
     name: &Name,
-) -> anyhow::Result<HostObservation> {
+) -> Result<HostObservation, ProbeError> {
     let packages = request.package_arguments();
     let known = listings.get(name, &packages);
     let mut output = run_probe(remote, &request.calls(known.as_ref().map_or("", |known| &known.stamp))).await?;
@@ -315,7 +310,7 @@ fn record<T: DeserializeOwned>(texts: &BTreeMap<String, String>, path: &str) -> 
     texts.get(path).map(|text| stored::read(text.as_bytes(), &format!("{path} on the host"), REPAIR)).transpose()
 }
 
-fn parse(output: &ProbeOutput, request: &ProbeRequest<'_>) -> anyhow::Result<HostObservation> {
+fn parse(output: &ProbeOutput, request: &ProbeRequest<'_>) -> Result<HostObservation, ProbeError> {
     let flags: BTreeSet<_> = output.text("flags")?.lines().map(str::to_owned).collect();
     let texts = output.texts(&request.texts())?;
     let mark: Option<MarkRecord> = record(&texts, records::MARK)?;

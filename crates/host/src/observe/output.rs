@@ -4,14 +4,23 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use ipnet::IpNet;
 use orbiter_engine::model::FileFacts;
 
-use super::{FileChangedDuringProbe, ObservedFile, ObservedFiles, ObservedUnit, PathEntry, sha256};
+use super::{ObservedFile, ObservedFiles, ObservedUnit, PathEntry, sha256};
 use crate::resource;
 
 type InstalledVersions = BTreeMap<String, Option<String>>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    /// The probe failed in a way that a file changing meanwhile explains, so it is worth one more try.
+    #[error("cannot read the host: {0}; it needs a POSIX sh and coreutils, and files that hold still")]
+    FileChanged(String),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
 
 /// The sections of the output, by name. Those of the same name are joined.
 pub struct ProbeOutput(BTreeMap<String, Vec<u8>>);
@@ -85,13 +94,15 @@ impl ProbeOutput {
     }
 
     /// Adds the contents to `files`. They arrive end to end, so they are split by size and verified by hash.
-    pub fn add_contents(&self, paths: &[&String], files: &mut ObservedFiles) -> anyhow::Result<()> {
+    pub fn add_contents(&self, paths: &[&String], files: &mut ObservedFiles) -> Result<(), ProbeError> {
         let (shown, mut rest) = (self.bytes("shown")?, self.bytes("contents")?);
-        ensure!(shown.len() == paths.len(), malformed("contents"));
+        if shown.len() != paths.len() {
+            return Err(anyhow!(malformed("contents")).into());
+        }
         for (path, _) in paths.iter().zip(shown).filter(|(_, shown)| **shown == b'y') {
-            let changed = || FileChangedDuringProbe(format!("{path} changed while it was read"));
+            let changed = || ProbeError::FileChanged(format!("{path} changed while it was read"));
             let Some(PathEntry::File(file) | PathEntry::Link(Some(file))) = files.get_mut(*path) else {
-                return Err(changed().into());
+                return Err(changed());
             };
             let content = rest.split_off(..file.size).filter(|content| sha256(content) == file.facts.sha256);
             file.facts.content = str::from_utf8(content.ok_or_else(changed)?).ok().map(str::to_owned);

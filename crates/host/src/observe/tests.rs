@@ -46,7 +46,7 @@ fn sample() -> String {
     sections.map(|(name, body)| format!("\nM {name}\n{body}")).concat()
 }
 
-fn parse_sample(output: &[u8]) -> anyhow::Result<HostObservation> {
+fn parse_sample(output: &[u8]) -> Result<HostObservation, ProbeError> {
     let desired = DesiredHost {
         packages: [("chrony".to_owned(), None)].into(),
         services: [("app".to_owned(), DesiredService::default())].into(),

@@ -1,7 +1,6 @@
 //! One SSH server, either a machine or a jump host. Its connection is made on first use and again after a loss.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::{Arc, Weak};
@@ -27,7 +26,7 @@ use super::config::{Destination, SshConfig};
 use super::driver::{ChannelPurpose, OpenError, SshConnection};
 use super::fencing::LeaseSource;
 use super::host_key::{HostKey, KnownHosts};
-use super::login::{self, Login};
+use super::login::{self, KeyExchangeError, Login};
 use super::socket::BufferedSocket;
 use super::trust::{HostKeyTrust, PeerHost};
 
@@ -311,7 +310,7 @@ impl Hop {
 
 enum HandshakeError {
     Connect(anyhow::Error),
-    KeyExchange(anyhow::Error),
+    KeyExchange(KeyExchangeError),
 }
 
 /// Connects and exchanges keys, with retries while sshd hangs up. Returns the host's key and when the exchange began.
@@ -329,7 +328,7 @@ async fn handshake(
     };
     let attempts = attempt
         .retry(HANDSHAKE_BACKOFF)
-        .when(|error| matches!(error, HandshakeError::KeyExchange(cause) if cause.is::<io::Error>()))
+        .when(|error| matches!(error, HandshakeError::KeyExchange(KeyExchangeError::HungUp(_))))
         .notify(|_, pause| tracing::debug!("{route} hung up during the key exchange; trying again in {pause:?}"));
     attempts.await.map_err(|error| match error {
         HandshakeError::Connect(error) => error,
@@ -351,7 +350,10 @@ async fn open_socket(to: &Destination, jump: Option<&Hop>, route: &str) -> anyho
     BufferedSocket::new(stream)
 }
 
-async fn within<T>(deadline: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+async fn within<T, E: From<anyhow::Error>>(
+    deadline: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
     timeout(deadline, work).await.map_err(|_| anyhow!("no answer within {}", HumanDuration(deadline)))?
 }
 

@@ -38,14 +38,25 @@ impl Login {
     }
 }
 
-/// Returns the host's key. An `io::Error` means that the host hung up, as sshd does beyond `MaxStartups`.
-pub async fn exchange_keys(socket: &mut BufferedSocket, host_key_algorithms: &str) -> anyhow::Result<HostKey> {
-    socket.session.method_pref(MethodType::HostKey, host_key_algorithms)?;
+#[derive(Debug, thiserror::Error)]
+pub enum KeyExchangeError {
+    /// The host closed the connection, as sshd does beyond `MaxStartups`.
+    #[error(transparent)]
+    HungUp(io::Error),
+    #[error(transparent)]
+    Setup(#[from] ssh2::Error),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
+
+/// Returns the host's key.
+pub async fn exchange_keys(socket: &mut BufferedSocket, algorithms: &str) -> Result<HostKey, KeyExchangeError> {
+    socket.session.method_pref(MethodType::HostKey, algorithms)?;
     socket.session.method_pref(MethodType::CryptCs, CIPHERS)?;
     socket.session.method_pref(MethodType::CryptSc, CIPHERS)?;
-    let exchanged = socket.complete(ssh2::Session::handshake).await?;
+    let exchanged = socket.complete(ssh2::Session::handshake).await.map_err(KeyExchangeError::HungUp)?;
     exchanged.map_err(|error| anyhow!("the key exchange failed: {}", error.message()))?;
-    HostKey::parse(socket.session.host_key().context("the host presented no key")?.0)
+    Ok(HostKey::parse(socket.session.host_key().context("the host presented no key")?.0)?)
 }
 
 /// Offers the tree's keys, then key files, then the agent's keys.

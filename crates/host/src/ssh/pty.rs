@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::driver::ChannelPurpose;
 use super::hop::VerifiedConnection;
-use super::terminal::{DelimitedOutput, PROMPT, WrongPassword, explain, explain_open_error};
+use super::terminal::{DelimitedOutput, PROMPT, StartError, explain, explain_open_error};
 
 /// The command line prints [`IS_ROOT`] and does not contain it, since sudo quotes a command that it refuses.
 macro_rules! login_shell {
@@ -38,8 +38,8 @@ pub async fn open(
             (Some(_), Some(password)) => {
                 output.source.write_all(Secret::derived([password.expose(), b"\n"].concat()).expose()).await?;
             }
-            (Some(_), None) => bail!(WrongPassword(user.clone())),
-            (None, _) => return Err(explain(user, &output.buffer)),
+            (Some(_), None) => bail!(StartError::WrongPassword(user.clone())),
+            (None, _) => bail!(explain(user, &output.buffer)),
         }
     }
     Ok(Pty { first_output: output.buffer, stream: Box::new(output.source), status: ends.status })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use async_trait::async_trait;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::model::SshAccess;
@@ -17,7 +17,7 @@ use super::hop::{Hop, SshContext, VerifiedConnection};
 use super::login::Login;
 use super::openssh::{self, OpenSsh};
 use super::pty;
-use super::terminal::{NotStarted, Script, StartBarrier, Terminal, WrongPassword};
+use super::terminal::{Script, StartBarrier, StartError, Terminal};
 
 /// A kept shell that does not answer within this time has a dead connection.
 const KEPT_SHELL_DEADLINE: Duration = Duration::from_secs(10);
@@ -31,8 +31,8 @@ pub struct RemoteShell {
     kept: Mutex<Option<(Arc<VerifiedConnection>, Terminal)>>,
     /// Each caller that waits for a new shell holds a clone. No shell is kept meanwhile, as sshd may allow only one.
     waiting: Arc<()>,
-    /// When sudo last refused the password.
-    refusal: Mutex<Option<(Instant, WrongPassword)>>,
+    /// When sudo last refused the password, and for which user.
+    refusal: Mutex<Option<(Instant, String)>>,
 }
 
 impl RemoteShell {
@@ -49,12 +49,15 @@ impl RemoteShell {
         &self,
         connection: &VerifiedConnection,
         client: Option<OpenSsh>,
-    ) -> anyhow::Result<Terminal> {
-        if let Some((_, refusal)) = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < PASSWORD_PAUSE) {
-            bail!(refusal);
+    ) -> Result<Terminal, StartError> {
+        if let Some((_, user)) = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < PASSWORD_PAUSE) {
+            return Err(StartError::WrongPassword(user));
         }
         Terminal::open(connection, self.hop.access.sudo_password.as_ref(), client).await.inspect_err(|error| {
-            *self.refusal.lock() = error.downcast_ref().cloned().map(|refusal| (Instant::now(), refusal));
+            *self.refusal.lock() = match error {
+                StartError::WrongPassword(user) => Some((Instant::now(), user.clone())),
+                _ => None,
+            };
         })
     }
 
@@ -97,10 +100,10 @@ impl RemoteShell {
                 terminal.start(script, barrier).await.map(|()| terminal)
             };
             match started.await {
-                Err(error) if error.is::<NotStarted>() && std::mem::take(&mut may_be_stale) => {}
+                Err(StartError::Lost) if std::mem::take(&mut may_be_stale) => {}
                 result => {
                     std::mem::forget(guard);
-                    return result.map(|terminal| (connection, terminal));
+                    return Ok((connection, result?));
                 }
             }
         }
@@ -114,7 +117,8 @@ impl RemoteShell {
             let started = within(OPENSSH_DEADLINE, async {
                 let client = OpenSsh::repeating(&self.hop, &connection).await?;
                 let mut terminal = self.open_terminal(&connection, Some(client)).await?;
-                terminal.start(script, Some(barrier)).await.map(|()| terminal)
+                terminal.start(script, Some(barrier)).await?;
+                anyhow::Ok(terminal)
             });
             match started.await {
                 Ok(terminal) => return Ok(terminal),

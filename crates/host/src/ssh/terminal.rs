@@ -47,14 +47,17 @@ struct OutputLimit {
 
 static PROTOCOL: LazyLock<String> = LazyLock::new(|| compact(include_str!("terminal.sh")));
 
-/// The script did not run, so it is safe to try again on a new connection.
+/// Why no root shell got the script.
 #[derive(Debug, thiserror::Error)]
-#[error("the connection was lost; check that the machine is up")]
-pub struct NotStarted;
-
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("sudo refuses the password of {0}; correct the secret in `ssh.sudoPassword`")]
-pub struct WrongPassword(pub(super) String);
+pub enum StartError {
+    /// The script did not run, so it is safe to try again on a new connection.
+    #[error("the connection was lost; check that the machine is up")]
+    Lost,
+    #[error("sudo refuses the password of {0}; correct the secret in `ssh.sudoPassword`")]
+    WrongPassword(String),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
 
 type Stdout = DelimitedOutput<Either<ReadHalf<DuplexStream>, ChildStdout>>;
 type Stderr = DelimitedOutput<Either<DuplexStream, ChildStderr>>;
@@ -83,7 +86,7 @@ impl Terminal {
         connection: &VerifiedConnection,
         password: Option<&Secret>,
         mut client: Option<OpenSsh>,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self, StartError> {
         let user = connection.login.user.clone();
         let line = match password {
             _ if user == "root" => AS_ROOT,
@@ -108,19 +111,19 @@ impl Terminal {
     }
 
     /// Sends the password once, and only when sudo asks: a shell that got it would run it.
-    async fn answer_sudo(&mut self, password: &Secret) -> anyhow::Result<()> {
+    async fn answer_sudo(&mut self, password: &Secret) -> Result<(), StartError> {
         let mut has_answered = false;
         loop {
             match self.stderr.until_any(&[PROMPT, IS_ROOT]).await? {
                 Some(IS_ROOT) => return Ok(()),
-                Some(_) if has_answered => bail!(WrongPassword(self.user.clone())),
+                Some(_) if has_answered => return Err(StartError::WrongPassword(self.user.clone())),
                 Some(_) => {
                     let line = Secret::derived([password.expose(), b"\n"].concat());
                     has_answered = self.input.write_all(line.expose()).await.is_ok();
                 }
                 // With `passwd_tries=1`, sudo does not ask again.
                 None if String::from_utf8_lossy(&self.stderr.buffer).contains("incorrect password") => {
-                    bail!(WrongPassword(self.user.clone()))
+                    return Err(StartError::WrongPassword(self.user.clone()));
                 }
                 None => return Err(explain(&self.user, &self.stderr.buffer)),
             }
@@ -128,7 +131,7 @@ impl Terminal {
     }
 
     /// Sends a script, and returns once the shell has it. A script with a `barrier` then waits for `finish`.
-    pub async fn start(&mut self, script: Script<'_>, barrier: Option<&StartBarrier>) -> anyhow::Result<()> {
+    pub async fn start(&mut self, script: Script<'_>, barrier: Option<&StartBarrier>) -> Result<(), StartError> {
         self.marker = hex::encode(rand::random::<[u8; 16]>());
         let marker = &self.marker;
         let call = match barrier {
@@ -144,7 +147,7 @@ impl Terminal {
         let sent = async move {
             // If the shell has ended, reading its output reports the cause.
             let _ = input.write_all((missing.concat() + &call).as_bytes()).await;
-            Ok(())
+            anyhow::Ok(())
         };
         let ((), stdout, stderr) =
             tokio::try_join!(sent, self.stdout.until(marker, &LOGIN_NOISE), self.stderr.until(marker, &LOGIN_NOISE))?;
@@ -255,10 +258,10 @@ async fn collect(stdout: &mut Stdout, stderr: &mut Stderr, marker: &str) -> anyh
     Ok(ShellOutput { status: status.parse().map_err(|_| explain_refusal(&status))?, stdout, stderr })
 }
 
-pub(super) fn explain_open_error(error: OpenError) -> anyhow::Error {
+pub(super) fn explain_open_error(error: OpenError) -> StartError {
     match error {
-        OpenError::Lost => anyhow!(NotStarted),
-        why => anyhow!("sshd runs no command for us: {why}; check MaxSessions and its log"),
+        OpenError::Lost => StartError::Lost,
+        why => anyhow!("sshd runs no command for us: {why}; check MaxSessions and its log").into(),
     }
 }
 
@@ -287,11 +290,14 @@ fn explain_refusal(words: &str) -> anyhow::Error {
 }
 
 /// Why a shell ended before it ran anything.
-pub(super) fn explain(user: &str, output: &[u8]) -> anyhow::Error {
+pub(super) fn explain(user: &str, output: &[u8]) -> StartError {
     let text = String::from_utf8_lossy(output);
+    if text.trim().is_empty() {
+        return StartError::Lost;
+    }
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
     let allow = format!("add `{user} ALL=(root) NOPASSWD: ALL` to sudoers, or log in as root");
-    if has(&["must have a tty"]) {
+    let cause = if has(&["must have a tty"]) {
         anyhow!("sudo has `requiretty` set; add `Defaults:{user} !requiretty` to sudoers")
     } else if has(&["may run the following commands", "not allowed to execute"]) {
         anyhow!("the sudo rule of {user} is restricted and does not allow `sh` without a password; {allow}")
@@ -302,11 +308,10 @@ pub(super) fn explain(user: &str, output: &[u8]) -> anyhow::Error {
         anyhow!("sudo asks {user} for a password; set `ssh.sudoPassword`, {allow}")
     } else if has(&["sudo: not found", "sudo: command not found"]) {
         anyhow!("{user} is not root and the host has no sudo; install it, or log in as root")
-    } else if text.trim().is_empty() {
-        anyhow!(NotStarted)
     } else {
         anyhow!("{user} got no shell: {}; check the account's login shell and sshd's ForceCommand", last_lines(output))
-    }
+    };
+    StartError::Other(cause)
 }
 
 /// An output stream whose parts each end with a line that holds a marker.
