@@ -87,8 +87,7 @@ fn id_of(subject: &str, value: &[u8]) -> String {
 
 /// The error of a step whose change is at fault, such as a file that fails its check. The change is undone and is not
 /// tried again. After any other error, the step is retried.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{cause}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChangeFailed {
     /// The cause goes to the state branch, so it must quote no log.
     pub cause: String,

@@ -16,7 +16,7 @@ use crate::files::MemoryFiles;
 use crate::kind::*;
 use crate::model::*;
 use crate::names::{MachineId, Name, OrbId, PoolRef};
-use crate::plan::{Action, Goal, Impact, Loss, Plan};
+use crate::plan::{Action, Goal, Impact, Loss, Plan, StepError};
 use crate::secret::{Secret, SecretRef};
 use crate::shell::{Shell, ShellCommand, ShellOutput, ShellStream};
 use crate::state::{Acquired, StateStore, StateUpdate, StoredState};
@@ -241,9 +241,11 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
             let id = found.mark.iter().map(|mark| mark.machine.to_string()).collect();
             let loss = (wanted == "precious").then(|| Loss { name: format!("disk {machine}"), id });
             let action = Action::new(Impact::Disruptive, "set").carrying((found.written != wanted).then_some(change));
-            plan.step(input.node, input.host.name(), [action.losing(loss)], |context| async move {
+            plan.change_step(input.node, input.host.name(), [action.losing(loss)], |context| async move {
                 sleep(Duration::from_secs(1)).await;
-                ensure!(wanted != "stuck", "disk full");
+                if wanted == "stuck" {
+                    return Err(StepError::Other(anyhow::anyhow!("disk full")));
+                }
                 let is_noticed = wanted == "worse";
                 hosts.with(machine.as_str(), |it| {
                     let attempt = context.attempt().filter(|id| it.saved.as_ref().is_none_or(|(saved, _)| saved != id));
@@ -256,10 +258,10 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
                         (it.written, it.setting) = (wanted.clone(), wanted);
                     }
                 });
-                ensure!(
-                    !is_noticed,
-                    ChangeFailed { cause: "the service does not start".to_owned(), log: None, service: None }
-                );
+                if is_noticed {
+                    let cause = "the service does not start".to_owned();
+                    return Err(StepError::ChangeFailed(ChangeFailed { cause, log: None, service: None }));
+                }
                 Ok(())
             });
         }

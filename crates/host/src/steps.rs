@@ -51,14 +51,15 @@ impl ObservedHost for HostObservation {
         self.plan_cleanup(input, decision.problems.is_empty(), &mut plan);
         for mut batch in decision.batches {
             let (job, copies) = (self.job(input), PeerCopies::new(&decision.from_peers, input));
-            plan.step(provider, machine, std::mem::take(&mut batch.actions), |context| async move {
+            plan.change_step(provider, machine, std::mem::take(&mut batch.actions), |context| async move {
                 copies.fill_in(&mut batch).await?;
                 job.apply(batch, context).await
             });
         }
         if let Some(maintenance) = maintenance {
             let (job, target) = (self.job(input), input.host.machine.clone());
-            plan.step(provider, machine, [maintenance.action()], |context| job.maintain(maintenance, target, context));
+            let action = maintenance.action();
+            plan.change_step(provider, machine, [action], |context| job.maintain(maintenance, target, context));
         }
         HostPlan { plan, problems: decision.problems }
     }
@@ -76,7 +77,8 @@ impl ObservedHost for HostObservation {
         };
         let files = self.inventory.files.keys().filter(|path| resource::is_file(path) && self.notes.has_original(path));
         let (job, files) = (self.job(input), files.cloned().collect());
-        plan.step(input.node, input.host.name(), [Action::safe(text)], move |_| job.hand_over(handover, mark, files));
+        let work = move |_| job.hand_over(handover, mark, files);
+        plan.change_step(input.node, input.host.name(), [Action::safe(text)], work);
         plan
     }
 }
@@ -95,7 +97,7 @@ impl HostObservation {
         } else if let Some(journal) = failed.filter(|journal| self.saved.has_journal(journal)) {
             let action = Action::safe("undo the failed change").disrupting(Disruption::Undo);
             let (job, inventory) = (self.job(input), HostInventory::clone(&self.inventory));
-            plan.step(provider, machine, [action], |_| job.undo(journal, inventory));
+            plan.change_step(provider, machine, [action], |_| job.undo(journal, inventory));
         } else {
             // The log of a failed attempt is still being saved. A repair would run the failed change once more.
             return trials.has_attempt(machine) && trials.open_attempt(machine).or(trials.undo_due(machine)).is_none();
@@ -109,7 +111,7 @@ impl HostObservation {
         let Some(journal) = self.saved.journal_with_secret().map(str::to_owned) else { return };
         if !input.env.stored.trials.attempt_ids().any(|id| rollback::journal(id) == journal) {
             let (job, action) = (self.job(input), Action::safe("delete the old secrets that were kept for an undo"));
-            plan.step(provider, machine, [action], |_| job.delete_journal(journal));
+            plan.change_step(provider, machine, [action], |_| job.delete_journal(journal));
         } else if is_healthy {
             plan.wait(provider, machine, &HostWait::KeepsOldSecrets);
         }

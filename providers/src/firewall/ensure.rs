@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{StepContext, StepResult};
 use orbiter_engine::rollback::{self, RevertTimer, UndoOrder};
 use orbiter_engine::secret::Content;
 use orbiter_engine::shell::{Shell, ShellCommand, ShellInput};
@@ -12,7 +12,7 @@ use super::PLACES;
 
 const FILES: &str = r#""$rules" "$listed" "$unit" "$link""#;
 
-pub(super) async fn load(shell: &dyn Shell, table: &str, revert_after: Duration, context: &StepContext) -> Result<()> {
+pub(super) async fn load(shell: &dyn Shell, table: &str, revert_after: Duration, context: &StepContext) -> StepResult {
     let timer = RevertTimer::new(revert_after);
     let script = [
         rollback::library("firewall", &[PLACES, include_str!("load.sh")].concat()),

@@ -96,7 +96,7 @@ pub fn plan(
             _ => {
                 let (shell, action) = (host.shell.clone(), loading(&observed, &table).carrying(change).losing(loss));
                 let load = async move |context| ensure::load(&*shell, &table, revert_after, &context).await;
-                plan.step(path, host.name(), [action], load);
+                plan.change_step(path, host.name(), [action], load);
             }
         }
     }

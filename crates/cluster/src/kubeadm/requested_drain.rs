@@ -6,7 +6,7 @@
 use futures::FutureExt;
 use orbiter_engine::code::Code;
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Action, Plan, Step, StepContext};
+use orbiter_engine::plan::{Action, Plan, Step, StepContext, StepError};
 use orbiter_engine::process;
 use orbiter_engine::state::PauseRecord;
 
@@ -46,7 +46,8 @@ fn then_pause(mut step: Step, machine: Name) -> Step {
         drain(context.clone()).await?;
         let pause = PauseRecord { by: process::user(), until: None };
         let why = format!("Pause {machine}\n\nBy {}.", pause.by);
-        context.update_state(&why, move |state| drop(state.pauses.insert(machine.to_string(), pause.clone()))).await
+        context.update_state(&why, move |state| drop(state.pauses.insert(machine.to_string(), pause.clone()))).await?;
+        Ok::<_, StepError>(())
     };
     Step { work: Box::new(|context| work(context).boxed()), ..step }
 }

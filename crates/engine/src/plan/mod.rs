@@ -2,17 +2,20 @@
 
 mod action;
 mod error;
+mod step_error;
 mod wait;
 
 use std::fmt;
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::action::{Action, Loss, MissingConsent};
 pub use self::error::TargetError;
+pub use self::step_error::{StepError, StepResult};
 pub use self::wait::{Wait, WaitKind, WaitReason, WaitSubject};
 use crate::change::{Change, Disruption, Problem, StepOutcome};
 use crate::code::Code;
@@ -65,7 +68,7 @@ impl From<&Name> for Target {
     }
 }
 
-type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, anyhow::Result<()>> + Send>;
+type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Send>;
 
 /// A description and the closure that carries it out. The closure must be safe to repeat and to drop at any point.
 pub struct Step {
@@ -88,7 +91,7 @@ impl Step {
     where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        let work: StepFn = Box::new(|context| Box::pin(work(context)));
+        let work: StepFn = Box::new(|context| Box::pin(work(context).map_err(StepError::Other)));
         Self { node: node.clone(), target: target.into(), actions: actions.into_iter().collect(), note: None, work }
     }
 
@@ -223,6 +226,21 @@ impl Plan {
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
         self.steps.push(Step::new(node, target, actions, work));
+    }
+
+    /// Like [`Self::step`], for work that may find its change at fault.
+    pub fn change_step<F>(
+        &mut self,
+        node: &TreePath,
+        target: impl Into<Target>,
+        actions: impl IntoIterator<Item = Action>,
+        work: impl FnOnce(StepContext) -> F + Send + 'static,
+    ) where
+        F: Future<Output = StepResult> + Send + 'static,
+    {
+        let work: StepFn = Box::new(|context| Box::pin(work(context)));
+        let (node, target, actions) = (node.clone(), target.into(), actions.into_iter().collect());
+        self.steps.push(Step { node, target, actions, note: None, work });
     }
 
     /// Adds an action that is only shown, as in a plan that is made without the machines.

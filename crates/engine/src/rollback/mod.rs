@@ -4,10 +4,12 @@
 
 mod timer;
 
+use anyhow::anyhow;
 use sha2::{Digest, Sha256};
 
 pub use self::timer::{RevertTimer, revert_now};
 use crate::disruption::ChangeFailed;
+use crate::plan::{StepError, StepResult};
 use crate::shell::{ShellOutput, last_lines, quote};
 
 /// Holds a journal `attempt.KEY` for the last attempt, and a journal `timer.TOKEN` while a revert timer is armed.
@@ -80,14 +82,15 @@ pub fn save_files<P: AsRef<str>>(paths: &[P]) -> String {
 }
 
 /// The error of a script that failed. It is a [`ChangeFailed`] if the script called `reject`.
-pub fn outcome(output: &ShellOutput) -> anyhow::Result<()> {
+pub fn outcome(output: &ShellOutput) -> StepResult {
     match (output.status, last_lines(&output.stderr)) {
         (0, _) => Ok(()),
         (REJECTED, _) => {
             let last = output.stderr.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
-            Err(ChangeFailed { cause: last_lines(last), log: Some(REJECTION_LOG.to_owned()), service: None }.into())
+            let log = Some(REJECTION_LOG.to_owned());
+            Err(StepError::ChangeFailed(ChangeFailed { cause: last_lines(last), log, service: None }))
         }
-        (status, stderr) if stderr.is_empty() => anyhow::bail!("exit status {status}"),
-        (_, stderr) => anyhow::bail!(stderr),
+        (status, stderr) if stderr.is_empty() => Err(anyhow!("exit status {status}").into()),
+        (_, stderr) => Err(anyhow!(stderr).into()),
     }
 }

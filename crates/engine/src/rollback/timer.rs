@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::{functions, outcome};
 use crate::disruption::ChangeFailed;
 use crate::names::random_hex;
-use crate::plan::StepContext;
+use crate::plan::{StepContext, StepError, StepResult};
 use crate::shell::{Shell, ShellCommand};
 
 /// How long the host may take to put everything back, which can include restarts.
@@ -48,7 +48,7 @@ impl RevertTimer {
     }
 
     /// Runs the script that arms this timer, and confirms its change. After an error the host has reverted, or will.
-    pub async fn run(&self, shell: &dyn Shell, change: ShellCommand, context: &StepContext) -> anyhow::Result<()> {
+    pub async fn run(&self, shell: &dyn Shell, change: ShellCommand, context: &StepContext) -> StepResult {
         let lost = match shell.exec(change).await.map(|output| outcome(&output)) {
             Ok(Ok(())) => None,
             Ok(Err(error)) => {
@@ -62,7 +62,7 @@ impl RevertTimer {
         let timeout = if lost.is_some() { self.length * 3 / 2 } else { self.length / 2 };
         let why = match (self.confirm(shell, timeout).await, lost) {
             (Confirmation::Kept, _) => return Ok(()),
-            (Confirmation::NeverArmed | Confirmation::Missing(_), Some(lost)) => return Err(lost),
+            (Confirmation::NeverArmed | Confirmation::Missing(_), Some(lost)) => return Err(lost.into()),
             (Confirmation::Missing(error), None) => format!("{error:#}"),
             (Confirmation::Reverted | Confirmation::NeverArmed, _) => "none got through in time".to_owned(),
         };
@@ -70,7 +70,8 @@ impl RevertTimer {
         let cause = format!(
             "no new SSH connection confirmed the change, so the host reverted it ({why}); correct what shuts Orbiter out"
         );
-        Err(ChangeFailed { cause, log: Some(include_str!("login-log.sh").to_owned()), service: None }.into())
+        let log = Some(include_str!("login-log.sh").to_owned());
+        Err(StepError::ChangeFailed(ChangeFailed { cause, log, service: None }))
     }
 
     /// A login is tried more than once, since sshd or the network may still be restarting.

@@ -19,10 +19,10 @@ use tracing::{Instrument, debug, debug_span};
 use super::{Event, EventSink};
 use crate::code::Code;
 use crate::disruption::trial::StepOutcome;
-use crate::disruption::{ChangeFailed, Disruption, Trials};
+use crate::disruption::{Disruption, Trials};
 use crate::guard::guarded;
 use crate::names::Name;
-use crate::plan::{Step, StepContext, TargetError, TargetMessage};
+use crate::plan::{Step, StepContext, StepError, TargetError, TargetMessage};
 use crate::queue::{QueueId, StepFailure, StepQueue, StepQueues, Tick};
 use crate::report::StepLine;
 use crate::secret::scrub;
@@ -270,7 +270,7 @@ impl Executor {
             // A process that wakes from suspension must send nothing more, even before the watchdog has run.
             let is_lease_lost = || self.store.lease_lost().now_or_never().is_some();
             let outcome = poll_fn(|waker| if is_lease_lost() { Poll::Pending } else { work.poll_unpin(waker) }).await;
-            let failed = outcome.as_ref().err().and_then(|error| error.downcast_ref::<ChangeFailed>());
+            let failed = if let Err(StepError::ChangeFailed(failed)) = &outcome { Some(failed) } else { None };
             if let Some(queue) = self.shared.lock().queues.get_mut(id) {
                 queue.log = failed.and_then(|failed| failed.log.clone());
                 queue.service = failed.and_then(|failed| failed.service.clone());
@@ -278,7 +278,7 @@ impl Executor {
             if let Some((attempt, failed)) = context.attempt().zip(failed) {
                 context.report(attempt.to_owned(), StepOutcome::Failed(failed.clone()));
             }
-            outcome
+            outcome.map_err(anyhow::Error::msg)
         };
         let outcome = guarded(work, STEP_DEADLINE).await;
         if let Some((queue, reported)) = self.shared.lock().queues.get_mut(id).zip(context.take_outcome()) {

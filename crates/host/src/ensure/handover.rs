@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use orbiter_engine::kind::Handover;
 use orbiter_engine::model::OwnerMark;
+use orbiter_engine::plan::StepResult;
 
 use super::{HostJob, script};
 use crate::records::{MarkRecord, key};
@@ -10,7 +11,7 @@ use crate::script_text::call;
 
 impl HostJob {
     /// `old` is the mark that the plan was made for. An adopted machine keeps its id, so its former orb knows it.
-    pub async fn hand_over(self, handover: Handover, old: OwnerMark, files: Vec<String>) -> anyhow::Result<()> {
+    pub async fn hand_over(self, handover: Handover, old: OwnerMark, files: Vec<String>) -> StepResult {
         let guards = call("expect_mark", [old.owner.id.as_str()]) + &call("expect_mark", [old.machine.as_str()]);
         let change = match handover {
             Handover::Detach => "remove_mark\n".to_owned(),

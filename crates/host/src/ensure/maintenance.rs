@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 use orbiter_engine::model::{Machine, MaintenanceRecord};
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{StepContext, StepResult};
 use orbiter_engine::shell::{ShellCommand, last_lines};
 use serde_json::to_string;
 
@@ -15,12 +15,7 @@ use crate::records;
 use crate::script_text::call;
 
 impl HostJob {
-    pub async fn maintain(
-        self,
-        action: MaintenanceAction,
-        machine: Arc<Machine>,
-        context: StepContext,
-    ) -> anyhow::Result<()> {
+    pub async fn maintain(self, action: MaintenanceAction, machine: Arc<Machine>, context: StepContext) -> StepResult {
         let MaintenanceAction { kind, record, boot } = action;
         let id = self.machine.as_ref().context("the machine has no mark; plan again")?;
         let guards = call("expect_mark", [id.as_str()]) + &call("expect_boot", [&boot]);
@@ -44,7 +39,7 @@ impl HostJob {
                 match self.shell.exec(command(call("order_reboot", [record, reboot_due]))).await {
                     Ok(output) if output.status == 1 => {
                         note_reboot(&context, &machine, false).await?;
-                        bail!(last_lines(&output.stderr))
+                        return Err(anyhow!(last_lines(&output.stderr)).into());
                     }
                     // The shutdown may cut the reply off. The host's record tells whether the command arrived.
                     Err(error) => tracing::debug!("{}: no answer to the order to reboot: {error:#}", machine.name),
@@ -55,7 +50,7 @@ impl HostJob {
             MaintenanceKind::Confirm => {
                 let calls = "await_startup\n".to_owned() + &call("set_record", [record]);
                 self.run(command(calls).timeout(2 * CHECK_DEADLINE)).await?;
-                note_reboot(&context, &machine, false).await
+                Ok(note_reboot(&context, &machine, false).await?)
             }
         }
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use orbiter_engine::disruption::{ChangeFailed, Disruption};
 use orbiter_engine::names::{MachineId, Owner};
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{StepContext, StepError, StepResult};
 use orbiter_engine::rollback::{self, RevertTimer};
 use orbiter_engine::shell::{Shell, ShellCommand};
 
@@ -35,7 +35,7 @@ pub struct HostJob {
 }
 
 impl HostJob {
-    pub async fn apply(self, batch: Batch, context: StepContext) -> anyhow::Result<()> {
+    pub async fn apply(self, batch: Batch, context: StepContext) -> StepResult {
         let has = |predicate: fn(&Operation) -> bool| batch.operations.iter().any(predicate);
         if has(Operation::is_install) {
             context.progress("installing packages");
@@ -60,7 +60,8 @@ impl HostJob {
             let dead = self.shell.run(command.var("units", units).var("seconds", seconds)).await?;
             if let Some(unit) = String::from_utf8_lossy(&dead).lines().next() {
                 let cause = format!("{unit} does not stay running; read `journalctl -u {unit}` on the host");
-                return Err(ChangeFailed { cause, log: Some(service_log(unit)), service: Some(unit.to_owned()) }.into());
+                let (log, service) = (Some(service_log(unit)), Some(unit.to_owned()));
+                return Err(StepError::ChangeFailed(ChangeFailed { cause, log, service }));
             }
         }
         // During an attempt the engine watches the check, and knows whether it passed before.
@@ -69,7 +70,7 @@ impl HostJob {
             context.progress("waiting for the pool's check to pass");
             let command = ShellCommand::new(include_str!("check.sh")).var("check", check);
             let command = command.var("seconds", CHECK_DEADLINE.as_secs()).timeout(2 * CHECK_DEADLINE);
-            context.wait_for(self.run(command)).await?;
+            rollback::outcome(&context.wait_for(self.shell.exec(command)).await?)?;
         }
         Ok(())
     }
@@ -78,7 +79,7 @@ impl HostJob {
         call("expect_mark", [self.machine.as_ref().map_or(self.owner.id.as_str(), MachineId::as_str)])
     }
 
-    async fn run(&self, command: ShellCommand) -> anyhow::Result<()> {
+    async fn run(&self, command: ShellCommand) -> StepResult {
         rollback::outcome(&self.shell.exec(command).await?)
     }
 }

@@ -1,5 +1,6 @@
 //! Undoes a failed attempt: the host runs its journal, and the inventory drops what the attempt recorded.
 
+use orbiter_engine::plan::StepResult;
 use orbiter_engine::rollback;
 use orbiter_engine::shell::ShellCommand;
 use serde::{Deserialize, Serialize};
@@ -19,12 +20,12 @@ pub struct EarlierRecords {
 }
 
 impl HostJob {
-    pub async fn delete_journal(self, journal: String) -> anyhow::Result<()> {
+    pub async fn delete_journal(self, journal: String) -> StepResult {
         let command = ShellCommand::new(rollback::functions() + r#"[ ! -d "$folder" ] || delete_journal "$folder""#);
         self.run(command.var("folder", format!("{}/{journal}", rollback::FOLDER)).exclusive()).await
     }
 
-    pub async fn undo(self, journal: String, mut inventory: HostInventory) -> anyhow::Result<()> {
+    pub async fn undo(self, journal: String, mut inventory: HostInventory) -> StepResult {
         let folder = format!("{}/{journal}", rollback::FOLDER);
         let read = ShellCommand::new(r#"[ ! -e "$records" ] || cat "$records""#);
         let lines = self.shell.run(read.var("records", format!("{folder}/records"))).await?;

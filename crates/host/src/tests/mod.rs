@@ -19,7 +19,7 @@ use orbiter_engine::model::{
     DesiredFile, DesiredHost, Facts, FactsRequest, Host, Machine, PoolDemand, ProbeResult, SshAccess,
 };
 use orbiter_engine::names::{OrbId, Owner, PoolRef, TreePath};
-use orbiter_engine::plan::Goal;
+use orbiter_engine::plan::{Goal, StepError};
 use orbiter_engine::secret::Content;
 use orbiter_engine::shell::{Shell, ShellCommand};
 use orbiter_engine::state::StoredState;
@@ -105,9 +105,11 @@ impl Rig {
     }
 
     /// Carries one plan out, and returns its actions.
-    async fn apply(&self, desired: &DesiredHost) -> anyhow::Result<Vec<String>> {
+    async fn apply(&self, desired: &DesiredHost) -> Result<Vec<String>, StepError> {
         let plan = self.plan(desired).await.plan;
-        anyhow::ensure!(plan.errors.is_empty(), "{}", plan.errors[0].text);
+        if let Some(error) = plan.errors.first() {
+            return Err(anyhow::anyhow!("{}", error.text).into());
+        }
         let mut done = Vec::new();
         for step in plan.steps {
             (step.work)(steps::context()).await?;
@@ -168,7 +170,7 @@ async fn text(shell: &Arc<dyn Shell>, script: &str) -> String {
 }
 
 #[track_caller]
-fn assert_fails<T>(result: anyhow::Result<T>, cause: &str) {
+fn assert_fails<T>(result: Result<T, impl std::fmt::Display>, cause: &str) {
     let message = format!("{:#}", result.err().unwrap_or_else(|| panic!("no error, where {cause:?} was expected")));
     assert!(message.contains(cause), "{cause:?} is not in {message:?}");
 }

@@ -23,7 +23,7 @@ impl Rig {
     }
 
     /// Runs the plan's steps under one attempt, up to the first that fails. Returns their changes and that error.
-    async fn attempt(&mut self, desired: &DesiredHost) -> (serde_json::Value, anyhow::Result<()>) {
+    async fn attempt(&mut self, desired: &DesiredHost) -> (serde_json::Value, Result<(), StepError>) {
         self.set_trials(Some("applying"), &json!([]));
         let plan = self.plan(desired).await.plan;
         let changes = json!(plan.pending.iter().map(|(.., change)| change).collect::<Vec<_>>());
@@ -58,8 +58,9 @@ fn assert_same_lines(found: &str, expected: &str) {
 }
 
 #[track_caller]
-fn assert_change_fails(result: anyhow::Result<impl Sized>, cause: &str) -> ChangeFailed {
-    let failed: ChangeFailed = result.err().expect("an error").downcast().unwrap();
+fn assert_change_fails(result: Result<impl Sized, StepError>, cause: &str) -> ChangeFailed {
+    let error = result.err().expect("an error");
+    let StepError::ChangeFailed(failed) = error else { panic!("the change is not blamed: {error}") };
     assert!(failed.cause.contains(cause), "{cause:?} is not in {failed:?}");
     failed
 }

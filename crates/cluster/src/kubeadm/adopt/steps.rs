@@ -4,7 +4,7 @@ use anyhow::Context;
 use orbiter_artifacts::{NodeRole, Version};
 use orbiter_engine::kind::ClusterPlan;
 use orbiter_engine::model::Needs;
-use orbiter_engine::plan::{Action, Plan, StepContext};
+use orbiter_engine::plan::{Action, Plan, StepContext, StepError};
 use orbiter_engine::shell::ShellCommand;
 use orbiter_engine::state::StoredState;
 use serde_json::{Value, json};
@@ -121,7 +121,7 @@ fn claim(
         };
         machine.apply(include_str!("../scripts/adopt.sh"), version, &upload).await
     };
-    plan.step(path, steps.target.clone(), [Action::safe("take the node over")], work);
+    plan.change_step(path, steps.target.clone(), [Action::safe("take the node over")], work);
     Ok(())
 }
 
@@ -132,10 +132,10 @@ fn upload(steps: &StepBuilder<'_>, identity: &MemberIdentity, version: Version, 
     // An adopted node keeps its runtime until its next version.
     artifacts.runtime.clear();
     let actions = [Action::safe(format!("send Kubernetes {version}")), Action::safe("publish the settings")];
-    plan.step(&steps.round.config.path, steps.target.clone(), actions, move |context| async move {
+    plan.change_step(&steps.round.config.path, steps.target.clone(), actions, move |context| async move {
         machine.deliver(&artifacts, &context).await?;
         machine.apply(include_str!("../scripts/upload.sh"), version, &upload).await?;
-        api::record_published(client()?, version, settings).await
+        api::record_published(client()?, version, settings).await.map_err(StepError::Other)
     });
     Ok(())
 }

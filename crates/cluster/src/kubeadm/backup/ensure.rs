@@ -11,7 +11,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 use orbiter_artifacts::{Artifact, ArtifactCache, FetchProgress};
 use orbiter_engine::names::TreePath;
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{StepContext, StepResult};
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{ShellCommand, ShellInput};
 use orbiter_engine::state::StoredState;
@@ -174,7 +174,7 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub async fn run(self, restore: Arc<Restore>, context: &StepContext) -> anyhow::Result<()> {
+    pub async fn run(self, restore: Arc<Restore>, context: &StepContext) -> StepResult {
         let Self { machine, artifacts, etcdutl, cluster, identity, upload } = self;
         machine.deliver(&artifacts, context).await?;
         machine.check(artifacts.version, &upload).await?;
@@ -199,7 +199,7 @@ impl Staging {
             }
             stored.records.insert(cluster.clone(), json!(record));
         };
-        context.update_state(&why, begin).await
+        Ok(context.update_state(&why, begin).await?)
     }
 }
 
@@ -229,12 +229,7 @@ pub async fn stop(machine: &TargetMachine) -> anyhow::Result<()> {
 }
 
 /// `keys` are the stored ones. The control plane trusts no others, and the backup's may have been rotated since.
-pub async fn start(
-    machine: &TargetMachine,
-    restore: &Restore,
-    keys: &ClusterKeys,
-    upload: FileUpload,
-) -> anyhow::Result<()> {
+pub async fn start(machine: &TargetMachine, restore: &Restore, keys: &ClusterKeys, upload: FileUpload) -> StepResult {
     let admin = keys.issue("orbiter", "system:masters", Duration::from_hours(1))?;
     let mut upload = upload.with_content("admin.pem", Content::Secret(admin.pem()));
     if keys.id() != restore.contents.keys.id() {

@@ -206,7 +206,7 @@ impl<'a> BackupSteps<'a> {
                 self.planned.needs.get_or_insert_default().desired.extend(desired);
                 let action = Action::safe(format!("send {}", restore.name));
                 let work = |context| async move { staging.run(restore, &context).await };
-                self.planned.plan.step(path, target, [action], work);
+                self.planned.plan.change_step(path, target, [action], work);
             }
             Ok(RestoreTask::Start(identity)) => {
                 let target = Target::Machine(machine_of(&identity.node)?);
@@ -217,7 +217,7 @@ impl<'a> BackupSteps<'a> {
                 let action = restore_action("start the control plane from the backup");
                 let keys = steps.keys()?.clone();
                 let work = |_| async move { ensure::start(&machine, &restore, &keys, upload).await };
-                self.planned.plan.step(path, target, [action], work);
+                self.planned.plan.change_step(path, target, [action], work);
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::{self as core, ConfigMap, Node, Pod, Taint};
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Client, ResourceExt};
 use orbiter_artifacts::Version;
+use orbiter_engine::plan::StepResult;
 use orbiter_engine::secret::Secret;
 use orbiter_kube::explain;
 use serde_json::{Value, json};
@@ -36,11 +37,7 @@ impl BootstrapToken {
     }
 
     /// Makes the token valid while `work` runs. If Orbiter dies meanwhile, it expires by itself.
-    pub async fn valid_during(
-        &self,
-        client: Client,
-        work: impl Future<Output = anyhow::Result<()>>,
-    ) -> anyhow::Result<()> {
+    pub async fn valid_during(&self, client: Client, work: impl Future<Output = StepResult>) -> StepResult {
         let (secrets, name) = (Api::<core::Secret>::namespaced(client, SYSTEM), format!("bootstrap-token-{}", self.id));
         let secret = serde_json::from_value(json!({
             "metadata": {"name": name},

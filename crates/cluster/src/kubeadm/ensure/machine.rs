@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use orbiter_artifacts::{Artifact, ArtifactCache, Version};
 use orbiter_engine::disruption::ChangeFailed;
-use orbiter_engine::plan::StepContext;
+use orbiter_engine::plan::{StepContext, StepError, StepResult};
 use orbiter_engine::secret::{Content, Secret};
 use orbiter_engine::shell::{Shell, ShellCommand, ShellInput, last_lines};
 use serde_json::json;
@@ -126,13 +126,13 @@ impl TargetMachine {
         sent.map(drop).with_context(|| format!("cannot send {}", artifact.name()))
     }
 
-    pub async fn check(&self, version: Version, upload: &FileUpload) -> anyhow::Result<()> {
+    pub async fn check(&self, version: Version, upload: &FileUpload) -> StepResult {
         let command = self.command(include_str!("../scripts/check.sh")).var("version", version);
         self.run_with_settings(command.input(upload.pack()?)).await
     }
 
     /// Runs the script under the machine's lock. It runs to its end even if Orbiter dies.
-    pub async fn apply(&self, script: &str, version: Version, upload: &FileUpload) -> anyhow::Result<()> {
+    pub async fn apply(&self, script: &str, version: Version, upload: &FileUpload) -> StepResult {
         let command = self.command(script).var("version", version).input(upload.pack()?);
         self.run_with_settings(command.timeout(CHANGE_TIMEOUT).exclusive()).await
     }
@@ -144,12 +144,12 @@ impl TargetMachine {
         script: &str,
         version: Version,
         upload: &FileUpload,
-    ) -> anyhow::Result<()> {
+    ) -> StepResult {
         self.apply(&ShellCommand::new(script).var("attempt", attempt.unwrap_or_default()).script, version, upload).await
     }
 
     /// Returns `ChangeFailed` if the script refuses its settings, and a plain error if it fails for another reason.
-    async fn run_with_settings(&self, command: ShellCommand) -> anyhow::Result<()> {
+    async fn run_with_settings(&self, command: ShellCommand) -> StepResult {
         let output = self.shell.exec(command).await?;
         let cause = last_lines(&output.stderr);
         // 65 to 67 are the exit statuses of `refuse` in `lib.sh`.
@@ -158,9 +158,9 @@ impl TargetMachine {
             65 => None,
             66 => Some("journalctl --quiet --no-pager --output cat --unit containerd --lines 40".to_owned()),
             67 => Some(KUBELET_LOG.to_owned()),
-            status => anyhow::bail!("exit status {status}: {cause}"),
+            status => return Err(anyhow::anyhow!("exit status {status}: {cause}").into()),
         };
-        anyhow::bail!(ChangeFailed { cause, log, service: None })
+        Err(StepError::ChangeFailed(ChangeFailed { cause, log, service: None }))
     }
 
     pub async fn route(&self, upload: &FileUpload) -> anyhow::Result<()> {

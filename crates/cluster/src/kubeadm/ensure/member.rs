@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use backon::{ConstantBuilder, Retryable};
 use orbiter_artifacts::{NodeRole, Version};
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Action, Impact, StepContext, Target};
+use orbiter_engine::plan::{Action, Impact, StepContext, StepError, Target};
 use orbiter_engine::secret::Content;
 use serde_json::json;
 
@@ -44,7 +44,7 @@ impl StepBuilder<'_> {
             machine.check(version, &upload).await?;
             record::begin_init(&context, &path, before, record, encryption).await?;
             machine.apply(include_str!("../scripts/init.sh"), version, &upload).await?;
-            record::complete_init(context, path).await
+            record::complete_init(context, path).await.map_err(StepError::Other)
         }))
     }
 
@@ -98,7 +98,7 @@ impl StepBuilder<'_> {
             if is_same_version || is_trial {
                 api::restart_kube_proxy(client()?, &settings, context.attempt().filter(|_| is_trial)).await?;
             }
-            api::record_published(client()?, version, settings).await
+            api::record_published(client()?, version, settings).await.map_err(StepError::Other)
         };
         Ok((vec![action], work(run)))
     }
@@ -115,7 +115,7 @@ impl StepBuilder<'_> {
             // A delivery needs containerd, which may be the very thing that is broken.
             let was_delivered = machine.deliver(&artifacts, &context).await.is_ok();
             machine.apply(include_str!("../scripts/repair.sh"), version, &upload).await?;
-            if was_delivered { Ok(()) } else { machine.deliver(&artifacts, &context).await }
+            if was_delivered { Ok(()) } else { machine.deliver(&artifacts, &context).await.map_err(StepError::Other) }
         }))
     }
 

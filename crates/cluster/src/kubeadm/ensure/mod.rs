@@ -15,12 +15,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Context;
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use kube::Client;
 use orbiter_artifacts::{EtcdVersion, NodeRole, Version};
 use orbiter_engine::model::{Facts, Host};
-use orbiter_engine::plan::{Action, Step, StepContext, Target};
+use orbiter_engine::plan::{Action, Step, StepContext, StepError, StepResult, Target};
 
 use self::machine::{FileUpload, TargetMachine};
 use super::changes::SettingsChanges;
@@ -32,13 +32,14 @@ use super::plan::{ClusterTask, MemberUpdate, Removal};
 use super::render::NodeRenderer;
 use super::{corefile, pod_network};
 
-type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, anyhow::Result<()>> + Send>;
+type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Send>;
 
-fn work<F>(run: impl FnOnce(StepContext) -> F + Send + 'static) -> StepFn
+fn work<F, E>(run: impl FnOnce(StepContext) -> F + Send + 'static) -> StepFn
 where
-    F: Future<Output = anyhow::Result<()>> + Send + 'static,
+    F: Future<Output = Result<(), E>> + Send + 'static,
+    E: Into<StepError> + 'static,
 {
-    Box::new(|context| run(context).boxed())
+    Box::new(|context| run(context).err_into::<StepError>().boxed())
 }
 
 /// Builds the steps of one target.

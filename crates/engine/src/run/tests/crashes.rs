@@ -50,7 +50,11 @@ impl FaultInjector {
     }
 
     /// The second point stands for a change that is made, although the caller never learns of it.
-    async fn around<T>(&self, cut: Fault, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    async fn around<T, E: From<anyhow::Error>>(
+        &self,
+        cut: Fault,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
         self.pass(cut).await?;
         let outcome = work.await;
         self.pass(cut).await?;
@@ -110,7 +114,7 @@ impl ObservedHost for Faulty<Arc<dyn ObservedHost>> {
         let mut planned = self.0.plan(input);
         for step in std::mem::take(&mut planned.plan.steps) {
             let injector = self.1.clone();
-            planned.plan.step(&step.node, step.target, step.actions, |context| async move {
+            planned.plan.change_step(&step.node, step.target, step.actions, |context| async move {
                 injector.around(Fault::SshCut, (step.work)(context)).await
             });
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use orbiter_artifacts::{EtcdVersion, NodeRole, Version};
 use orbiter_engine::disruption::ChangeFailed;
 use orbiter_engine::names::MachineId;
-use orbiter_engine::plan::{Goal, Impact, Target};
+use orbiter_engine::plan::{Goal, Impact, StepError, StepResult, Target};
 use rand::RngExt;
 
 use super::kinds::Work;
@@ -231,13 +231,7 @@ impl Simulator {
     }
 
     /// Does the work's first `parts`, of at most four.
-    pub fn carry_out(
-        &mut self,
-        target: &Target,
-        work: Work,
-        attempt: Option<String>,
-        parts: usize,
-    ) -> anyhow::Result<()> {
+    pub fn carry_out(&mut self, target: &Target, work: Work, attempt: Option<String>, parts: usize) -> StepResult {
         let name = target.to_string();
         let machine = self.machines.iter().find(|machine| machine.name.as_str() == name);
         let is_reached = machine.is_some_and(SimMachine::is_reachable);
@@ -268,11 +262,11 @@ impl Simulator {
         self.let_values_break_machines();
         let mut values = self.machines.iter().filter(|it| it.name.as_str() == name).flat_map(|it| it.values.values());
         if may_be_refused && values.any(|(value, _)| self.faults.get(value) == Some(&Breaks::TheStep)) {
-            anyhow::bail!(ChangeFailed {
+            return Err(StepError::ChangeFailed(ChangeFailed {
                 cause: "it does not start".to_owned(),
                 log: Some("cat log".to_owned()),
-                service: None
-            });
+                service: None,
+            }));
         }
         Ok(())
     }

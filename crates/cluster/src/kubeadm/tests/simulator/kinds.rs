@@ -16,7 +16,7 @@ use orbiter_engine::model::{
     RolloutPolicy,
 };
 use orbiter_engine::names::{Name, PoolRef, TreePath};
-use orbiter_engine::plan::{Action, Goal, Plan, Step, StepContext, Target};
+use orbiter_engine::plan::{Action, Goal, Plan, Step, StepContext, StepResult, Target};
 use orbiter_engine::secret::Secret;
 use orbiter_engine::shell::{Shell, ShellCommand, ShellOutput, ShellStream};
 use orbiter_engine::state::{self, Acquired, StateStore, StoredState};
@@ -59,7 +59,7 @@ pub struct Started {
     pub target: Target,
     pub work: Work,
     pub attempt: Option<String>,
-    pub end: oneshot::Sender<anyhow::Result<()>>,
+    pub end: oneshot::Sender<StepResult>,
 }
 
 pub struct Shared {
@@ -80,10 +80,10 @@ impl Link {
 
     fn add_step(&self, plan: &mut Plan, node: &TreePath, target: Target, action: Action, work: Work) {
         let link = self.clone();
-        plan.step(node, target.clone(), [action], async move |context| link.run(target, work, &context).await);
+        plan.change_step(node, target.clone(), [action], async move |context| link.run(target, work, &context).await);
     }
 
-    async fn run(&self, target: Target, work: Work, context: &StepContext) -> anyhow::Result<()> {
+    async fn run(&self, target: Target, work: Work, context: &StepContext) -> StepResult {
         let (end, ended) = oneshot::channel();
         self.0.lock().started.push(Started { target, work, attempt: context.attempt().map(str::to_owned), end });
         ended.await.context("the step was cut short")?
@@ -243,7 +243,8 @@ impl ObservedHost for Probed {
             other => *other == PoolDemand::Free,
         };
         if self.must_reboot && may_go_down {
-            plan.step(node, own, [Action::safe("reboot").disrupting(Disruption::Maintenance)], async move |context| {
+            let action = Action::safe("reboot").disrupting(Disruption::Maintenance);
+            plan.change_step(node, own, [action], async move |context| {
                 let target = Target::from(&machine.name);
                 context.update_state("", move |stored| stored.note_reboot(&machine, true, now)).await?;
                 link.run(target, Work::Reboot, &context).await
