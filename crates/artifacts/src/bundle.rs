@@ -6,14 +6,14 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use orbiter_engine::stored;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::cache::ArtifactCache;
 use crate::digest::Digest;
-use crate::job::blocking;
+use crate::job::{FetchResult, blocking};
 
 const INDEX: &str = "bundle.json";
 const LARGEST_INDEX: u64 = 16 << 20;
@@ -81,7 +81,7 @@ pub async fn write(
         part.as_file().sync_all()?;
         let digest = Digest::of_reader(part.reopen()?)?;
         part.persist(target).map_err(|failure| failure.error)?;
-        Ok((items, digest))
+        anyhow::Ok((items, digest))
     })
     .await;
     let archive = archive.display();
@@ -109,13 +109,13 @@ pub async fn load(archive: &Path, cache_dir: &Path) -> anyhow::Result<Vec<Bundle
             }
             items.push(item);
         }
-        anyhow::Ok(items)
+        FetchResult::Ok(items)
     };
     loaded.await.map_err(|error| cache.explain(error)).with_context(|| format!("cannot load {}", archive.display()))
 }
 
 /// Unpacks and verifies each file beside its place in the cache. Dropping a returned path removes its file.
-fn stage(archive: File, cache_dir: &Path) -> anyhow::Result<Vec<(BundleItem, tempfile::TempPath)>> {
+fn stage(archive: File, cache_dir: &Path) -> FetchResult<Vec<(BundleItem, tempfile::TempPath)>> {
     let mut tar = tar::Archive::new(BufReader::new(archive));
     let mut entries = tar.entries()?;
     let mut next = |name: &str| entries.next()?.ok().filter(|entry| *entry.path_bytes() == *name.as_bytes());
@@ -128,9 +128,11 @@ fn stage(archive: File, cache_dir: &Path) -> anyhow::Result<Vec<(BundleItem, tem
         fs::create_dir_all(&folder)?;
         let mut part = NamedTempFile::new_in(folder)?;
         io::copy(&mut entry.take(item.size), &mut part)?;
-        ensure!(Digest::of_reader(part.reopen()?)? == item.digest, "its {} is damaged; {AGAIN}", item.name);
+        if Digest::of_reader(part.reopen()?)? != item.digest {
+            return Err(anyhow!("its {} is damaged; {AGAIN}", item.name).into());
+        }
         part.as_file().sync_all()?;
-        Ok((item, part.into_temp_path()))
+        FetchResult::Ok((item, part.into_temp_path()))
     };
     stored::read::<BundleIndex>(&index, "its list of files", AGAIN)?.items.into_iter().map(unpack).collect()
 }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use crate::artifact::{Artifact, Recipe};
 use crate::digest::Digest;
-use crate::job::{FetchFuture, FetchJob, FetchProgress, InputFetcher, blocking};
+use crate::job::{FetchError, FetchFuture, FetchJob, FetchProgress, FetchResult, InputFetcher, blocking};
 use crate::{assemble, image_tags, upstream};
 
 const DEADLINE: Duration = Duration::from_hours(1);
@@ -125,7 +125,7 @@ impl ArtifactCache {
         entry: &Path,
         artifact: &Artifact,
         progress: FetchProgress<'_>,
-    ) -> anyhow::Result<Fetched> {
+    ) -> FetchResult<Fetched> {
         let (file, record, work) = (entry.join("file"), entry.join("sha256"), entry.join("work"));
         if let (Ok(recorded), Ok(found)) = (fs::read_to_string(&record), hash_file(&file).await) {
             if recorded == found.sha256 {
@@ -157,30 +157,30 @@ impl ArtifactCache {
     }
 
     /// Moves a verified file into an entry.
-    pub(crate) async fn put(entry: &Path, file: &Path, digest: &Digest) -> anyhow::Result<()> {
+    pub(crate) async fn put(entry: &Path, file: &Path, digest: &Digest) -> FetchResult {
         let _lock = lock(entry, || ()).await?;
         fs::write(entry.join("sha256"), digest.hex())?;
         Ok(fs::rename(file, entry.join("file"))?)
     }
 
     /// Adds a next step to the error of a full or unwritable disk.
-    pub(crate) fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+    pub(crate) fn explain(&self, FetchError { cause, io_kind }: FetchError) -> anyhow::Error {
         use io::ErrorKind::*;
         let folder = self.folder.display();
-        match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        match io_kind {
             Some(StorageFull | QuotaExceeded) => {
                 anyhow!("the disk of {folder} is full; free some space, or choose another --cache-dir")
             }
             Some(PermissionDenied | ReadOnlyFilesystem | NotADirectory | AlreadyExists) => {
-                anyhow!("cannot write in {folder} ({error:#}); mend that, or choose another --cache-dir")
+                anyhow!("cannot write in {folder} ({cause:#}); mend that, or choose another --cache-dir")
             }
-            _ => error,
+            _ => cause,
         }
     }
 }
 
 /// Locks an entry, and calls `on_wait` once if it must wait. Closing the file or a crash releases the lock.
-async fn lock(entry: &Path, on_wait: impl FnOnce()) -> anyhow::Result<File> {
+async fn lock(entry: &Path, on_wait: impl FnOnce()) -> FetchResult<File> {
     fs::create_dir_all(entry)?;
     let file = File::create(entry.join("lock"))?;
     let mut on_wait = Some(on_wait);
@@ -199,7 +199,7 @@ fn stamp(path: &Path) -> io::Result<FileStamp> {
     fs::metadata(path).map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }
 
-async fn hash_file(path: &Path) -> anyhow::Result<Fetched> {
+async fn hash_file(path: &Path) -> FetchResult<Fetched> {
     let path = path.to_owned();
     blocking(move || {
         let file = File::open(&path)?;

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use backon::Retryable;
 use orbiter_engine::process;
 use orbiter_engine::shell::last_lines;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::artifact::{Architecture, Artifact, Recipe};
 use crate::etcd::EtcdVersion;
-use crate::job::FetchJob;
+use crate::job::{FetchJob, FetchResult};
 use crate::reference::{ImageReference, TagOrDigest};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ impl ImageTags {
 }
 
 /// Runs the release's kubeadm on the bastion, and writes its list of images.
-pub(crate) async fn ask_kubeadm(job: &FetchJob<'_>, tag: &str, kubeadm: &Recipe) -> anyhow::Result<()> {
+pub(crate) async fn ask_kubeadm(job: &FetchJob<'_>, tag: &str, kubeadm: &Recipe) -> FetchResult {
     let architecture = Architecture::from_uname(std::env::consts::ARCH)?;
     let kubeadm =
         Artifact { mirror: job.artifact.mirror.clone(), ..Artifact::new("kubeadm", architecture, kubeadm.clone()) };
@@ -56,7 +56,9 @@ pub(crate) async fn ask_kubeadm(job: &FetchJob<'_>, tag: &str, kubeadm: &Recipe)
     let output = tokio::time::timeout(DEADLINE, run_new_program(command.env_clear())).await;
     let output = output.context("kubeadm does not end; run again")?;
     let output = output.map_err(|error| anyhow!("cannot run kubeadm ({error}); let programs run from --cache-dir"))?;
-    ensure!(output.status.success(), "kubeadm fails: {}; upgrade Orbiter", last_lines(&output.stderr));
+    if !output.status.success() {
+        return Err(anyhow!("kubeadm fails: {}; upgrade Orbiter", last_lines(&output.stderr)).into());
+    }
     let tags = ImageTags::parse(&String::from_utf8_lossy(&output.stdout));
     tags.context("kubeadm does not name a release of etcd, CoreDNS and pause; upgrade Orbiter")?;
     Ok(fs::write(&job.output, output.stdout)?)

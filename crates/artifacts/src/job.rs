@@ -1,5 +1,6 @@
 //! The context in which one file of the cache is downloaded or assembled.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 
@@ -12,6 +13,27 @@ pub type FetchProgress<'a> = &'a (dyn Fn(String) + Send + Sync);
 
 /// Boxed, because an input may have inputs in turn.
 pub(crate) type FetchFuture<'a> = Pin<Box<dyn Future<Output = anyhow::Result<PathBuf>> + Send + 'a>>;
+
+pub(crate) type FetchResult<T = ()> = Result<T, FetchError>;
+
+/// Why a file could not be put in the cache.
+pub(crate) struct FetchError {
+    pub cause: anyhow::Error,
+    /// Set if an operation on a file failed, which may mean that the disk is full or not writable.
+    pub io_kind: Option<io::ErrorKind>,
+}
+
+impl From<io::Error> for FetchError {
+    fn from(error: io::Error) -> Self {
+        Self { io_kind: Some(error.kind()), cause: error.into() }
+    }
+}
+
+impl From<anyhow::Error> for FetchError {
+    fn from(cause: anyhow::Error) -> Self {
+        Self { cause, io_kind: None }
+    }
+}
 
 pub(crate) struct FetchJob<'a> {
     pub artifact: &'a Artifact,
@@ -37,8 +59,8 @@ impl FetchJob<'_> {
     }
 }
 
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+pub(crate) async fn blocking<T: Send + 'static, E: From<anyhow::Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E> {
+    tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
 }

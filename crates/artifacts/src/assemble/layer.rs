@@ -8,6 +8,7 @@ use anyhow::Context;
 use super::elf::Elf;
 use super::tree::FileTree;
 use crate::artifact::{Architecture, ImageRecipe};
+use crate::job::FetchResult;
 use crate::oci::Tar;
 
 const PROGRAMS: &str = "usr/local/bin";
@@ -20,7 +21,7 @@ const LINKS: [(&str, &str); 4] =
 /// nft, among others, looks protocols and ports up by name.
 const TABLES: [&str; 2] = ["etc/protocols", "etc/services"];
 
-pub fn write(tree: &FileTree, recipe: &ImageRecipe, architecture: Architecture, output: &Path) -> anyhow::Result<()> {
+pub fn write(tree: &FileTree, recipe: &ImageRecipe, architecture: Architecture, output: &Path) -> FetchResult {
     let mut tar = Tar::create(output)?;
     FOLDERS.iter().try_for_each(|folder| tar.folder(folder, 0o755))?;
     tar.folder("tmp", 0o1777)?;

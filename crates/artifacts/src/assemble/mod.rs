@@ -10,7 +10,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use flate2::read::MultiGzDecoder;
 use serde_json::json;
 
@@ -18,12 +18,12 @@ pub use self::packages::{conda_versions, unpack};
 use self::tree::{ArchiveSlice, FileTree};
 use crate::artifact::{ImageRecipe, Packages, Recipe};
 use crate::digest::Digest;
-use crate::job::{FetchJob, blocking};
+use crate::job::{FetchError, FetchJob, FetchResult, blocking};
 use crate::oci::{self, Blobs, Descriptor, ImageDocument};
 use crate::reference::ImageReference;
 use crate::upstream::{LARGEST_BINARY, LARGEST_IMAGE};
 
-pub async fn image(job: &FetchJob<'_>, recipe: &ImageRecipe) -> anyhow::Result<()> {
+pub async fn image(job: &FetchJob<'_>, recipe: &ImageRecipe) -> FetchResult {
     let mut inputs = Vec::new();
     for packages in &recipe.packages {
         inputs.push(job.input(packages, Recipe::Unpack(packages.clone())).await?);
@@ -55,17 +55,20 @@ pub async fn image(job: &FetchJob<'_>, recipe: &ImageRecipe) -> anyhow::Result<(
     .await
 }
 
-pub async fn program_of_packages(job: &FetchJob<'_>, packages: &Packages) -> anyhow::Result<()> {
+pub async fn program_of_packages(job: &FetchJob<'_>, packages: &Packages) -> FetchResult {
     let input = job.input(packages, Recipe::Unpack(packages.clone())).await?;
     let (name, output) = (job.artifact.name.clone(), job.output.clone());
     blocking(move || copy_program(&FileTree::open(&[input])?, &name, &output)).await
 }
 
-pub async fn program_of_archive(job: &FetchJob<'_>, archive: &Recipe, path: &str) -> anyhow::Result<()> {
+pub async fn program_of_archive(job: &FetchJob<'_>, archive: &Recipe, path: &str) -> FetchResult {
     let (name, is_compressed) = match archive {
         Recipe::Download { path, .. } => (path.rsplit('/').next().unwrap_or(path).to_owned(), true),
         Recipe::Unpack(packages) => (packages.to_string(), false),
-        _ => anyhow::bail!("{} comes from no archive; this is a fault of Orbiter, please report it", job.artifact),
+        _ => {
+            let fault = anyhow!("{} comes from no archive; this is a fault of Orbiter, please report it", job.artifact);
+            return Err(fault.into());
+        }
     };
     let mut input = job.input(&name, archive.clone()).await?;
     let (path, plain, output) = (path.to_owned(), job.scratch.join("plain"), job.output.clone());
@@ -80,7 +83,7 @@ pub async fn program_of_archive(job: &FetchJob<'_>, archive: &Recipe, path: &str
     .await
 }
 
-pub async fn program_of_image(job: &FetchJob<'_>, image: &ImageReference) -> anyhow::Result<()> {
+pub async fn program_of_image(job: &FetchJob<'_>, image: &ImageReference) -> FetchResult {
     let input = job.input(image, Recipe::Pull(image.clone())).await?;
     let (name, scratch, output) = (job.artifact.name.clone(), job.scratch.to_owned(), job.output.clone());
     let extracted = blocking(move || {
@@ -101,15 +104,17 @@ pub async fn program_of_image(job: &FetchJob<'_>, image: &ImageReference) -> any
         }
         copy_program(&FileTree::open(&layers)?, &name, &output)
     });
-    extracted.await.with_context(|| format!("in {image}"))
+    extracted
+        .await
+        .map_err(|FetchError { cause, io_kind }| FetchError { cause: cause.context(format!("in {image}")), io_kind })
 }
 
-fn copy_program(tree: &FileTree, name: &str, output: &Path) -> anyhow::Result<()> {
+fn copy_program(tree: &FileTree, name: &str, output: &Path) -> FetchResult {
     let program = tree.program(name).with_context(|| format!("there is no program {name}; use another version"))?;
     write_program(program, output)
 }
 
-fn write_program(program: &ArchiveSlice, output: &Path) -> anyhow::Result<()> {
+fn write_program(program: &ArchiveSlice, output: &Path) -> FetchResult {
     io::copy(&mut program.open()?, &mut File::create(output)?)?;
     Ok(fs::set_permissions(output, fs::Permissions::from_mode(0o755))?)
 }

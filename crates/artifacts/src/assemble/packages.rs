@@ -5,14 +5,14 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::anyhow;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::egress::Egress;
 use orbiter_engine::process;
 use orbiter_engine::shell::last_lines;
 
 use crate::artifact::{Architecture, Packages, strings};
-use crate::job::{FetchJob, blocking};
+use crate::job::{FetchJob, FetchResult, blocking};
 use crate::oci::Tar;
 
 const DEADLINE: Duration = Duration::from_mins(20);
@@ -22,7 +22,7 @@ const GLIBC: &str = "2.41";
 /// The keyring is named explicitly, because apt on another distribution does not trust it.
 const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-pub async fn unpack(job: &FetchJob<'_>, packages: &Packages) -> anyhow::Result<()> {
+pub async fn unpack(job: &FetchJob<'_>, packages: &Packages) -> FetchResult {
     (job.progress)(format!("download {packages}"));
     match packages {
         Packages::Debian(names) => debian(job, DEBIAN_SUITE, names).await,
@@ -31,8 +31,10 @@ pub async fn unpack(job: &FetchJob<'_>, packages: &Packages) -> anyhow::Result<(
     }
 }
 
-async fn debian(job: &FetchJob<'_>, suite: &str, names: &BTreeSet<String>) -> anyhow::Result<()> {
-    ensure!(Path::new(DEBIAN_KEYRING).exists(), "{DEBIAN_KEYRING} is missing; install debian-archive-keyring");
+async fn debian(job: &FetchJob<'_>, suite: &str, names: &BTreeSet<String>) -> FetchResult {
+    if !Path::new(DEBIAN_KEYRING).exists() {
+        return Err(anyhow!("{DEBIAN_KEYRING} is missing; install debian-archive-keyring").into());
+    }
     let scratch = fs::canonicalize(job.scratch)?;
     let mut command = process::command("mmdebstrap");
     // Extracting runs no script of a package, so it needs neither root nor a chroot.
@@ -69,7 +71,7 @@ pub async fn conda_versions(package: &str, architecture: Architecture, egress: &
     Ok(strings(builds.filter_map(|build| build["version"].as_str())))
 }
 
-async fn conda(job: &FetchJob<'_>, specs: &BTreeSet<String>, programs: &BTreeSet<String>) -> anyhow::Result<()> {
+async fn conda(job: &FetchJob<'_>, specs: &BTreeSet<String>, programs: &BTreeSet<String>) -> FetchResult {
     let prefix = fs::canonicalize(job.scratch)?.join("prefix");
     let mut command = micromamba("create", job.artifact.architecture);
     command.args(["--yes", "--skip-run-link-scripts", "--no-pyc", "--relocate-prefix", "/usr/local"]);
@@ -96,14 +98,12 @@ async fn run(
     job: &FetchJob<'_>,
     if_missing: &str,
     advice: &[(&str, &str)],
-) -> anyhow::Result<()> {
+) -> FetchResult {
     let tool = command.as_std().get_program().to_string_lossy().into_owned();
     job.egress.apply(command, job.scratch)?;
-    let output = match tokio::time::timeout(DEADLINE, command.output()).await {
-        Ok(Ok(output)) => output,
-        Ok(Err(error)) => bail!("cannot run {tool} ({error}); {if_missing}"),
-        Err(_) => bail!("{tool} ran for over {}; check the network", HumanDuration(DEADLINE)),
-    };
+    let output = tokio::time::timeout(DEADLINE, command.output()).await;
+    let output = output.map_err(|_| anyhow!("{tool} ran for over {}; check the network", HumanDuration(DEADLINE)))?;
+    let output = output.map_err(|error| anyhow!("cannot run {tool} ({error}); {if_missing}"))?;
     if output.status.success() {
         return Ok(());
     }
@@ -114,11 +114,11 @@ async fn run(
     }
     let known = advice.iter().find_map(|(phrase, next)| Some((text.lines().find(|line| line.contains(phrase))?, next)));
     let (evidence, next) = known.map_or((&*log, "mend that, and try again"), |(line, next)| (line.as_bytes(), next));
-    Err(anyhow!("{tool} could not get {} ({}): {next}", job.artifact, last_lines(evidence)))
+    Err(anyhow!("{tool} could not get {} ({}): {next}", job.artifact, last_lines(evidence)).into())
 }
 
 /// Keeps the programs and the shared libraries, under `/usr/local`.
-fn pack_prefix(prefix: &Path, programs: &BTreeSet<String>, output: &Path) -> anyhow::Result<()> {
+fn pack_prefix(prefix: &Path, programs: &BTreeSet<String>, output: &Path) -> FetchResult {
     let in_lib = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
     let libraries = in_lib.filter_map(|file| file.file_name().into_string().ok()).filter(|name| name.contains(".so"));
     let programs = programs.iter().flat_map(|name| [format!("bin/{name}"), format!("sbin/{name}")]);

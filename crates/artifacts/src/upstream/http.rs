@@ -16,7 +16,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use url::Url;
 
 use crate::digest::Digest;
-use crate::job::FetchJob;
+use crate::job::{FetchError, FetchJob};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,6 +46,7 @@ impl<'a> DownloadRequest<'a> {
 /// Why a download failed, and whether another try or a token could help.
 pub struct DownloadError {
     cause: anyhow::Error,
+    io_kind: Option<io::ErrorKind>,
     is_transient: bool,
     /// The `WWW-Authenticate` header of a 401, and the URL that sent it, which a redirect may have changed.
     pub challenge: Option<(String, Box<Url>)>,
@@ -178,7 +179,7 @@ impl DownloadError {
     fn from_transport(url: &Url, error: &reqwest::Error) -> Self {
         let next = "check the network, or set `mirrors` (plain HTTP must be written as http://)";
         let cause = anyhow!("cannot download {url} ({}); {next}", root_cause(error));
-        Self { cause, is_transient: !error.is_redirect() && !error.is_builder(), challenge: None }
+        Self { cause, io_kind: None, is_transient: !error.is_redirect() && !error.is_builder(), challenge: None }
     }
 
     fn from_response(url: &Url, response: &Response) -> Self {
@@ -193,19 +194,25 @@ impl DownloadError {
         let header = if status == StatusCode::UNAUTHORIZED { response.headers().get(WWW_AUTHENTICATE) } else { None };
         let challenge =
             header.and_then(|value| Some((value.to_str().ok()?.to_owned(), Box::new(response.url().clone()))));
-        Self { cause: anyhow!("{url} answered {status}; {next}"), is_transient, challenge }
+        Self { cause: anyhow!("{url} answered {status}; {next}"), io_kind: None, is_transient, challenge }
     }
 }
 
 impl From<anyhow::Error> for DownloadError {
     fn from(cause: anyhow::Error) -> Self {
-        Self { cause, is_transient: false, challenge: None }
+        Self { cause, io_kind: None, is_transient: false, challenge: None }
     }
 }
 
 impl From<io::Error> for DownloadError {
     fn from(error: io::Error) -> Self {
-        anyhow::Error::new(error).into()
+        Self { io_kind: Some(error.kind()), cause: error.into(), is_transient: false, challenge: None }
+    }
+}
+
+impl From<DownloadError> for FetchError {
+    fn from(error: DownloadError) -> Self {
+        Self { cause: error.cause, io_kind: error.io_kind }
     }
 }
 

@@ -14,7 +14,7 @@ use self::http::{DownloadRequest, Downloader, below};
 pub use self::registry::{LARGEST_IMAGE, pull};
 use crate::artifact::Artifact;
 use crate::digest::Digest;
-use crate::job::FetchJob;
+use crate::job::{FetchJob, FetchResult};
 use crate::version::Version;
 
 const RELEASES: &str = "https://dl.k8s.io";
@@ -47,17 +47,17 @@ pub async fn newest_patches(mirror: Option<&Url>, oldest: u16, egress: &Egress) 
     Ok(newest)
 }
 
-pub async fn release(job: &FetchJob<'_>, tag: &str) -> anyhow::Result<()> {
+pub async fn release(job: &FetchJob<'_>, tag: &str) -> FetchResult {
     let (binary, checksum) = locate(job.artifact, tag)?;
     download(job, &binary, &checksum).await
 }
 
-pub async fn from_github(job: &FetchJob<'_>, path: &str, checksums: &str) -> anyhow::Result<()> {
-    let base = job.artifact.mirror.clone().map_or_else(|| Url::parse(GITHUB), Ok)?;
+pub async fn from_github(job: &FetchJob<'_>, path: &str, checksums: &str) -> FetchResult {
+    let base = job.artifact.mirror.clone().map_or_else(|| Url::parse(GITHUB), Ok).map_err(anyhow::Error::new)?;
     download(job, &below(&base, path), &below(&base, checksums)).await
 }
 
-async fn download(job: &FetchJob<'_>, file: &Url, checksums: &Url) -> anyhow::Result<()> {
+async fn download(job: &FetchJob<'_>, file: &Url, checksums: &Url) -> FetchResult {
     let http = Downloader::new(job)?;
     let listed = http.bytes(DownloadRequest::new(checksums, LARGEST_CHECKSUM)).await?.1;
     let digest = listed_digest(&String::from_utf8_lossy(&listed), file.path());

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
 use super::http::{DownloadError, DownloadRequest, Downloader, below, is_downgrade};
 use crate::artifact::Architecture;
 use crate::digest::Digest;
-use crate::job::{FetchJob, blocking};
+use crate::job::{FetchJob, FetchResult, blocking};
 use crate::oci::{self, Blobs, Descriptor, ImageDocument, Platform};
 use crate::reference::{DOCKER_HUB, ImageReference, TagOrDigest};
 
@@ -24,7 +24,7 @@ const DOCUMENTS: [&str; 4] = [
     "application/vnd.docker.distribution.manifest.v2+json",
 ];
 
-pub async fn pull(job: &FetchJob<'_>, image: &ImageReference) -> anyhow::Result<()> {
+pub async fn pull(job: &FetchJob<'_>, image: &ImageReference) -> FetchResult {
     (job.progress)(format!("download {image}"));
     let architecture = job.artifact.architecture;
     let url = repository_url(image, job.artifact.mirror.as_ref())?;
@@ -32,17 +32,18 @@ pub async fn pull(job: &FetchJob<'_>, image: &ImageReference) -> anyhow::Result<
     let (bytes, document) = repository.manifest(image.pin.clone(), architecture).await?;
     let config = document.config.context("the registry serves no OCI or Docker v2 image; push it with a newer tool")?;
     let size = document.layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
-    ensure!(
-        size <= LARGEST_IMAGE && config.size <= LARGEST_DOCUMENT,
-        "the image is over the limit of {} GiB; let the nodes pull it themselves",
-        LARGEST_IMAGE >> 30
-    );
+    if size > LARGEST_IMAGE || config.size > LARGEST_DOCUMENT {
+        let limit = LARGEST_IMAGE >> 30;
+        return Err(anyhow!("the image is over the limit of {limit} GiB; let the nodes pull it themselves").into());
+    }
 
     let mut blobs = Blobs::new(job.scratch);
     let path = blobs.place(&config.digest);
     repository.blob(&config, &path).await?;
     let platform: Platform = serde_json::from_slice(&std::fs::read(path)?).context("this is not a container image")?;
-    ensure!(platform.is(architecture), "the image is for {}; {}", describe(&platform), needed(architecture));
+    if !platform.is(architecture) {
+        return Err(anyhow!("the image is for {}; {}", describe(&platform), needed(architecture)).into());
+    }
     let mut fetched = BTreeSet::new();
     for layer in &document.layers {
         if fetched.insert(&layer.digest) {
@@ -120,18 +121,21 @@ impl ImageRepository<'_> {
         Ok((bytes, document))
     }
 
-    async fn blob(&mut self, blob: &Descriptor, path: &std::path::Path) -> anyhow::Result<()> {
+    async fn blob(&mut self, blob: &Descriptor, path: &std::path::Path) -> FetchResult {
         // A token can expire during a long pull.
         let mut may_log_in = true;
         let url = loop {
             let url = below(&self.url, &format!("blobs/{}", blob.digest));
             match self.http.file(self.request(&url, blob.size), &blob.digest, path).await {
-                Err(error) if mem::take(&mut may_log_in) => self.log_in(error).await?,
+                Err(error) if error.challenge.is_some() && mem::take(&mut may_log_in) => self.log_in(error).await?,
                 outcome => break outcome.map(|()| url)?,
             }
         };
         let (size, listed) = (std::fs::metadata(path)?.len(), blob.size);
-        ensure!(size == listed, "{url} has {size} bytes, not the {listed} of its manifest; push the image again");
+        if size != listed {
+            let cause = anyhow!("{url} has {size} bytes, not the {listed} of its manifest; push the image again");
+            return Err(cause.into());
+        }
         Ok(())
     }
 
