@@ -18,6 +18,9 @@ use ssh_key::private::Ed25519Keypair;
 
 use crate::disk::{content_lines, folder_of, make_private_folder, stage, xdg_folder};
 
+/// An RSA key of 16384 bits has under 200 lines. age parses a key anew for each line, so a longer block is cut off.
+const MOST_KEY_LINES: usize = 256;
+
 /// An identity file: one or more age keys, or one SSH key. Cheap to clone.
 #[derive(Clone)]
 pub struct Identity {
@@ -152,9 +155,10 @@ pub fn decode_armor(file: &[u8]) -> Cow<'_, [u8]> {
 pub fn public_keys_in(text: &str) -> Vec<String> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
     let age = words.filter(|word| word.starts_with("AGE-SECRET-KEY-")).filter_map(age_key);
-    let blocks = text.match_indices("-----BEGIN ").map(|(start, _)| {
-        let mut lines = text[start..].lines().map(str::trim);
-        let body: Vec<_> = lines.by_ref().take_while(|line| !line.starts_with("-----END ")).collect();
+    let blocks = text.split("-----BEGIN ").skip(1).map(|rest| {
+        let block = format!("-----BEGIN {rest}");
+        let lines = block.lines().map(str::trim).take(MOST_KEY_LINES);
+        let body: Vec<_> = lines.take_while(|line| !line.starts_with("-----END ")).collect();
         format!("{}\n{}\n", body.join("\n"), body[0].replacen("BEGIN", "END", 1))
     });
     let ssh = blocks.filter(|block| block.contains("PRIVATE KEY")).filter_map(|block| ssh_key(block).ok());
@@ -195,4 +199,21 @@ fn ssh_key(text: String) -> anyhow::Result<IdentityKey> {
     ensure!(!matches!(key, ssh::Identity::Encrypted(_)), "it has a passphrase; name a key without one");
     let public = ssh::Recipient::try_from(key.clone()).ok().context(UNSUPPORTED)?.to_string();
     Ok(IdentityKey { private: Box::new(key), public, text })
+}
+
+#[cfg(test)]
+mod tests {
+    use orbiter_testkit::git::SshKey;
+
+    use super::*;
+
+    #[test]
+    fn a_key_is_found_among_mebibytes_of_blocks_that_never_end() {
+        const BEGIN: &str = "-----BEGIN OPENSSH PRIVATE KEY-----\n";
+        let key = SshKey::generate("ed25519");
+        let (identity, private) = (Identity::load(&key.file()).unwrap(), std::fs::read_to_string(key.file()).unwrap());
+        let (empty_blocks, long_block) = (BEGIN.repeat(30_000), format!("{BEGIN}{}", "AAAA\n".repeat(200_000)));
+        let text = format!("{empty_blocks}{long_block}{private}-----BEGIN ");
+        assert_eq!(public_keys_in(&text), [identity.public_key()]);
+    }
 }
