@@ -6,7 +6,7 @@
 use futures::FutureExt;
 use orbiter_engine::code::Code;
 use orbiter_engine::names::Name;
-use orbiter_engine::plan::{Action, Plan, Step, StepContext};
+use orbiter_engine::plan::{Action, Plan, Step, StepContext, StepError};
 use orbiter_engine::process;
 use orbiter_engine::state::{PauseRecord, machine_pause_key};
 
@@ -47,7 +47,8 @@ fn then_pause(mut step: Step, machine: Name) -> Step {
         let pause = PauseRecord { by: process::user(), until: None };
         let key = machine_pause_key(machine.as_str()).to_owned();
         let why = format!("Pause {key}\n\nBy {}.", pause.by);
-        context.update_state(&why, move |state| drop(state.pauses.insert(key.clone(), pause.clone()))).await
+        context.update_state(&why, move |state| drop(state.pauses.insert(key.clone(), pause.clone()))).await?;
+        Ok::<_, StepError>(())
     };
     Step { work: Box::new(|context| work(context).boxed()), ..step }
 }
