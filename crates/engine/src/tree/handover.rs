@@ -37,8 +37,8 @@ pub(super) fn mistakes(orb: &Orb, places: &BTreeMap<Name, Place>) -> Vec<Mistake
         let Some(machines) = entry.node.listed() else {
             // The Orb's `adopt` applies to whatever can be adopted, so only the provider's own is a mistake.
             if entry.flags.detach || (entry.flags.adopt && !orb.flags.adopt) {
-                let verb = if entry.flags.detach { "detached" } else { "adopted" };
-                let suggestion = "remove the key; a provider that leaves the tree is left running";
+                let (key, verb) = if entry.flags.detach { ("detach", "detached") } else { ("adopt", "adopted") };
+                let suggestion = format!("remove `{key}`; a provider that leaves the tree is left running");
                 mistakes.push(Mistake::new(&entry.place, format!("a {} cannot be {verb}", entry.kind), suggestion));
             }
             continue;
