@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use jiff::{SignedDuration, Timestamp};
@@ -14,7 +14,7 @@ use orbiter_engine::state::StoredState;
 use serde_json::Value;
 
 use super::failures::{FailedLaunch, FailedResource};
-use super::http::{CloudErrorKind, if_found};
+use super::http::{CloudError, CloudErrorKind, CloudResult, if_found};
 use super::journal::{self, Journal, RequestVerb};
 use super::listing::{CloudListing, ListingCache};
 use super::spec::Cloud;
@@ -25,7 +25,7 @@ use super::{
 use crate::keys::{KeyPair, store_login_key};
 use crate::pools::PoolDriver;
 
-type DriverCall<'a> = BoxFuture<'a, anyhow::Result<()>>;
+type DriverCall<'a> = BoxFuture<'a, CloudResult<()>>;
 
 #[derive(Clone)]
 pub struct CloudExecutor {
@@ -54,7 +54,7 @@ impl CloudExecutor {
         self.edit(context, &format!("{verb:?} the {subject}"), move |journal| journal.record(&subject, verb, now)).await
     }
 
-    async fn call(&self, call: DriverCall<'_>) -> anyhow::Result<()> {
+    async fn call(&self, call: DriverCall<'_>) -> CloudResult<()> {
         self.cache.invalidate();
         let outcome = call.await;
         self.cache.invalidate();
@@ -62,11 +62,11 @@ impl CloudExecutor {
     }
 
     /// Records a creation before the call. The entry is dropped only if the cloud certainly created nothing.
-    async fn call_create(&self, context: &StepContext, subject: String, call: DriverCall<'_>) -> anyhow::Result<()> {
+    async fn call_create(&self, context: &StepContext, subject: String, call: DriverCall<'_>) -> CloudResult<()> {
         self.record(context, subject.clone(), RequestVerb::Create).await?;
         let began = std::time::Instant::now();
         let outcome = self.call(call).await;
-        if outcome.as_ref().is_err_and(|error| CloudErrorKind::of(error) != Some(CloudErrorKind::Unsure)) {
+        if outcome.as_ref().is_err_and(|error| error.kind() != Some(CloudErrorKind::Unsure)) {
             let why = format!("Note that the {subject} was refused");
             self.edit(context, &why, move |journal| journal.asked.retain(|asked, _| *asked != subject)).await?;
         } else if began.elapsed() > self.cloud.lag / 4 {
@@ -82,11 +82,11 @@ impl CloudExecutor {
     }
 
     pub async fn create(&self, context: &StepContext, key: &ResourceKey, body: &Value) -> anyhow::Result<()> {
-        self.call_create(context, key.to_string(), self.cloud.driver.create(&self.scope, key, body)).await
+        Ok(self.call_create(context, key.to_string(), self.cloud.driver.create(&self.scope, key, body)).await?)
     }
 
     pub async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
-        self.call(self.cloud.driver.update(resource, body)).await
+        Ok(self.call(self.cloud.driver.update(resource, body)).await?)
     }
 
     pub async fn delete(&self, context: &StepContext, resource: &CloudResource) -> anyhow::Result<()> {
@@ -214,13 +214,13 @@ impl CloudPoolDriver {
     }
 
     /// Tries the machine's zones until one has room. `request` is left with the last zone that was tried.
-    async fn launch(&self, request: &mut CreateRequest, context: &StepContext) -> anyhow::Result<Option<String>> {
+    async fn launch(&self, request: &mut CreateRequest, context: &StepContext) -> CloudResult<Option<String>> {
         let CloudExecutor { cloud, scope, .. } = &self.executor;
-        let mut refusal = anyhow::anyhow!("no zone of the pool answers; check the cloud's status");
+        let mut refusal = CloudError::Other(anyhow!("no zone of the pool answers; check the cloud's status"));
         for zone in self.zones.get(&request.tags.name).into_iter().flatten() {
             request.zone.clone_from(zone);
             match cloud.driver.launch(scope, request, &self.listing.resources).await {
-                Err(error) if CloudErrorKind::of(&error) == Some(CloudErrorKind::NoCapacity) => refusal = error,
+                Err(error) if error.kind() == Some(CloudErrorKind::NoCapacity) => refusal = error,
                 outcome => return outcome,
             }
             context.progress(format!("{zone} has no room"));
@@ -248,12 +248,12 @@ impl PoolDriver for CloudPoolDriver {
         let mut id = None;
         let launch = Box::pin(async {
             id = self.launch(&mut request, context).await?;
-            anyhow::Ok(())
+            CloudResult::Ok(())
         });
         let outcome = self.executor.call_create(context, journal::machine(name), launch).await;
         match (&outcome, id) {
             // The machine may exist, so it is tried in another zone only after the listing's lag.
-            (Err(error), _) if CloudErrorKind::of(error) == Some(CloudErrorKind::Unsure) => {
+            (Err(error), _) if error.kind() == Some(CloudErrorKind::Unsure) => {
                 let failure = FailedLaunch::unanswered(&request, self.executor.now());
                 self.executor.note_failure(context, name, failure).await?;
             }
@@ -263,7 +263,7 @@ impl PoolDriver for CloudPoolDriver {
             }
             _ => {}
         }
-        outcome
+        Ok(outcome?)
     }
 
     async fn start(&self, name: &Name, context: &StepContext) -> anyhow::Result<()> {

@@ -1,18 +1,17 @@
 //! Calls to a cloud, with deadlines and retries. A call that may have taken effect is repeated only if idempotent.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use backon::{ExponentialBuilder, Retryable};
 use orbiter_engine::egress::{SharedEgress, is_loopback, read_reply};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode};
 use url::Url;
 
-use self::CloudErrorKind::{Busy, Missing, NoCapacity, Refused, Unsure};
+use self::CloudErrorKind::{Busy, Duplicate, Missing, NoCapacity, Refused, Unsure};
 use super::Region;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,17 +29,26 @@ pub enum CloudErrorKind {
     Unsure,
     Missing,
     Refused,
+    /// EC2 refuses a firewall rule, as it has the same one already.
+    Duplicate,
     /// The zone cannot run such a machine now, and nothing was created.
     NoCapacity,
 }
 
 impl CloudErrorKind {
-    pub fn of(error: &anyhow::Error) -> Option<Self> {
-        error.downcast_ref::<CloudError>().map(|error| error.kind)
+    pub fn error(self, message: String) -> CloudError {
+        CloudError::Call { kind: self, message }
     }
 
-    pub fn error(self, message: String) -> anyhow::Error {
-        CloudError { kind: self, message }.into()
+    fn explain(self, message: &str) -> String {
+        // Scrub before truncating, as half a secret would not be recognised.
+        let message: String = orbiter_engine::secret::scrub(message).chars().take(LONGEST_MESSAGE).collect();
+        let next_step = match self {
+            Busy | Unsure => "if it lasts, check the cloud's status and the bastion's way to it",
+            NoCapacity => "no zone of the pool has room, so add a zone or choose another size",
+            Missing | Refused | Duplicate => "check the spec, the credentials' rights and the account's quota",
+        };
+        format!("{}; {next_step}", message.trim().trim_end_matches('.'))
     }
 }
 
@@ -55,29 +63,34 @@ impl From<StatusCode> for CloudErrorKind {
     }
 }
 
+pub type CloudResult<T> = Result<T, CloudError>;
+
 #[derive(Debug, thiserror::Error)]
-pub struct CloudError {
-    pub kind: CloudErrorKind,
-    pub message: String,
+pub enum CloudError {
+    #[error("{}", .kind.explain(.message))]
+    Call { kind: CloudErrorKind, message: String },
+    /// Puts words ahead of an error, and keeps its kind.
+    #[error("{0}")]
+    Context(&'static str, #[source] Box<CloudError>),
+    /// This has no kind, so a function whose caller reads the kind must return a [`CloudResult`].
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
 }
 
-impl fmt::Display for CloudError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Scrub before truncating, as half a secret would not be recognised.
-        let message: String = orbiter_engine::secret::scrub(&self.message).chars().take(LONGEST_MESSAGE).collect();
-        let next_step = match self.kind {
-            Busy | Unsure => "if it lasts, check the cloud's status and the bastion's way to it",
-            NoCapacity => "no zone of the pool has room, so add a zone or choose another size",
-            Missing | Refused => "check the spec, the credentials' rights and the account's quota",
-        };
-        write!(f, "{}; {next_step}", message.trim().trim_end_matches('.'))
+impl CloudError {
+    pub fn kind(&self) -> Option<CloudErrorKind> {
+        match self {
+            Self::Call { kind, .. } => Some(*kind),
+            Self::Context(_, cause) => cause.kind(),
+            Self::Other(_) => None,
+        }
     }
 }
 
 /// Turns "not found" into `None`.
-pub fn if_found<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+pub fn if_found<T>(outcome: CloudResult<T>) -> CloudResult<Option<T>> {
     match outcome {
-        Err(error) if CloudErrorKind::of(&error) == Some(Missing) => Ok(None),
+        Err(error) if error.kind() == Some(Missing) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
@@ -127,26 +140,26 @@ impl CloudHttp {
         &self,
         policy: RetryPolicy,
         build: impl Fn(&Client) -> anyhow::Result<RequestBuilder>,
-    ) -> anyhow::Result<String> {
+    ) -> CloudResult<String> {
         let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_jitter();
         let delays = delays.with_max_delay(Duration::from_secs(15)).with_max_times(MAX_RETRIES);
         let (client, build, mut unsure_tries) = (self.client()?, &build, 0_usize);
         let send = move || async move { self.send_once(build(client)?).await };
-        let should_retry = |error: &anyhow::Error| {
-            let kind = CloudErrorKind::of(error);
+        let should_retry = |error: &CloudError| {
+            let kind = error.kind();
             unsure_tries += usize::from(kind == Some(Unsure));
             let may_repeat = policy == RetryPolicy::Idempotent && unsure_tries < MAX_UNSURE_TRIES;
             kind == Some(Busy) || (kind == Some(Unsure) && may_repeat)
         };
         let outcome = send.retry(delays).when(should_retry).await;
-        outcome.map_err(|error| match error.downcast_ref::<CloudError>() {
+        outcome.map_err(|error| match error {
             // An earlier try may have been carried out, whatever the reply to the last one.
-            Some(last) if unsure_tries > 0 && last.kind != Missing => Unsure.error(last.message.clone()),
-            _ => error,
+            CloudError::Call { kind, message } if unsure_tries > 0 && kind != Missing => Unsure.error(message),
+            error => error,
         })
     }
 
-    async fn send_once(&self, request: RequestBuilder) -> anyhow::Result<String> {
+    async fn send_once(&self, request: RequestBuilder) -> CloudResult<String> {
         let no_reply = |url: Option<&Url>, error: anyhow::Error| {
             let host = url.and_then(Url::host_str).unwrap_or("the cloud");
             Unsure.error(format!("no reply from {host}: {}", error.root_cause()))
@@ -165,22 +178,24 @@ impl CloudHttp {
 }
 
 /// All pages of a list. `fetch` is given the token of a page, and returns its items and the next token.
-pub async fn paged<T, F>(fetch: impl Fn(Option<String>) -> F) -> anyhow::Result<Vec<T>>
+pub async fn paged<T, F>(fetch: impl Fn(Option<String>) -> F) -> CloudResult<Vec<T>>
 where
-    F: Future<Output = anyhow::Result<(Vec<T>, Option<String>)>>,
+    F: Future<Output = CloudResult<(Vec<T>, Option<String>)>>,
 {
     let (mut all, mut token, mut tokens) = (Vec::new(), None, BTreeSet::new());
     loop {
         let (items, next) = fetch(token).await?;
         all.extend(items);
         let Some(next) = next.filter(|next| !next.is_empty()) else { return Ok(all) };
-        ensure!(tokens.insert(next.clone()), "the cloud's list repeats a page; try again later");
+        if !tokens.insert(next.clone()) {
+            return Err(anyhow!("the cloud's list repeats a page; try again later").into());
+        }
         token = Some(next);
     }
 }
 
 /// The error for a reply that does not match the API. Such a reply must never be read as an empty list.
-pub fn garbled(what: &str) -> anyhow::Error {
+pub fn garbled(what: &str) -> CloudError {
     Unsure.error(format!("the cloud's reply about {what} is cut short or garbled"))
 }
 
@@ -188,4 +203,20 @@ pub fn garbled(what: &str) -> anyhow::Error {
 pub fn request_id() -> String {
     let digits = hex::encode(rand::random::<[u8; 16]>());
     format!("{}-{}-4{}-8{}-{}", &digits[..8], &digits[8..12], &digits[13..16], &digits[17..20], &digits[20..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_its_kind_under_a_context_and_shows_each_cause_once() {
+        let missing = CloudError::Context("no role", Box::new(Missing.error("404.".to_owned())));
+        assert_eq!(missing.kind(), Some(Missing));
+        let shown = "no role: 404; check the spec, the credentials' rights and the account's quota";
+        assert_eq!(format!("{:#}", anyhow!(missing)), shown);
+        let other = CloudError::from(anyhow!("inner").context("outer"));
+        assert_eq!(other.kind(), None);
+        assert_eq!(format!("{:#}", anyhow!(other)), "outer: inner");
+    }
 }

@@ -42,6 +42,8 @@ use orbiter_engine::tree::Adapt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::http::CloudResult;
+
 pub use needs::{CloudNeeds, Listener};
 pub use resources::{
     CloudResource, CloudResources, Layout, MAIN, References, ResourceKey, ResourceKind, TargetHealth, Tier,
@@ -61,13 +63,13 @@ pub trait CloudDriver: Send + Sync {
     fn lay_out(&self, scope: &TagScope, needs: &CloudNeeds, layout: &mut Layout<'_>);
 
     /// `known` has the zone of each machine that is known to have existed, by its id.
-    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>>;
+    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> CloudResult<Listed<Server>>;
 
     /// The machine's `providerID`, and its Node's name if the cloud's controllers need a certain one.
     fn instance(&self, server: &Server) -> CloudInstance;
 
     /// The public host keys that the machine has published so far, one on a line.
-    async fn host_keys(&self, server: &Server) -> anyhow::Result<String>;
+    async fn host_keys(&self, server: &Server) -> CloudResult<String>;
 
     /// Returns the new machine's id, if [`Self::servers`] needs it to find the machine during an outage.
     async fn launch(
@@ -75,30 +77,30 @@ pub trait CloudDriver: Send + Sync {
         scope: &TagScope,
         request: &CreateRequest,
         found: &CloudResources,
-    ) -> anyhow::Result<Option<String>>;
+    ) -> CloudResult<Option<String>>;
 
-    async fn start(&self, server: &Server) -> anyhow::Result<()>;
+    async fn start(&self, server: &Server) -> CloudResult<()>;
 
-    async fn terminate(&self, server: &Server) -> anyhow::Result<()>;
+    async fn terminate(&self, server: &Server) -> CloudResult<()>;
 
-    async fn resources(&self, scope: &TagScope) -> anyhow::Result<Listed<CloudResource>>;
+    async fn resources(&self, scope: &TagScope) -> CloudResult<Listed<CloudResource>>;
 
-    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> anyhow::Result<()>;
+    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> CloudResult<()>;
 
     /// Sets the kind's `watched` fields to their values in `body`.
-    async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()>;
+    async fn update(&self, resource: &CloudResource, body: &Value) -> CloudResult<()>;
 
-    async fn delete(&self, resource: &CloudResource) -> anyhow::Result<()>;
+    async fn delete(&self, resource: &CloudResource) -> CloudResult<()>;
 
     /// The tags that the cloud's controllers look for on a resource, or on a machine if `key` is `None`.
     fn controller_tags(&self, _scope: &TagScope, _key: Option<&ResourceKey>, _present: &Tags) -> Tags {
         Tags::new()
     }
 
-    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> anyhow::Result<()>;
+    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> CloudResult<()>;
 
     /// Names the volumes, load balancers and rules that a cluster's controllers have made and left behind.
-    async fn leftovers(&self, scope: &TagScope) -> anyhow::Result<Vec<String>>;
+    async fn leftovers(&self, scope: &TagScope) -> CloudResult<Vec<String>>;
 }
 
 pub struct Listed<T> {

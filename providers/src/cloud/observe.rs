@@ -72,7 +72,7 @@ impl CloudProvider {
         let has_deleted = journal.asked.values().any(|(verb, _)| *verb == RequestVerb::Delete);
         if listing.servers.is_empty() && (has_deleted || listing.resources.is_empty()) {
             let unknown = |error: anyhow::Error| vec![format!("whatever cannot be listed ({error:#})")];
-            listing.leftovers = driver.leftovers(scope).await.unwrap_or_else(unknown);
+            listing.leftovers = driver.leftovers(scope).await.map_err(anyhow::Error::from).unwrap_or_else(unknown);
         }
         Ok(listing)
     }

@@ -5,7 +5,7 @@ use orbiter_engine::secret::Secret;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
-use crate::cloud::http::{CloudErrorKind, CloudHttp, RetryPolicy, garbled};
+use crate::cloud::http::{CloudErrorKind, CloudHttp, CloudResult, RetryPolicy, garbled};
 use crate::cloud::{Credentials, Region, TagScope};
 
 const URL: &str = "https://api.cloudscale.ch";
@@ -25,7 +25,7 @@ impl CloudscaleApi {
         }
     }
 
-    async fn call(&self, retry: RetryPolicy, verb: Method, path: &str, body: Option<&Value>) -> anyhow::Result<Value> {
+    async fn call(&self, retry: RetryPolicy, verb: Method, path: &str, body: Option<&Value>) -> CloudResult<Value> {
         let token = match self.credentials.given()? {
             Some(token) => token,
             None => Secret::new(Credentials::variable("CLOUDSCALE_API_TOKEN")?),
@@ -39,27 +39,27 @@ impl CloudscaleApi {
         Ok(serde_json::from_str(&self.http.send(retry, request).await?).unwrap_or_default())
     }
 
-    pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
+    pub async fn get(&self, path: &str) -> CloudResult<Value> {
         self.call(RetryPolicy::Idempotent, Method::GET, path, None).await
     }
 
-    pub async fn list(&self, scope: &TagScope, path: &str) -> anyhow::Result<Vec<Value>> {
+    pub async fn list(&self, scope: &TagScope, path: &str) -> CloudResult<Vec<Value>> {
         let (tag, value) = scope.filter();
         self.list_all(&format!("{path}?tag:{tag}={value}")).await
     }
 
-    pub async fn list_all(&self, path: &str) -> anyhow::Result<Vec<Value>> {
+    pub async fn list_all(&self, path: &str) -> CloudResult<Vec<Value>> {
         match self.get(path).await? {
             Value::Array(items) => Ok(items),
             _ => Err(garbled(path)),
         }
     }
 
-    pub async fn create(&self, path: &str, body: &Value) -> anyhow::Result<()> {
+    pub async fn create(&self, path: &str, body: &Value) -> CloudResult<()> {
         self.call(RetryPolicy::Never, Method::POST, path, Some(body)).await.map(drop)
     }
 
-    pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> anyhow::Result<()> {
+    pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> CloudResult<()> {
         self.call(RetryPolicy::Idempotent, method, path, body).await.map(drop)
     }
 }

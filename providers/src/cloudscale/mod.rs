@@ -17,6 +17,7 @@ use orbiter_engine::tree::Adapt;
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use crate::cloud::http::CloudResult;
 use crate::cloud::{
     self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
     Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
@@ -80,7 +81,7 @@ impl CloudDriver for Cloudscale {
         plan::lay_out(&self.region, needs, layout);
     }
 
-    async fn servers(&self, scope: &TagScope, _: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>> {
+    async fn servers(&self, scope: &TagScope, _: &BTreeMap<String, String>) -> CloudResult<Listed<Server>> {
         observe::servers(&self.api, scope).await.map(Listed::whole)
     }
 
@@ -88,7 +89,7 @@ impl CloudDriver for Cloudscale {
         CloudInstance { provider_id: format!("cloudscale://{}", server.id), ..CloudInstance::default() }
     }
 
-    async fn host_keys(&self, server: &Server) -> anyhow::Result<String> {
+    async fn host_keys(&self, server: &Server) -> CloudResult<String> {
         observe::host_keys(&self.api, server).await
     }
 
@@ -97,7 +98,7 @@ impl CloudDriver for Cloudscale {
         scope: &TagScope,
         request: &CreateRequest,
         found: &CloudResources,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> CloudResult<Option<String>> {
         let subnet = plan::existing_subnet(&self.region).or_else(|| Some(found.get(&SUBNET.key(MAIN))?.id.clone()));
         let group = plan::free_places(found, &request.tags.pool).nth(request.position);
         let group = group.context("the pool's server groups are full; run takeoff again")?;
@@ -117,19 +118,19 @@ impl CloudDriver for Cloudscale {
         self.api.create("servers", &body).await.map(|()| None)
     }
 
-    async fn start(&self, server: &Server) -> anyhow::Result<()> {
+    async fn start(&self, server: &Server) -> CloudResult<()> {
         self.api.change(Method::POST, &format!("servers/{}/start", server.id), Some(&json!({}))).await
     }
 
-    async fn terminate(&self, server: &Server) -> anyhow::Result<()> {
+    async fn terminate(&self, server: &Server) -> CloudResult<()> {
         self.api.change(Method::DELETE, &format!("servers/{}", server.id), None).await
     }
 
-    async fn resources(&self, scope: &TagScope) -> anyhow::Result<Listed<CloudResource>> {
+    async fn resources(&self, scope: &TagScope) -> CloudResult<Listed<CloudResource>> {
         observe::resources(&self.api, scope).await.map(Listed::whole)
     }
 
-    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> anyhow::Result<()> {
+    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> CloudResult<()> {
         let (path, mut body) = (collection(key.kind, body), body.clone());
         body["tags"] = json!(self.with_user_tags(scope.tags(&key.name)));
         if ![&SUBNET, &ADDRESS, &MONITOR].contains(&key.kind) {
@@ -143,24 +144,24 @@ impl CloudDriver for Cloudscale {
         self.api.create(&path, &body).await
     }
 
-    async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
+    async fn update(&self, resource: &CloudResource, body: &Value) -> CloudResult<()> {
         let changed = resource.key.kind.watched_in(body);
         self.api.change(Method::PATCH, &format!("{}/{}", resource.key.kind.api, resource.id), Some(&changed)).await
     }
 
-    async fn delete(&self, resource: &CloudResource) -> anyhow::Result<()> {
+    async fn delete(&self, resource: &CloudResource) -> CloudResult<()> {
         let path = format!("{}/{}", collection(resource.key.kind, &resource.body), resource.id);
         self.api.change(Method::DELETE, &path, None).await
     }
 
-    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> anyhow::Result<()> {
+    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> CloudResult<()> {
         for path in &tagged.ids {
             self.api.change(Method::PATCH, path, Some(&json!({"tags": change.applied_to(&tagged.tags)}))).await?;
         }
         Ok(())
     }
 
-    async fn leftovers(&self, _: &TagScope) -> anyhow::Result<Vec<String>> {
+    async fn leftovers(&self, _: &TagScope) -> CloudResult<Vec<String>> {
         observe::leftovers(&self.api, &self.region.name).await
     }
 }

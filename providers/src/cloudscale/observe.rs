@@ -8,11 +8,11 @@ use super::*;
 use crate::cloud::http::{garbled, if_found};
 use crate::cloud::{ServerState, TargetHealth};
 
-fn tags_of(resource: &Value) -> anyhow::Result<Tags> {
+fn tags_of(resource: &Value) -> CloudResult<Tags> {
     Tags::deserialize(&resource["tags"]).map_err(|_| garbled("tags"))
 }
 
-pub async fn servers(api: &CloudscaleApi, scope: &TagScope) -> anyhow::Result<Vec<Server>> {
+pub async fn servers(api: &CloudscaleApi, scope: &TagScope) -> CloudResult<Vec<Server>> {
     let mut servers = Vec::new();
     for server in api.list(scope, "servers").await? {
         let all_tags = tags_of(&server)?;
@@ -41,18 +41,18 @@ pub async fn servers(api: &CloudscaleApi, scope: &TagScope) -> anyhow::Result<Ve
     Ok(servers)
 }
 
-pub async fn host_keys(api: &CloudscaleApi, server: &Server) -> anyhow::Result<String> {
+pub async fn host_keys(api: &CloudscaleApi, server: &Server) -> CloudResult<String> {
     let reply = if_found(api.get(&format!("servers/{}", server.id)).await)?.unwrap_or_default();
     let keys = reply["ssh_host_keys"].as_array().into_iter().flatten().filter_map(Value::as_str);
     Ok(keys.collect::<Vec<_>>().join("\n"))
 }
 
-pub async fn resources(api: &CloudscaleApi, scope: &TagScope) -> anyhow::Result<Vec<CloudResource>> {
+pub async fn resources(api: &CloudscaleApi, scope: &TagScope) -> CloudResult<Vec<CloudResource>> {
     let kinds = [&NETWORK, &SUBNET, &SERVER_GROUP, &BALANCER, &ADDRESS, &POOL, &MONITOR, &LISTENER];
     let mut resources = try_join_all(kinds.map(|kind| list(api, scope, kind, kind.api.to_owned()))).await?.concat();
     let members = resources.iter().filter(|resource| *resource.key.kind == POOL).map(|pool| async move {
         let path = collection(&MEMBER, &json!({"pool": pool.id}));
-        anyhow::Ok(if_found(list(api, scope, &MEMBER, path).await)?.unwrap_or_default())
+        CloudResult::Ok(if_found(list(api, scope, &MEMBER, path).await)?.unwrap_or_default())
     });
     let members = try_join_all(members).await?.concat();
     resources.extend(members);
@@ -64,7 +64,7 @@ async fn list(
     scope: &TagScope,
     kind: &'static ResourceKind,
     path: String,
-) -> anyhow::Result<Vec<CloudResource>> {
+) -> CloudResult<Vec<CloudResource>> {
     let mut resources = Vec::new();
     for mut body in api.list(scope, &path).await? {
         let tags = tags_of(&body)?;
@@ -89,7 +89,7 @@ async fn list(
 }
 
 /// cloudscale's controllers set no tags, so their volumes and load balancers are known by name and by being unused.
-pub async fn leftovers(api: &CloudscaleApi, zone: &str) -> anyhow::Result<Vec<String>> {
+pub async fn leftovers(api: &CloudscaleApi, zone: &str) -> CloudResult<Vec<String>> {
     let (volumes, balancers) = futures::try_join!(api.list_all("volumes"), api.list_all(BALANCER.api))?;
     let name_of = |it: &Value, prefix: &str| {
         it["name"].as_str().filter(|name| name.starts_with(prefix) && it["zone"]["slug"] == zone).map(str::to_owned)

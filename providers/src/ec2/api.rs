@@ -9,7 +9,7 @@ use reqwest::StatusCode;
 use serde_json::Value;
 
 use super::auth::{AccessKeys, Keyring};
-use crate::cloud::http::{CloudErrorKind, CloudHttp, RetryPolicy, garbled, paged};
+use crate::cloud::http::{CloudErrorKind, CloudHttp, CloudResult, RetryPolicy, garbled, paged};
 use crate::cloud::{Credentials, Region};
 
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
@@ -46,7 +46,7 @@ impl Ec2Api {
         Self { keyring: Keyring::new(credentials, region.clone()), region, http }
     }
 
-    pub async fn call(&self, service: AwsService, action: &str, parameters: &Value) -> anyhow::Result<Value> {
+    pub async fn call(&self, service: AwsService, action: &str, parameters: &Value) -> CloudResult<Value> {
         let (name, version) = match service {
             AwsService::Ec2 => ("ec2", "2016-11-15"),
             AwsService::Balancing => ("elasticloadbalancing", "2015-12-01"),
@@ -83,7 +83,7 @@ impl Ec2Api {
         action: &str,
         parameters: Value,
         field: &str,
-    ) -> anyhow::Result<Vec<Value>> {
+    ) -> CloudResult<Vec<Value>> {
         let (request_token, reply_token) =
             if service == AwsService::Ec2 { ("NextToken", "nextToken") } else { ("Marker", "NextMarker") };
         let parameters = &parameters;
@@ -157,6 +157,7 @@ fn parse_error(status: StatusCode, body: &str) -> Option<(CloudErrorKind, String
         "RequestLimitExceeded" | "Throttling" | "ThrottlingException" => CloudErrorKind::Busy,
         // The interfaces of a load balancer outlast it by a minute or so.
         "DependencyViolation" | "ResourceInUse" => CloudErrorKind::Busy,
+        "InvalidPermission.Duplicate" => CloudErrorKind::Duplicate,
         _ if ZONE_IS_FULL.contains(&code) => CloudErrorKind::NoCapacity,
         _ if code.ends_with("NotFound") || code == "Gateway.NotAttached" => CloudErrorKind::Missing,
         _ if status == StatusCode::NOT_FOUND => CloudErrorKind::Refused,
@@ -177,5 +178,11 @@ mod tests {
         };
         assert_eq!(["SpotMaxPriceTooLow", "UnfulfillableCapacity"].map(kind), [CloudErrorKind::NoCapacity; 2]);
         assert_eq!(kind("MaxSpotInstanceCountExceeded"), CloudErrorKind::Refused);
+    }
+
+    #[test]
+    fn a_rule_that_exists_is_told_from_other_refusals() {
+        let body = "<Response><Errors><Error><Code>InvalidPermission.Duplicate</Code></Error></Errors></Response>";
+        assert_eq!(parse_error(StatusCode::BAD_REQUEST, body).unwrap().0, CloudErrorKind::Duplicate);
     }
 }

@@ -11,7 +11,7 @@ use orbiter_engine::secret::Secret;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::cloud::http::{CloudHttp, RetryPolicy, garbled};
+use crate::cloud::http::{CloudError, CloudHttp, CloudResult, RetryPolicy, garbled};
 use crate::cloud::{Credentials, Region};
 
 const METADATA: &str = "http://169.254.169.254/latest";
@@ -43,9 +43,9 @@ impl Keyring {
         Self { credentials, region, temporary: Mutex::default() }
     }
 
-    pub async fn get(&self) -> anyhow::Result<AccessKeys> {
+    pub async fn get(&self) -> CloudResult<AccessKeys> {
         if let Some(file) = self.credentials.given()? {
-            return from_file(file.expose_text()?, "default");
+            return Ok(from_file(file.expose_text().map_err(anyhow::Error::from)?, "default")?);
         }
         let mut temporary = self.temporary.lock().await;
         if let Some((keys, _)) = temporary.as_ref().filter(|(_, until)| Instant::now() < *until) {
@@ -56,7 +56,7 @@ impl Keyring {
                 return Ok(temporary.insert((from_metadata().await?, Instant::now() + ROLE_KEYS_TTL)).0.clone());
             }
             Credentials::Profile(name) => Some(name.clone()),
-            _ if Credentials::variable("AWS_ACCESS_KEY_ID").is_ok() => return from_variables(),
+            _ if Credentials::variable("AWS_ACCESS_KEY_ID").is_ok() => return Ok(from_variables()?),
             _ => Credentials::variable("AWS_PROFILE").ok(),
         };
         match from_shared_files(profile.as_deref().unwrap_or("default"))? {
@@ -130,7 +130,7 @@ fn from_file(text: &str, profile: &str) -> anyhow::Result<AccessKeys> {
 }
 
 /// Follows IMDSv2: gets a session token, then the role's name, then the role's keys.
-async fn from_metadata() -> anyhow::Result<AccessKeys> {
+async fn from_metadata() -> CloudResult<AccessKeys> {
     let http = CloudHttp::new(|_, _| None, &Default::default(), true);
     let open = |client: &reqwest::Client| {
         let request = client.put(format!("{METADATA}/api/token")).header("Content-Length", 0);
@@ -142,7 +142,8 @@ async fn from_metadata() -> anyhow::Result<AccessKeys> {
         http.send(RetryPolicy::Idempotent, |client| Ok(client.get(&url).header("X-aws-ec2-metadata-token", session)))
             .await
     };
-    let role = get(String::new()).await.context("the bastion has no role")?;
+    let role =
+        get(String::new()).await.map_err(|error| CloudError::Context("the bastion has no role", Box::new(error)))?;
     let reply: Value = serde_json::from_str(&get(role.trim().to_owned()).await?).unwrap_or_default();
     let field = |name: &str| reply[name].as_str().ok_or_else(|| garbled("the bastion's role"));
     let (secret, session) = (Secret::new(field("SecretAccessKey")?), Some(Secret::new(field("Token")?)));

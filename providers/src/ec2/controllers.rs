@@ -26,7 +26,7 @@ pub fn tags(scope: &TagScope, key: Option<&ResourceKey>, present: &Tags) -> Tags
     all.filter(|(key, _)| !present.contains_key(key)).map(|(key, value)| (key, value.to_owned())).collect()
 }
 
-pub async fn leftovers(api: &Ec2Api, scope: &TagScope, user_tags: &Tags) -> anyhow::Result<Vec<String>> {
+pub async fn leftovers(api: &Ec2Api, scope: &TagScope, user_tags: &Tags) -> CloudResult<Vec<String>> {
     let tag = &cluster_tag(scope, user_tags);
     let is_left = &|tags: &Tags| tags.contains_key(tag) && !tags.contains_key(scope.filter().0);
     let lists = [
@@ -43,7 +43,7 @@ pub async fn leftovers(api: &Ec2Api, scope: &TagScope, user_tags: &Tags) -> anyh
                 names.push(described(noun, text(&item, id)?, &tags));
             }
         }
-        anyhow::Ok(names)
+        CloudResult::Ok(names)
     }));
     let mut names = found.await?.concat();
     let balancers = [

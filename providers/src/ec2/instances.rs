@@ -7,7 +7,7 @@ use futures::future::join_all;
 use super::observe::{describe, tags_of, text};
 use super::*;
 use crate::cloud::ServerState;
-use crate::cloud::http::if_found;
+use crate::cloud::http::{CloudError, if_found};
 
 /// The reasons for a stop that are no fault of the instance.
 const ORDINARY_ENDS: [&str; 4] = [
@@ -18,7 +18,7 @@ const ORDINARY_ENDS: [&str; 4] = [
 ];
 
 /// While any zone of the region is disrupted, AWS answers only a request that names instances of other zones.
-pub async fn list(api: &Ec2Api, scope: &TagScope, known: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>> {
+pub async fn list(api: &Ec2Api, scope: &TagScope, known: &BTreeMap<String, String>) -> CloudResult<Listed<Server>> {
     let error = match describe(api, scope, "DescribeInstances", "reservationSet").await {
         Ok(reservations) => return Ok(Listed::whole(servers(scope, &reservations)?)),
         Err(error) if is_unanswered(&error) => error,
@@ -43,12 +43,12 @@ pub async fn list(api: &Ec2Api, scope: &TagScope, known: &BTreeMap<String, Strin
     Ok(Listed { items: servers(scope, &reservations)?, outage: Some(unreachable) })
 }
 
-fn is_unanswered(error: &anyhow::Error) -> bool {
-    CloudErrorKind::of(error) == Some(CloudErrorKind::Unsure)
+fn is_unanswered(error: &CloudError) -> bool {
+    error.kind() == Some(CloudErrorKind::Unsure)
 }
 
 /// One id that AWS has forgotten fails the whole call, so the instances are then asked for one by one.
-async fn existing(api: &Ec2Api, ids: &[&str]) -> anyhow::Result<Vec<Value>> {
+async fn existing(api: &Ec2Api, ids: &[&str]) -> CloudResult<Vec<Value>> {
     if let Some(all) = by_id(api, ids).await? {
         return Ok(all);
     }
@@ -59,11 +59,11 @@ async fn existing(api: &Ec2Api, ids: &[&str]) -> anyhow::Result<Vec<Value>> {
     Ok(found)
 }
 
-async fn by_id(api: &Ec2Api, ids: &[&str]) -> anyhow::Result<Option<Vec<Value>>> {
+async fn by_id(api: &Ec2Api, ids: &[&str]) -> CloudResult<Option<Vec<Value>>> {
     if_found(api.list(AwsService::Ec2, "DescribeInstances", json!({"InstanceId": ids}), "reservationSet").await)
 }
 
-fn servers(scope: &TagScope, reservations: &[Value]) -> anyhow::Result<Vec<Server>> {
+fn servers(scope: &TagScope, reservations: &[Value]) -> CloudResult<Vec<Server>> {
     let mut servers = Vec::new();
     for instance in reservations.iter().flat_map(|reservation| items(&reservation["instancesSet"])) {
         let reason = &instance["stateReason"];
@@ -101,16 +101,16 @@ fn servers(scope: &TagScope, reservations: &[Value]) -> anyhow::Result<Vec<Serve
 }
 
 /// cloud-init prints the host keys on the console at the first boot.
-pub async fn host_keys(api: &Ec2Api, server: &Server) -> anyhow::Result<String> {
+pub async fn host_keys(api: &Ec2Api, server: &Server) -> CloudResult<String> {
     match keys_on_console(api, json!({"InstanceId": server.id, "Latest": true})).await {
         Ok(keys) if !keys.is_empty() => Ok(keys),
-        Err(error) if CloudErrorKind::of(&error) != Some(CloudErrorKind::Refused) => Err(error),
+        Err(error) if error.kind() != Some(CloudErrorKind::Refused) => Err(error),
         // Only Nitro instances have the latest output. All have a copy that is posted minutes after the boot.
         _ => keys_on_console(api, json!({"InstanceId": server.id})).await,
     }
 }
 
-async fn keys_on_console(api: &Ec2Api, parameters: Value) -> anyhow::Result<String> {
+async fn keys_on_console(api: &Ec2Api, parameters: Value) -> CloudResult<String> {
     let reply = if_found(api.call(AwsService::Ec2, "GetConsoleOutput", &parameters).await)?;
     let encoded: String = reply.iter().filter_map(|it| it["output"].as_str()).flat_map(str::split_whitespace).collect();
     let console = String::from_utf8_lossy(&STANDARD.decode(encoded).unwrap_or_default()).into_owned();

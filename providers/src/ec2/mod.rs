@@ -12,7 +12,7 @@ mod plan;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -22,7 +22,7 @@ use orbiter_engine::tree::Adapt;
 use serde_json::{Value, json};
 
 use self::api::{AwsService, Ec2Api, items};
-use crate::cloud::http::{CloudErrorKind, request_id};
+use crate::cloud::http::{CloudErrorKind, CloudResult, request_id};
 use crate::cloud::{
     self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
     Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
@@ -93,7 +93,7 @@ impl CloudDriver for Ec2 {
         plan::lay_out(&self.region, scope, needs, layout);
     }
 
-    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>> {
+    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> CloudResult<Listed<Server>> {
         instances::list(&self.api, scope, known).await
     }
 
@@ -101,7 +101,7 @@ impl CloudDriver for Ec2 {
         CloudInstance { provider_id: format!("aws:///{}/{}", server.zone, server.id), ..CloudInstance::default() }
     }
 
-    async fn host_keys(&self, server: &Server) -> anyhow::Result<String> {
+    async fn host_keys(&self, server: &Server) -> CloudResult<String> {
         instances::host_keys(&self.api, server).await
     }
 
@@ -110,11 +110,11 @@ impl CloudDriver for Ec2 {
         scope: &TagScope,
         request: &CreateRequest,
         found: &CloudResources,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> CloudResult<Option<String>> {
         let CreateRequest { tags: machine, zone, shape, .. } = request;
         let images = self.api.call(AwsService::Ec2, "DescribeImages", &json!({"ImageId": [shape.image]})).await;
         // Drop the error's kind, so that the journal does not take this failure for a machine that may exist.
-        let images = images.map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        let images = images.map_err(|error| anyhow!("{:#}", anyhow!(error)))?;
         let device = items(&images["imagesSet"]).first().and_then(|image| image["rootDeviceName"].as_str());
         let device =
             device.with_context(|| format!("there is no image {}; name an AMI of this region", shape.image))?;
@@ -154,21 +154,21 @@ impl CloudDriver for Ec2 {
         Ok(reply["instancesSet"][0]["instanceId"].as_str().map(str::to_owned))
     }
 
-    async fn start(&self, server: &Server) -> anyhow::Result<()> {
+    async fn start(&self, server: &Server) -> CloudResult<()> {
         self.api.call(AwsService::Ec2, "StartInstances", &json!({"InstanceId": [server.id]})).await.map(drop)
     }
 
-    async fn terminate(&self, server: &Server) -> anyhow::Result<()> {
+    async fn terminate(&self, server: &Server) -> CloudResult<()> {
         self.api.call(AwsService::Ec2, "TerminateInstances", &json!({"InstanceId": [server.id]})).await.map(drop)
     }
 
-    async fn resources(&self, scope: &TagScope) -> anyhow::Result<Listed<CloudResource>> {
+    async fn resources(&self, scope: &TagScope) -> CloudResult<Listed<CloudResource>> {
         let (network, balancers) =
             futures::try_join!(observe::network(&self.api, scope), observe::balancers(&self.api, scope))?;
         Ok(Listed::whole([network, balancers].concat()))
     }
 
-    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> anyhow::Result<()> {
+    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> CloudResult<()> {
         let ((verb, _, resource_type), mut body) = (verbs(key.kind), body.clone());
         let tags = self.new_tags(scope, Some(key), &key.name, scope.tags(&key.name));
         if let Some(resource_type) = resource_type {
@@ -180,14 +180,14 @@ impl CloudDriver for Ec2 {
             return Ok(());
         };
         // AWS takes two rules that differ only in their description for the same.
-        let is_refused = CloudErrorKind::of(&error) == Some(CloudErrorKind::Refused);
-        if is_refused && error.to_string().contains("InvalidPermission.Duplicate") {
-            anyhow::bail!("someone else has made the same rule; delete it, or describe it as `{}`", plan::RULE_MARK);
+        if error.kind() == Some(CloudErrorKind::Duplicate) {
+            let mark = plan::RULE_MARK;
+            return Err(anyhow!("someone else has made the same rule; delete it, or describe it as `{mark}`").into());
         }
         Err(error)
     }
 
-    async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
+    async fn update(&self, resource: &CloudResource, body: &Value) -> CloudResult<()> {
         let (kind, mut parameters) = (resource.key.kind, resource.body.clone());
         for field in kind.watched {
             parameters[field] = body[field].clone();
@@ -201,7 +201,7 @@ impl CloudDriver for Ec2 {
         self.api.call(service(kind), action, parameters).await.map(drop)
     }
 
-    async fn delete(&self, resource: &CloudResource) -> anyhow::Result<()> {
+    async fn delete(&self, resource: &CloudResource) -> CloudResult<()> {
         let (kind, mut parameters) = (resource.key.kind, resource.body.clone());
         for field in kind.watched {
             parameters[field] = Value::Null;
@@ -209,13 +209,14 @@ impl CloudDriver for Ec2 {
         let action = format!("{}{}", verbs(kind).1, kind.api);
         let Err(error) = self.api.call(service(kind), &action, &parameters).await else { return Ok(()) };
         let filters = [(&VPC, "vpc-id"), (&SUBNET, "subnet-id"), (&GROUP, "group-id")];
-        if CloudErrorKind::of(&error) == Some(CloudErrorKind::Busy)
+        if error.kind() == Some(CloudErrorKind::Busy)
             && let Some((_, by)) = filters.into_iter().find(|(other, _)| *other == kind)
             && let Ok(occupants) = observe::occupants(&self.api, by, &resource.id).await
             && !occupants.is_empty()
         {
             let occupants = occupants.join(", ");
-            anyhow::bail!("it is used by {occupants}; delete what a cloud controller or someone else has left there");
+            let next_step = "delete what a cloud controller or someone else has left there";
+            return Err(anyhow!("it is used by {occupants}; {next_step}").into());
         }
         Err(error)
     }
@@ -224,7 +225,7 @@ impl CloudDriver for Ec2 {
         controllers::tags(scope, key, present)
     }
 
-    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> anyhow::Result<()> {
+    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> CloudResult<()> {
         let (ids, tags) = (&tagged.ids, tag_list(&change.set));
         let (service, set, remove) = if ids.iter().any(|id| id.starts_with("arn:")) {
             let remove = ("RemoveTags", json!({"ResourceArns": ids, "TagKeys": change.remove}));
@@ -244,7 +245,7 @@ impl CloudDriver for Ec2 {
         Ok(())
     }
 
-    async fn leftovers(&self, scope: &TagScope) -> anyhow::Result<Vec<String>> {
+    async fn leftovers(&self, scope: &TagScope) -> CloudResult<Vec<String>> {
         controllers::leftovers(&self.api, scope, &self.region.tags).await
     }
 }

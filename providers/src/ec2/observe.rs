@@ -15,17 +15,17 @@ pub fn tags_of(list: &Value) -> Tags {
     items(list).iter().filter_map(|tag| field(tag, ["key", "Key"]).zip(field(tag, ["value", "Value"]))).collect()
 }
 
-pub fn text<'a>(item: &'a Value, field: &str) -> anyhow::Result<&'a str> {
+pub fn text<'a>(item: &'a Value, field: &str) -> CloudResult<&'a str> {
     item[field].as_str().ok_or_else(|| garbled(field))
 }
 
-pub async fn describe(api: &Ec2Api, scope: &TagScope, action: &str, field: &str) -> anyhow::Result<Vec<Value>> {
+pub async fn describe(api: &Ec2Api, scope: &TagScope, action: &str, field: &str) -> CloudResult<Vec<Value>> {
     let (tag, value) = scope.filter();
     let filter = json!({"Filter": [{"Name": format!("tag:{tag}"), "Value": [value]}]});
     api.list(AwsService::Ec2, action, filter, field).await
 }
 
-pub async fn network(api: &Ec2Api, scope: &TagScope) -> anyhow::Result<Vec<CloudResource>> {
+pub async fn network(api: &Ec2Api, scope: &TagScope) -> CloudResult<Vec<CloudResource>> {
     let lists: [(&'static ResourceKind, _, _, _); 7] = [
         (&VPC, "DescribeVpcs", "vpcSet", "VpcId"),
         (&GATEWAY, "DescribeInternetGateways", "internetGatewaySet", "InternetGatewayId"),
@@ -60,7 +60,7 @@ pub async fn network(api: &Ec2Api, scope: &TagScope) -> anyhow::Result<Vec<Cloud
 }
 
 /// The resources that `outer` contains. `earlier` has the subnets by the time that route tables are read.
-fn inside(outer: &CloudResource, item: &Value, earlier: &[CloudResource]) -> anyhow::Result<Vec<CloudResource>> {
+fn inside(outer: &CloudResource, item: &Value, earlier: &[CloudResource]) -> CloudResult<Vec<CloudResource>> {
     let (name, id, mut resources) = (&outer.key.name, &outer.id, Vec::new());
     for attachment in items(&item["attachmentSet"]) {
         let body = json!({"InternetGatewayId": id, "VpcId": attachment["vpcId"]});
@@ -91,7 +91,7 @@ fn inside(outer: &CloudResource, item: &Value, earlier: &[CloudResource]) -> any
 }
 
 /// What others have made in a VPC, a subnet or a security group, and that keeps it from being deleted.
-pub async fn occupants(api: &Ec2Api, by: &str, id: &str) -> anyhow::Result<Vec<String>> {
+pub async fn occupants(api: &Ec2Api, by: &str, id: &str) -> CloudResult<Vec<String>> {
     let filter = json!({"Filter": [{"Name": by, "Value": [id]}]});
     let interfaces = api.list(AwsService::Ec2, "DescribeNetworkInterfaces", filter.clone(), "networkInterfaceSet");
     let mut found = Vec::new();
@@ -115,7 +115,7 @@ async fn tagged(
     api: &Ec2Api,
     scope: &TagScope,
     kind: &'static ResourceKind,
-) -> anyhow::Result<Vec<(CloudResource, Value)>> {
+) -> CloudResult<Vec<(CloudResource, Value)>> {
     let (field, arn) = (format!("{}s", kind.api), format!("{}Arn", kind.api));
     let mut found = api.list(AwsService::Balancing, &format!("Describe{field}"), json!({}), &field).await?;
     found.retain(|it| it[format!("{}Name", kind.api)].as_str().is_some_and(|name| name.starts_with(&scope.prefix())));
@@ -136,11 +136,11 @@ async fn tagged(
     Ok(ours)
 }
 
-async fn within(api: &Ec2Api, outer: &CloudResource, action: &str, field: &str) -> anyhow::Result<Vec<Value>> {
+async fn within(api: &Ec2Api, outer: &CloudResource, action: &str, field: &str) -> CloudResult<Vec<Value>> {
     Ok(if_found(api.list(AwsService::Balancing, action, outer.body.clone(), field).await)?.unwrap_or_default())
 }
 
-pub async fn balancers(api: &Ec2Api, scope: &TagScope) -> anyhow::Result<Vec<CloudResource>> {
+pub async fn balancers(api: &Ec2Api, scope: &TagScope) -> CloudResult<Vec<CloudResource>> {
     let (balancers, groups) = futures::try_join!(tagged(api, scope, &BALANCER), tagged(api, scope, &TARGETS))?;
     let mut resources = Vec::new();
     for (mut balancer, item) in balancers {

@@ -7,7 +7,7 @@ use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
 use super::auth::Tokens;
-use crate::cloud::http::{CloudError, CloudErrorKind, CloudHttp, RetryPolicy, garbled, paged, request_id};
+use crate::cloud::http::{CloudError, CloudErrorKind, CloudHttp, CloudResult, RetryPolicy, garbled, paged, request_id};
 use crate::cloud::{Credentials, Region};
 
 const URL: &str = "https://compute.googleapis.com";
@@ -34,7 +34,7 @@ impl GceApi {
         path: &str,
         query: &[(&str, String)],
         body: Option<&Value>,
-    ) -> anyhow::Result<Value> {
+    ) -> CloudResult<Value> {
         let token = self.tokens.get().await?;
         let request = |client: &reqwest::Client| {
             let request = client.request(method.clone(), format!("{}{path}", self.base));
@@ -53,7 +53,7 @@ impl GceApi {
     }
 
     /// The items of a list that must be whole.
-    pub async fn list(&self, path: &str, filter: Option<String>, body: Option<&Value>) -> anyhow::Result<Vec<Value>> {
+    pub async fn list(&self, path: &str, filter: Option<String>, body: Option<&Value>) -> CloudResult<Vec<Value>> {
         let (items, unreachable) = self.list_reachable(path, filter, body).await?;
         if unreachable.is_empty() { Ok(items) } else { Err(partial(path)) }
     }
@@ -65,7 +65,7 @@ impl GceApi {
         path: &str,
         filter: Option<String>,
         body: Option<&Value>,
-    ) -> anyhow::Result<(Vec<Value>, BTreeSet<String>)> {
+    ) -> CloudResult<(Vec<Value>, BTreeSet<String>)> {
         let (method, filter) = (&if body.is_some() { Method::POST } else { Method::GET }, &filter);
         let pages = paged(|token| async move {
             // Without this, an outage of any zone in the world fails the call.
@@ -88,17 +88,17 @@ impl GceApi {
     }
 
     /// Starts an operation and waits for its end.
-    pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> anyhow::Result<()> {
+    pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> CloudResult<()> {
         self.finish(self.call(method, path, &[("requestId", request_id())], body).await?, path).await
     }
 
     /// The calls on a security policy's rules take no request id. A repeated one is refused, and changes nothing.
-    pub async fn change_rules(&self, path: &str, priority: Option<&Value>, rule: Option<&Value>) -> anyhow::Result<()> {
+    pub async fn change_rules(&self, path: &str, priority: Option<&Value>, rule: Option<&Value>) -> CloudResult<()> {
         let query = Vec::from_iter(priority.map(|priority| ("priority", priority.to_string())));
         self.finish(self.call(Method::POST, path, &query, rule).await?, path).await
     }
 
-    async fn finish(&self, mut operation: Value, path: &str) -> anyhow::Result<()> {
+    async fn finish(&self, mut operation: Value, path: &str) -> CloudResult<()> {
         let began = Instant::now();
         while operation["status"] != "DONE" {
             if began.elapsed() > LONGEST_OPERATION {
@@ -108,9 +108,9 @@ impl GceApi {
             let link = operation["selfLink"].as_str().ok_or_else(|| garbled("an operation"))?;
             let next = self.call(Method::POST, &format!("{link}/wait"), &[], None).await;
             // The operation continues even if the wait for it failed.
-            operation = next.map_err(|error| match error.downcast::<CloudError>() {
-                Ok(error) => CloudErrorKind::Unsure.error(error.message),
-                Err(other) => CloudErrorKind::Unsure.error(other.to_string()),
+            operation = next.map_err(|error| match error {
+                CloudError::Call { message, .. } => CloudErrorKind::Unsure.error(message),
+                other => CloudErrorKind::Unsure.error(other.to_string()),
             })?;
         }
         let Some(error) = operation["error"]["errors"].get(0) else { return Ok(()) };
@@ -124,7 +124,7 @@ impl GceApi {
     }
 }
 
-fn partial(path: &str) -> anyhow::Error {
+fn partial(path: &str) -> CloudError {
     CloudErrorKind::Unsure.error(format!("GCE lists only some {}", path.rsplit('/').next().unwrap_or_default()))
 }
 

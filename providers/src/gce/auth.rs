@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use orbiter_engine::egress::{SharedEgress, is_loopback, is_private_channel};
@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use crate::cloud::Credentials;
-use crate::cloud::http::{CloudErrorKind, CloudHttp, RetryPolicy, garbled};
+use crate::cloud::http::{CloudErrorKind, CloudHttp, CloudResult, RetryPolicy, garbled};
 
 const METADATA: &str = "http://metadata.google.internal/computeMetadata/v1/instance/service-accounts/default/token";
 const REFRESH_MARGIN: Duration = Duration::from_mins(5);
@@ -52,7 +52,7 @@ impl Tokens {
         Self { credentials, egress, current: Mutex::default() }
     }
 
-    pub async fn get(&self) -> anyhow::Result<Secret> {
+    pub async fn get(&self) -> CloudResult<Secret> {
         let mut current = self.current.lock().await;
         if let Some((token, _)) = current.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(token.clone());
@@ -84,20 +84,22 @@ impl Tokens {
         command.env("CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK", "true");
         command.envs(file.map(|file| ("CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE", file)));
         Credentials::from_program(command, &self.egress).await.map_err(|error| {
-            let cause = match error.downcast_ref() {
+            let cause = match error {
                 // gcloud ends every such error with the same seven lines of advice.
-                Some(ProgramError::Failed { .. }) => "`gcloud auth print-access-token` fails".to_owned(),
+                ProgramError::Failed { .. } => "`gcloud auth print-access-token` fails".to_owned(),
                 _ => format!("{error:#}"),
             };
             anyhow!("there are no credentials, as {cause}; log in with gcloud, or set `credentials`")
         })
     }
 
-    async fn for_key(&self, key: &AccountKey) -> anyhow::Result<(Secret, Duration)> {
-        ensure!(is_private_channel(&key.token_uri), "the key's token_uri is not https; use the key as Google made it");
+    async fn for_key(&self, key: &AccountKey) -> CloudResult<(Secret, Duration)> {
+        if !is_private_channel(&key.token_uri) {
+            return Err(anyhow!("the key's token_uri is not https; use the key as Google made it").into());
+        }
         let assertion = Secret::new(sign(key)?);
-        let form =
-            [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", assertion.expose_text()?)];
+        let assertion = assertion.expose_text().map_err(anyhow::Error::from)?;
+        let form = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", assertion)];
         let http = CloudHttp::new(parse_error, &self.egress, is_loopback(&key.token_uri));
         granted(&http.send(RetryPolicy::Idempotent, |client| Ok(client.post(key.token_uri.clone()).form(&form))).await?)
     }
@@ -111,7 +113,7 @@ impl AccountKey {
 }
 
 /// The token in a reply, and how long to use it.
-fn granted(reply: &str) -> anyhow::Result<(Secret, Duration)> {
+fn granted(reply: &str) -> CloudResult<(Secret, Duration)> {
     let grant: Grant = serde_json::from_str(reply).map_err(|_| garbled("an access token"))?;
     Ok((Secret::new(grant.access_token), Duration::from_secs(grant.expires_in.into()).saturating_sub(REFRESH_MARGIN)))
 }

@@ -3,7 +3,7 @@
 use super::observe::last_segment;
 use super::*;
 
-pub async fn list(gce: &Gce, scope: &TagScope) -> anyhow::Result<Vec<String>> {
+pub async fn list(gce: &Gce, scope: &TagScope) -> CloudResult<Vec<String>> {
     let list = |collection: &'static str, names: &'static str| async move {
         gce.api.list(&gce.link(collection), Some(format!("name eq {names}")), None).await
     };

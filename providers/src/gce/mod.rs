@@ -18,6 +18,7 @@ use orbiter_engine::tree::Adapt;
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use crate::cloud::http::CloudResult;
 use crate::cloud::{
     self, CloudDriver, CloudNeeds, CloudProfile, CloudResource, CloudResources, CreateRequest, Layout, Listed, MAIN,
     Region, ResourceKey, ResourceKind, Server, TagChange, TagRules, TagScope, Tagged, Tags, Tier,
@@ -98,14 +99,14 @@ impl Gce {
     }
 
     /// Calls a method of the resource that the body's field `on` names.
-    async fn call_method(&self, method: &str, body: &Value) -> anyhow::Result<()> {
+    async fn call_method(&self, method: &str, body: &Value) -> CloudResult<()> {
         let mut body = body.clone();
         let on = body.as_object_mut().and_then(|fields| fields.remove("on")).unwrap_or_default();
         self.api.change(Method::POST, &format!("{}/{method}", on.as_str().unwrap_or_default()), Some(&body)).await
     }
 
     /// A rule's priority is a digest of its ranges. New rules are added first, so no source that stays is shut out.
-    async fn replace_rules(&self, policy: &CloudResource, body: &Value) -> anyhow::Result<()> {
+    async fn replace_rules(&self, policy: &CloudResource, body: &Value) -> CloudResult<()> {
         let [old, new] = [&policy.body, body].map(|it| it["rules"].as_array().map(Vec::as_slice).unwrap_or_default());
         let find = |rules: &[Value], rule: &Value| rules.iter().any(|it| it["priority"] == rule["priority"]);
         for rule in new.iter().filter(|rule| !find(old, rule)) {
@@ -141,7 +142,7 @@ impl CloudDriver for Gce {
         plan::lay_out(self, scope, needs, layout);
     }
 
-    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>> {
+    async fn servers(&self, scope: &TagScope, known: &BTreeMap<String, String>) -> CloudResult<Listed<Server>> {
         observe::servers(self, scope, known).await
     }
 
@@ -151,7 +152,7 @@ impl CloudDriver for Gce {
         CloudInstance { provider_id, node_name: Some(server.handle.clone()), ..CloudInstance::default() }
     }
 
-    async fn host_keys(&self, server: &Server) -> anyhow::Result<String> {
+    async fn host_keys(&self, server: &Server) -> CloudResult<String> {
         observe::host_keys(self, server).await
     }
 
@@ -160,7 +161,7 @@ impl CloudDriver for Gce {
         scope: &TagScope,
         request: &CreateRequest,
         found: &CloudResources,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> CloudResult<Option<String>> {
         let CreateRequest { tags: machine, zone, shape, user, public_key, .. } = request;
         let subnet = self.existing_subnet(zone).or_else(|| Some(found.get(&SUBNET.key(MAIN))?.id.clone()));
         let tags = scope.machine_tags(machine);
@@ -201,21 +202,21 @@ impl CloudDriver for Gce {
         Ok(None)
     }
 
-    async fn start(&self, server: &Server) -> anyhow::Result<()> {
+    async fn start(&self, server: &Server) -> CloudResult<()> {
         let path = self.path_of(server);
         let is_suspended = self.api.call(Method::GET, &path, &[], None).await?["status"] == "SUSPENDED";
         self.api.change(Method::POST, &format!("{path}/{}", if is_suspended { "resume" } else { "start" }), None).await
     }
 
-    async fn terminate(&self, server: &Server) -> anyhow::Result<()> {
+    async fn terminate(&self, server: &Server) -> CloudResult<()> {
         self.api.change(Method::DELETE, &self.path_of(server), None).await
     }
 
-    async fn resources(&self, scope: &TagScope) -> anyhow::Result<Listed<CloudResource>> {
+    async fn resources(&self, scope: &TagScope) -> CloudResult<Listed<CloudResource>> {
         observe::resources(self, scope).await
     }
 
-    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> anyhow::Result<()> {
+    async fn create(&self, scope: &TagScope, key: &ResourceKey, body: &Value) -> CloudResult<()> {
         let collection = match key.name.rsplit_once('/') {
             _ if *key.kind == MEMBER => return self.call_method(&format!("attach{}", MEMBER.api), body).await,
             _ if *key.kind == GUARD => return self.call_method(GUARD.api, body).await,
@@ -228,7 +229,7 @@ impl CloudDriver for Gce {
         self.api.change(Method::POST, &self.link(&collection), Some(&body)).await
     }
 
-    async fn update(&self, resource: &CloudResource, body: &Value) -> anyhow::Result<()> {
+    async fn update(&self, resource: &CloudResource, body: &Value) -> CloudResult<()> {
         let kind = resource.key.kind;
         let mut changed = kind.watched_in(body);
         if *kind == GUARD {
@@ -247,7 +248,7 @@ impl CloudDriver for Gce {
         self.api.change(Method::PATCH, &resource.id, Some(&changed)).await
     }
 
-    async fn delete(&self, resource: &CloudResource) -> anyhow::Result<()> {
+    async fn delete(&self, resource: &CloudResource) -> CloudResult<()> {
         let (method, body) = match resource.key.kind {
             kind if *kind == MEMBER => (format!("detach{}", MEMBER.api), resource.body.clone()),
             kind if *kind == GUARD => (GUARD.api.to_owned(), json!({})),
@@ -256,7 +257,7 @@ impl CloudDriver for Gce {
         self.api.change(Method::POST, &format!("{}/{method}", resource.id), Some(&body)).await
     }
 
-    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> anyhow::Result<()> {
+    async fn retag(&self, tagged: &Tagged, change: &TagChange) -> CloudResult<()> {
         for path in &tagged.ids {
             let present = self.api.call(Method::GET, path, &[], None).await?;
             let labels = change.applied_to(&observe::labels_of(&present));
@@ -266,7 +267,7 @@ impl CloudDriver for Gce {
         Ok(())
     }
 
-    async fn leftovers(&self, scope: &TagScope) -> anyhow::Result<Vec<String>> {
+    async fn leftovers(&self, scope: &TagScope) -> CloudResult<Vec<String>> {
         leftovers::list(self, scope).await
     }
 }

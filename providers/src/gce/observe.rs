@@ -22,11 +22,11 @@ pub fn last_segment(link: &Value) -> Option<String> {
 }
 
 /// Returns the items, and the zones that did not answer.
-async fn list(gce: &Gce, scope: &TagScope, collection: &str) -> anyhow::Result<(Vec<Value>, BTreeSet<String>)> {
+async fn list(gce: &Gce, scope: &TagScope, collection: &str) -> CloudResult<(Vec<Value>, BTreeSet<String>)> {
     gce.api.list_reachable(&gce.link(collection), Some(format!("name eq {}", scope.name_filter())), None).await
 }
 
-pub async fn servers(gce: &Gce, scope: &TagScope, known: &BTreeMap<String, String>) -> anyhow::Result<Listed<Server>> {
+pub async fn servers(gce: &Gce, scope: &TagScope, known: &BTreeMap<String, String>) -> CloudResult<Listed<Server>> {
     let (instances, mut unreachable) = list(gce, scope, "aggregated/instances").await?;
     unreachable.retain(|zone| gce.region.zones.contains(zone) || known.values().any(|known| known == zone));
     let mut servers = Vec::new();
@@ -65,14 +65,14 @@ pub async fn servers(gce: &Gce, scope: &TagScope, known: &BTreeMap<String, Strin
 }
 
 /// The guest agent publishes the host keys as guest attributes, one for each key type.
-pub async fn host_keys(gce: &Gce, server: &Server) -> anyhow::Result<String> {
+pub async fn host_keys(gce: &Gce, server: &Server) -> CloudResult<String> {
     let path = format!("{}/getGuestAttributes", gce.path_of(server));
     let reply = if_found(gce.api.call(Method::GET, &path, &[("queryPath", "hostkeys/".to_owned())], None).await)?;
     let items = reply.iter().filter_map(|reply| reply["queryValue"]["items"].as_array()).flatten();
     Ok(items.filter_map(|item| Some(format!("{} {}\n", item["key"].as_str()?, item["value"].as_str()?))).collect())
 }
 
-pub async fn resources(gce: &Gce, scope: &TagScope) -> anyhow::Result<Listed<CloudResource>> {
+pub async fn resources(gce: &Gce, scope: &TagScope) -> CloudResult<Listed<CloudResource>> {
     let network = [&NETWORK, &SUBNET, &NAT_ADDRESS, &ROUTER];
     let traffic = [&ADDRESS, &CHECK, &POLICY, &GROUP, &SERVICE, &PROXY, &FORWARD, &FIREWALL];
     let lists: Vec<_> = network.into_iter().chain(traffic).map(|kind| of_kind(gce, scope, kind)).collect();
@@ -83,7 +83,7 @@ pub async fn resources(gce: &Gce, scope: &TagScope) -> anyhow::Result<Listed<Clo
     for (group, listed) in groups.iter().zip(join_all(groups.iter().map(|group| members(gce, group))).await) {
         match (listed, group.key.name.split_once('/')) {
             (Ok(members), _) => inner.extend(members),
-            (Err(error), Some((_, zone))) if CloudErrorKind::of(&error) == Some(CloudErrorKind::Unsure) => {
+            (Err(error), Some((_, zone))) if error.kind() == Some(CloudErrorKind::Unsure) => {
                 unreachable.insert(zone.to_owned());
             }
             (Err(error), _) => return Err(error),
@@ -117,7 +117,7 @@ async fn of_kind(
     gce: &Gce,
     scope: &TagScope,
     kind: &'static ResourceKind,
-) -> anyhow::Result<(Vec<CloudResource>, BTreeSet<String>)> {
+) -> CloudResult<(Vec<CloudResource>, BTreeSet<String>)> {
     let (mut resources, (items, unreachable)) = (Vec::new(), list(gce, scope, kind.api).await?);
     for body in items {
         let Some(key) = scope.owned(&tags_of(&body)).map(|name| kind.key(name)) else { continue };
@@ -129,7 +129,7 @@ async fn of_kind(
     Ok((resources, unreachable))
 }
 
-async fn members(gce: &Gce, group: &CloudResource) -> anyhow::Result<Vec<CloudResource>> {
+async fn members(gce: &Gce, group: &CloudResource) -> CloudResult<Vec<CloudResource>> {
     let (backend, _zone) = group.key.name.split_once('/').unwrap_or_default();
     let path = format!("{}/list{}", group.id, MEMBER.api);
     let with_health = json!({"healthStatus": "SHOW"});

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use orbiter_engine::egress::SharedEgress;
 use orbiter_engine::names::SecretName;
-use orbiter_engine::process;
+use orbiter_engine::process::{self, ProgramError};
 use orbiter_engine::secret::{Secret, SecretRef};
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::At;
@@ -74,9 +74,12 @@ impl Credentials {
     }
 
     /// Runs the cloud's own program, which prints the credentials of its login.
-    pub async fn from_program(mut command: tokio::process::Command, egress: &SharedEgress) -> anyhow::Result<Secret> {
-        let folder = tempfile::tempdir()?;
-        egress.get().apply(&mut command, folder.path())?;
+    pub async fn from_program(
+        mut command: tokio::process::Command,
+        egress: &SharedEgress,
+    ) -> Result<Secret, ProgramError> {
+        let folder = tempfile::tempdir().map_err(anyhow::Error::from)?;
+        egress.get().apply(&mut command, folder.path()).map_err(anyhow::Error::from)?;
         Ok(Secret::new(process::run(&mut command, b"", LOGIN_TIMEOUT).await?.trim_ascii()))
     }
 
