@@ -106,8 +106,9 @@ impl HelmRun {
 }
 
 /// A hook can ask helm to print its log ahead of the error. The error goes to the state branch, where no log may go.
+/// Helm's error does not start a line if the log lacks its last newline.
 fn without_hook_logs(error: WorkloadError) -> WorkloadError {
-    match error.message.rsplit_once(" | Error: ") {
+    match error.message.rsplit_once("Error: ") {
         Some((_, cause)) => error.kind.with(format!("helm failed: Error: {cause}")),
         None => error,
     }
@@ -304,4 +305,17 @@ async fn pull(chart: &RemoteChart) -> Result<Vec<u8>> {
     run.command.arg(format!("--version={}", chart.version)).arg("--destination").arg(&destination);
     run.finish(&[], QUICK).await?;
     Ok(fs::read(fs::read_dir(destination)?.next().context("helm fetched nothing")??.path())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hooks_log_is_cut_off_whether_or_not_it_ends_in_a_newline() {
+        for output in ["Error: a log | Error: UPGRADE FAILED", "a logError: UPGRADE FAILED"] {
+            let error = ErrorKind::ProgramFailed.with(format!("helm failed (exit status: 1): {output}"));
+            assert_eq!(without_hook_logs(error).message, "helm failed: Error: UPGRADE FAILED");
+        }
+    }
 }
