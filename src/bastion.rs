@@ -5,19 +5,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
 use orbiter_engine::files::Files;
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::run::{Engine, EngineParts, EventSink, RunMode, RunRequest};
 use orbiter_engine::secret::{Secret, Vault};
 use orbiter_engine::state::StateStore;
-use orbiter_engine::tree::{self, LoadError, Orb, TreeSource};
+use orbiter_engine::tree::{self, Orb, TreeSource};
 use orbiter_repo::{
     AllowedSigners, Commit, GitCredentials, Identity, Recipients, Repository, RepositoryOptions, StateBranch,
     StateOptions,
 };
 use orbiter_workloads::{TreeWorkloads, WorkloadStage};
 
+use crate::error::{CommandError, CommandResult, bail, ensure};
 use crate::global::Global;
 use crate::kinds;
 use crate::validated::{DigestedFiles, ValidationRecord};
@@ -120,7 +120,7 @@ impl Bastion {
     }
 
     /// Verifies a fetched commit and only then loads it, as loading decrypts secrets, renders templates and runs helm.
-    pub async fn load_commit(&self, commit: &Commit, predecessors: Predecessors) -> anyhow::Result<LoadedTree> {
+    pub async fn load_commit(&self, commit: &Commit, predecessors: Predecessors) -> CommandResult<LoadedTree> {
         self.verify(commit, predecessors.applied.as_deref()).await?;
         for (path, at) in &predecessors.destroyed {
             ensure!(
@@ -135,7 +135,7 @@ impl Bastion {
     /// The fallback for a tip that is unreachable, refused or invalid. `applied` is the state's last commit applied.
     ///
     /// That commit has no predecessor to undo, but its signature is checked again, as its signer may have been removed.
-    pub async fn load_last_applied(&self, applied: &str) -> anyhow::Result<(Commit, LoadedTree)> {
+    pub async fn load_last_applied(&self, applied: &str) -> CommandResult<(Commit, LoadedTree)> {
         let commit = self.repository.commit(applied).await?;
         let loaded = self.load_commit(&commit, Predecessors::default()).await?;
         Ok((commit, loaded))
@@ -156,24 +156,25 @@ impl Bastion {
     }
 
     /// Decrypts nothing: each secret is a placeholder.
-    pub async fn load_sealed(&self, files: &Arc<dyn Files>) -> Result<LoadedTree, LoadError> {
+    pub async fn load_sealed(&self, files: &Arc<dyn Files>) -> CommandResult<LoadedTree> {
         self.validate(self.source(files, None)).await
     }
 
-    pub async fn load(&self, files: &Arc<dyn Files>) -> anyhow::Result<LoadedTree> {
+    pub async fn load(&self, files: &Arc<dyn Files>) -> CommandResult<LoadedTree> {
         let vault: Arc<dyn Vault> = match self.identity()? {
             Some(identity) => Arc::new(identity),
             None => Arc::new(NoIdentity(self.options.identity_path()?)),
         };
         let loaded = self.validate(self.source(files, Some(vault))).await;
-        if matches!(loaded, Err(LoadError::Sealed(_))) {
+        if matches!(loaded, Err(CommandError::Other(_))) {
             // Report mistakes in preference to a secret that does not open: they need fixing whoever holds the key.
             self.load_sealed(files).await?;
         }
-        Ok(loaded?)
+        loaded
     }
 
-    async fn validate(&self, source: TreeSource) -> Result<LoadedTree, LoadError> {
+    /// The only `CommandError::Other` is a secret that does not open.
+    async fn validate(&self, source: TreeSource) -> CommandResult<LoadedTree> {
         let files = Arc::new(DigestedFiles::new(source.files));
         let source = TreeSource { files: files.clone(), ..source };
         let (recipients, mut mistakes) = match Recipients::read(&*source.files, &source.dir) {
@@ -182,7 +183,7 @@ impl Bastion {
         };
         let (orb, workloads) = match kinds::load(&source, &self.workload_stage) {
             Ok(tree) => tree,
-            Err(LoadError::Invalid(found)) => return Err(LoadError::Invalid([found, mistakes].concat())),
+            Err(CommandError::InvalidTree(found)) => return Err(CommandError::InvalidTree([found, mistakes].concat())),
             Err(sealed) => return Err(sealed),
         };
         let (mut notices, mut unchecked) = (Vec::new(), 0);
@@ -204,7 +205,7 @@ impl Bastion {
             }
         }
         if !mistakes.is_empty() {
-            return Err(LoadError::Invalid(mistakes));
+            return Err(CommandError::InvalidTree(mistakes));
         }
         // A workload that could not be rendered may show its mistake once its chart is in the cache.
         if let Some(record) = record.filter(|_| !has_passed && unchecked == 0) {
@@ -214,10 +215,10 @@ impl Bastion {
     }
 
     /// The orb's name, even while the tree at `tip` is broken.
-    pub async fn orb_name(&self, tip: &Commit) -> anyhow::Result<Name> {
+    pub async fn orb_name(&self, tip: &Commit) -> CommandResult<Name> {
         match self.repository.recorded_orbs().await?.as_slice() {
             [recorded] => Ok(recorded.clone()),
-            _ => Ok(tree::orb_name(&self.source(&tip.files, None))?),
+            _ => tree::orb_name(&self.source(&tip.files, None)).map_err(CommandError::from_load),
         }
     }
 
@@ -231,7 +232,7 @@ impl Bastion {
     }
 
     /// Fetches the tip, and opens the state of its orb. The tree need not be valid.
-    pub async fn fetch_with_state(&self, options: StateOptions) -> anyhow::Result<(Commit, Name, StateBranch)> {
+    pub async fn fetch_with_state(&self, options: StateOptions) -> CommandResult<(Commit, Name, StateBranch)> {
         let tip = self.repository.fetch().await?;
         let name = self.orb_name(&tip).await?;
         let state = StateBranch::open(&self.repository, &name, options).await?;
@@ -282,7 +283,7 @@ impl Bastion {
     }
 
     /// For commands that only observe: a silent engine, and a request for the tip or else the last commit applied.
-    pub async fn in_force(&self) -> anyhow::Result<(Engine, RunRequest)> {
+    pub async fn in_force(&self) -> CommandResult<(Engine, RunRequest)> {
         let (tip, _, state) = self.fetch_with_state(self.state_options()?).await?;
         let applied = state.stored().applied.clone();
         let at_tip = self.load_commit(&tip, Predecessors { applied: applied.clone(), ..Predecessors::default() }).await;
@@ -290,7 +291,7 @@ impl Bastion {
             (Ok(loaded), _) => loaded.request(&tip, RunMode::Takeoff),
             (Err(error), None) => return Err(error),
             (Err(error), Some(applied)) => {
-                tracing::warn!("using commit {applied:.7}, as the newest cannot be used: {error:#}");
+                tracing::warn!("using commit {applied:.7}, as the newest cannot be used: {error}");
                 let (commit, loaded) = self.load_last_applied(&applied).await?;
                 loaded.request(&commit, RunMode::Takeoff)
             }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use orbiter_cluster::{external, kubeadm};
 use orbiter_engine::kind::{Cluster, Provider};
-use orbiter_engine::tree::{self, Adapter, LoadError, Orb, Registry, TreeSource};
+use orbiter_engine::tree::{self, Adapter, Orb, Registry, TreeSource};
 use orbiter_providers::{BalancerSpec, CloudBalancerSpec, CloudSpec, cloudscale, ec2, gce, local, static_provider};
 use orbiter_workloads::{TreeWorkloads, Workload, WorkloadStage, app, helm, manifests, temporal, workspace};
 use schemars::JsonSchema;
 
+use crate::error::{CommandError, CommandResult};
 use crate::schema::{KindSchema, KindSchemas};
 
 fn all() -> Kinds {
@@ -28,10 +29,11 @@ fn all() -> Kinds {
         .workload::<workspace::Spec>("Workspace", workspace::adapt)
 }
 
-/// Adapts a tree. `stage` is to run its workloads.
-pub fn load(source: &TreeSource, stage: &Arc<WorkloadStage>) -> Result<(Orb, Arc<TreeWorkloads>), LoadError> {
+/// Adapts a tree. `stage` is to run its workloads. The only `CommandError::Other` is a secret that does not open.
+pub fn load(source: &TreeSource, stage: &Arc<WorkloadStage>) -> CommandResult<(Orb, Arc<TreeWorkloads>)> {
     let kinds = all();
     tree::load_with_workloads(&kinds.registry, &kinds.workloads, source, |specs| TreeWorkloads::new(stage, specs))
+        .map_err(CommandError::from_load)
 }
 
 pub fn schema() -> serde_json::Value {

@@ -11,11 +11,13 @@
 //!    without its steps. `output` prints the report.
 //!
 //! `review` compares two trees for `plan --offline`, and needs no engine. `history` reads the state branch's log.
+//! `error` has the three ways in which a command fails, from which `cli::exit` takes the exit code.
 
 mod advice;
 mod bastion;
 mod cli;
 mod daemon;
+mod error;
 mod global;
 mod history;
 mod kinds;
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
     memory::configure(args.is_daemon());
     output::log::start(args.global.verbose, args.global.log_format);
     let json = args.global.json;
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let outcome = tokio::runtime::Runtime::new().map_err(error::CommandError::from).and_then(|runtime| {
         let outcome = runtime.block_on(cli::run(args));
         // A git call or a name lookup that hangs must not keep the process alive.
         runtime.shutdown_background();

@@ -8,11 +8,11 @@ use orbiter_engine::kind::{BackupLine, Backups, Cluster};
 use orbiter_engine::run::RunMode;
 use orbiter_engine::tree::{Entry, Orb};
 
-use super::exit::Usage;
 use super::kubeconfig::find_cluster;
 use super::run::{PreparedRun, RunArgs, command_run, read_within};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage};
 use crate::output::{print_result, table};
 
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub struct Args {
     run: RunArgs,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     if args.list {
         return list(args, bastion, global).await;
     }
@@ -37,10 +37,10 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
     let (cluster, backups) = find_backups(&request.orb, args.cluster.as_deref())?;
     let env = bastion.engine(&prepared.state, Arc::new(drop)).env(&request);
     let replacement = backups.backing_up(&env).with_context(|| cluster.path.clone())?;
-    prepared.execute(&command_run(&request, &cluster.path, replacement, Vec::new()), &args.run, global).await
+    Ok(prepared.execute(&command_run(&request, &cluster.path, replacement, Vec::new()), &args.run, global).await?)
 }
 
-async fn list(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+async fn list(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let (engine, request) = read_within(bastion, args.run.timeout, Box::pin(bastion.in_force())).await?;
     let (cluster, backups) = find_backups(&request.orb, args.cluster.as_deref())?;
     let lines = backups.list(&engine.env(&request)).await.with_context(|| cluster.path.clone())?;

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::{Exit, Global};
 use crate::bastion::{Bastion, LoadedTree};
+use crate::error::CommandResult;
 use crate::output::{print_result, printable, table};
 
 #[derive(clap::Args)]
@@ -31,10 +32,11 @@ pub struct Args {
     upgrade_from: Option<Version>,
 }
 
-pub async fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, global: &Global) -> CommandResult<Exit> {
     if args.load {
         let items = bundle::load(&args.file, &global.cache_dir()?).await?;
-        return show(&args.file, &items, None, &[], global.json).map(|()| Exit::Done);
+        show(&args.file, &items, None, &[], global.json)?;
+        return Ok(Exit::Done);
     }
     let bastion = Bastion::open(global)?;
     let LoadedTree { orb, workloads, .. } = bastion.load(&bastion.working_files().await?).await?;
@@ -59,7 +61,8 @@ pub async fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
         notices.extend(left_out.map(|(path, image)| format!("{path} runs {image}, which is left out; {next_step}")));
     }
     let (items, digest) = bundle::write(&bastion.cache_dir, files, &args.file).await?;
-    show(&args.file, &items, Some(digest.hex()), &notices, global.json).map(|()| Exit::Done)
+    show(&args.file, &items, Some(digest.hex()), &notices, global.json)?;
+    Ok(Exit::Done)
 }
 
 fn show(file: &Path, items: &[BundleItem], sha256: Option<&str>, notices: &[String], json: bool) -> anyhow::Result<()> {

@@ -8,9 +8,9 @@ use orbiter_engine::secret::Secret;
 use url::Url;
 
 use super::Exit;
-use super::exit::Usage;
 use crate::bastion::Bastion;
 use crate::daemon::{self, DaemonSettings, Forge, ForgeKind, Slack};
+use crate::error::{CommandResult, Usage};
 
 const NOTIFY: &str = "Notifications";
 
@@ -58,7 +58,7 @@ pub struct Args {
     page_url: Option<Url>,
 }
 
-pub async fn run(args: Args, bastion: &Bastion) -> anyhow::Result<Exit> {
+pub async fn run(args: Args, bastion: &Bastion) -> CommandResult<Exit> {
     let settings = args.settings(bastion)?;
     // Fail at the start on a bad identity or signers file, since no later commit can fix those.
     bastion.state_options()?;

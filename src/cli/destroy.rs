@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::run::RunMode;
 use orbiter_engine::tree::Orb;
 
-use super::exit::Usage;
 use super::run::{PreparedRun, RunArgs};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage, ensure};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +24,7 @@ pub struct Args {
     run: RunArgs,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let orb = &prepared.loaded.orb;
     let scope = args.node.as_deref().map_or_else(|| Ok(TreePath::root()), |node| find_entry(orb, node))?;
@@ -36,9 +35,9 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
         let what = if scope.is_root() { "the whole orb".to_owned() } else { scope.to_string() };
         let question = format!("This destroys {what}, with all data in it. To go on, type the orb's name");
         let refusal = "that is not the orb's name, so nothing was destroyed; type it, or pass --yes";
-        ensure!(prepared.confirm(&round.report, &question, orb.name.as_str())?, refusal);
+        ensure!(prepared.confirm(&round.report, &question, orb.name.as_str())?, "{refusal}");
     }
-    prepared.execute(&request, &args.run, global).await
+    Ok(prepared.execute(&request, &args.run, global).await?)
 }
 
 fn find_entry(orb: &Orb, path: &str) -> Result<TreePath, Usage> {

@@ -3,14 +3,13 @@
 use std::process::ExitCode;
 
 use orbiter_engine::code::Code;
-use orbiter_engine::mistake::suggest;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::secret::scrub;
-use orbiter_engine::tree::LoadError;
 use orbiter_engine::words::count;
 use serde_json::json;
 
+use crate::error::CommandError;
 use crate::output::print_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,33 +44,22 @@ impl From<Exit> for ExitCode {
     }
 }
 
-/// A mistake in how a command is used that clap cannot see, such as an unknown name. It exits with 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
-
-impl Usage {
-    pub fn unknown(what: &str, word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(format!("there is no {what} `{word}`; {}", suggest(word, known)))
-    }
-}
-
 /// With `--json`, a failure is the same object as a result, so that callers parse one shape.
-pub fn report_error(error: &anyhow::Error, json: bool) -> Exit {
-    let mistakes = match error.downcast_ref() {
-        Some(LoadError::Invalid(mistakes)) => mistakes.as_slice(),
+pub fn report_error(error: &CommandError, json: bool) -> Exit {
+    let mistakes = match error {
+        CommandError::InvalidTree(mistakes) => mistakes.as_slice(),
         _ => &[],
     };
     let mut messages: Vec<_> = mistakes.iter().map(ToString::to_string).collect();
     if mistakes.is_empty() {
-        messages.push(format!("{error:#}"));
-        tracing::error!("error: {error:#}");
+        messages.push(error.to_string());
+        tracing::error!("error: {error}");
     } else {
         messages.iter().for_each(|message| tracing::error!("{message}"));
         tracing::error!("error: the tree has {}", count(mistakes.len(), "mistake"));
     }
     let (code, exit) = match mistakes {
-        [] if error.is::<Usage>() => (Code::BadUsage, Exit::Invalid),
+        [] if matches!(error, CommandError::Usage(_)) => (Code::BadUsage, Exit::Invalid),
         [] => (Code::CommandFailed, Exit::Failed),
         _ => (Code::InvalidTree, Exit::Invalid),
     };

@@ -12,8 +12,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Exit;
-use super::exit::Usage;
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage};
 use crate::history::{self, DEFAULT_LIMIT, Entry, EntryKind, Event, History, Outcome, Query};
 use crate::output::{print_result, printable, shorten};
 
@@ -34,7 +34,7 @@ pub struct Args {
     since: Option<HumanDuration>,
 }
 
-pub async fn run(args: Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (tip, name, state) = bastion.fetch_with_state(StateOptions::default()).await?;
     let since = args.since.map(|span| Timestamp::now().checked_sub(span.0).unwrap_or(Timestamp::MIN));
     let usual_limit = if since.is_some() { usize::MAX } else { DEFAULT_LIMIT };

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::kind::Cluster;
 use orbiter_engine::names::Name;
 use orbiter_engine::tree::{Entry, Orb};
 
-use super::exit::Usage;
 use super::{Exit, trail};
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage, ensure};
 use crate::output::secret::print_secret;
 
 const DEFAULT_LIFETIME: Duration = Duration::from_hours(12);
@@ -30,7 +30,7 @@ pub struct Args {
     user: Option<String>,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion) -> CommandResult<Exit> {
     let (mut engine, request) = bastion.in_force().await?;
     let cluster = find_cluster(&request.orb, args.cluster.as_deref())?;
     let refusal = "Orbiter issues no credentials for an external cluster, and the stored ones may last longer; \

@@ -32,6 +32,7 @@ use clap::{Parser, Subcommand};
 pub use exit::{Exit, report_error};
 
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 use crate::global::Global;
 use crate::kinds;
 use crate::output::print_json;
@@ -111,10 +112,10 @@ enum Command {
     ManPages { folder: std::path::PathBuf },
 }
 
-pub async fn run(Args { command, global }: Args) -> anyhow::Result<Exit> {
+pub async fn run(Args { command, global }: Args) -> CommandResult<Exit> {
     let bastion = || Bastion::open(&global);
     match command {
-        Command::Init(args) => init::run(&args, &global),
+        Command::Init(args) => Ok(init::run(&args, &global)?),
         Command::Validate => validate::run(&bastion()?, global.json).await,
         Command::Plan(args) => plan::run(&args, &bastion()?, global.json).await,
         Command::Takeoff(args) => takeoff::run(&args, &bastion()?, &global).await,
@@ -135,9 +136,9 @@ pub async fn run(Args { command, global }: Args) -> anyhow::Result<Exit> {
         Command::Restore(args) => restore::run(&args, &bastion()?, &global).await,
         Command::Bundle(args) => bundle::run(&args, &global).await,
         Command::State(command) => state::run(command, &bastion()?, &global).await,
-        Command::Schema => print_json(&kinds::schema()).map(|()| Exit::Done),
-        Command::Completions(args) => completions::run(&args),
-        Command::ManPages { folder } => completions::write_man_pages(&folder),
+        Command::Schema => Ok(print_json(&kinds::schema()).map(|()| Exit::Done)?),
+        Command::Completions(args) => Ok(completions::run(&args)?),
+        Command::ManPages { folder } => Ok(completions::write_man_pages(&folder)?),
     }
 }
 

@@ -11,8 +11,8 @@ use orbiter_repo::{Commit, StateBranch, StateOptions};
 use serde_json::json;
 
 use super::Exit;
-use super::exit::Usage;
 use crate::bastion::{Bastion, LoadedTree};
+use crate::error::{CommandResult, Usage};
 use crate::output::{print_result, printable};
 
 #[derive(clap::Args)]
@@ -62,7 +62,7 @@ async fn trusted_tree(bastion: &Bastion, tip: &Commit) -> Option<LoadedTree> {
     bastion.load_sealed(&tip.files).await.ok()
 }
 
-pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (tip, _, state) = bastion.fetch_with_state(StateOptions::default()).await?;
     if let Some(word) = args.what.word() {
         check_exists(word, bastion, &tip, &state).await?;
@@ -77,10 +77,10 @@ pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> anyhow::Re
         stored.pauses.insert(key.clone(), pause.clone());
     };
     state.change(&why, Box::new(change)).await?;
-    show(&state, json)
+    Ok(show(&state, json)?)
 }
 
-pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (tip, _, state) = bastion.fetch_with_state(StateOptions::default()).await?;
     let (key, stored) = (args.key(bastion, &tip, &state).await, state.stored());
     if args.target.is_some() && !stored.pauses.is_empty() && !stored.pauses.contains_key(&key) {
@@ -92,7 +92,7 @@ pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> anyhow::
     }
     let why = format!("Resume {key}\n\nBy {}.", process::user());
     state.change(&why, Box::new(move |stored| drop(stored.pauses.remove(&key)))).await?;
-    show(&state, json)
+    Ok(show(&state, json)?)
 }
 
 /// Refuses an unknown name, because a misspelt pause would stop nothing. The cheapest sources are checked first.

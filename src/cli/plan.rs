@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::ensure;
 use orbiter_engine::names::{PoolRef, TreePath};
 use orbiter_engine::report::{MessageLine, Report, State};
 use orbiter_engine::run::RunMode;
 use orbiter_engine::state::StateStore;
-use orbiter_engine::tree::{LoadError, Orb};
+use orbiter_engine::tree::Orb;
 
 use super::Exit;
-use super::exit::Usage;
 use super::validate::load_audited;
 use crate::bastion::Bastion;
+use crate::error::{CommandError, CommandResult, Usage, ensure};
 use crate::output::page::{Heading, compared, planned};
 use crate::output::{markdown, print, print_result};
 use crate::{kinds, review};
@@ -37,10 +36,10 @@ pub struct Args {
     markdown: bool,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     ensure!(!(json && args.markdown), Usage("--markdown and --json are two forms of output; keep one".to_owned()));
     let outcome = if args.offline { compare(args, bastion).await } else { preview(args, bastion).await };
-    if let Some(LoadError::Invalid(mistakes)) = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref)
+    if let Err(CommandError::InvalidTree(mistakes)) = &outcome
         && args.markdown
     {
         print(markdown::mistakes(mistakes))?;
@@ -50,7 +49,7 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<E
     Ok(if args.check || report.state == State::Failed { report.state.into() } else { Exit::Done })
 }
 
-async fn preview(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, String)> {
+async fn preview(args: &Args, bastion: &Bastion) -> CommandResult<(Report, String)> {
     let repository = &bastion.repository;
     let loaded = bastion.load(&bastion.working_files().await?).await?;
     let tip = repository.fetch().await?;
@@ -101,7 +100,7 @@ async fn checks_of_commit(bastion: &Bastion, id: Option<&str>) -> BTreeMap<PoolR
     kinds::load(&bastion.source(&commit.files, None), &Arc::default()).map(|(orb, _)| checks(&orb)).unwrap_or_default()
 }
 
-async fn compare(args: &Args, bastion: &Bastion) -> anyhow::Result<(Report, String)> {
+async fn compare(args: &Args, bastion: &Bastion) -> CommandResult<(Report, String)> {
     let base = bastion.repository.revision(args.base.as_deref().unwrap_or("HEAD"));
     let base = base.map_err(|error| Usage(error.to_string()))?;
     let files = bastion.working_files().await?;

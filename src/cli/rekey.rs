@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::Exit;
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 use crate::output::{print_result, printable};
 
 /// Public keys of recipients.
@@ -83,7 +84,7 @@ impl RekeyReport {
     }
 
     /// A backup is encrypted to the list that the state's secrets had at its time.
-    async fn check_backups(&mut self, bastion: &Bastion, state: &SecretHistory, keys: &Keys) -> anyhow::Result<()> {
+    async fn check_backups(&mut self, bastion: &Bastion, state: &SecretHistory, keys: &Keys) -> CommandResult<()> {
         let (engine, request) = bastion.in_force().await?;
         for cluster in request.orb.clusters.values().filter(|cluster| has_store(&request.orb, &cluster.path)) {
             let Some(backups) = cluster.node.backups() else { continue };
@@ -139,9 +140,9 @@ impl RekeyReport {
     }
 }
 
-async fn generated(bastion: &Bastion, identity: &Identity) -> anyhow::Result<SecretHistory> {
+async fn generated(bastion: &Bastion, identity: &Identity) -> CommandResult<SecretHistory> {
     let name = bastion.orb_name(&bastion.repository.fetch().await?).await?;
-    SecretHistory::of_state(&bastion.repository, &name, identity)
+    Ok(SecretHistory::of_state(&bastion.repository, &name, identity)?)
 }
 
 fn has_store(orb: &Orb, cluster: &TreePath) -> bool {

@@ -1,10 +1,10 @@
 //! `orbiter render`
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 
 use super::Exit;
-use super::exit::Usage;
 use crate::bastion::{Bastion, LoadedTree};
+use crate::error::{CommandResult, Usage, bail, ensure};
 use crate::output::{print_bytes, print_json};
 
 #[derive(clap::Args)]
@@ -16,7 +16,7 @@ pub struct Args {
     explain: bool,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let LoadedTree { orb, workloads, .. } = bastion.load_sealed(&bastion.working_files().await?).await?;
     let all = || orb.clusters.keys().flat_map(|name| workloads.entries(name).iter().map(move |entry| (name, entry)));
     let wanted = args.node.trim_matches('/');

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use orbiter_engine::kind::RestoreRequest;
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::run::RunMode;
@@ -10,10 +10,10 @@ use orbiter_engine::state::StateStore;
 use tracing::info;
 
 use super::backup::find_backups;
-use super::exit::Usage;
 use super::run::{PreparedRun, RunArgs, command_run};
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage, bail, ensure};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +36,7 @@ pub struct Args {
     run: RunArgs,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let takeoff = prepared.request(RunMode::Takeoff);
     let (cluster, backups) = find_backups(&takeoff.orb, args.cluster.as_deref())?;
@@ -67,7 +67,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
              All that was written since is lost. To go on, type the cluster's name"
         );
         let refusal = "that is not the cluster's name, so nothing was changed; type it, or pass --yes";
-        ensure!(prepared.confirm(&round.report, &question, path.name())?, refusal);
+        ensure!(prepared.confirm(&round.report, &question, path.name())?, "{refusal}");
     }
     let exit = prepared.execute(&request, &args.run, global).await?;
     if exit == Exit::Done {

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 
 use super::{Exit, Global};
 use crate::bastion::{Bastion, LoadedTree, Predecessors};
+use crate::error::CommandResult;
 use crate::output::live::LiveDisplay;
 use crate::output::log::LogFormat;
 use crate::output::page::{Heading, finished, planned};
@@ -41,8 +42,8 @@ const FETCH_IS_FRESH_FOR: Duration = Duration::from_secs(1);
 pub async fn read_within<T>(
     bastion: &Bastion,
     limit: HumanDuration,
-    read: impl Future<Output = anyhow::Result<T>>,
-) -> anyhow::Result<T> {
+    read: impl Future<Output = CommandResult<T>>,
+) -> CommandResult<T> {
     let limit = limit.0.max(LEAST_FOR_GIT);
     let outcome = timeout(limit.saturating_sub(bastion.time_to_open), read).await;
     let next_step = "check its server, or raise --timeout";
@@ -71,11 +72,11 @@ pub struct PreparedRun<'a> {
 }
 
 impl<'a> PreparedRun<'a> {
-    pub async fn prepare(bastion: &'a Bastion, args: &RunArgs) -> anyhow::Result<Self> {
+    pub async fn prepare(bastion: &'a Bastion, args: &RunArgs) -> CommandResult<Self> {
         read_within(bastion, args.timeout, Box::pin(Self::read(bastion))).await
     }
 
-    async fn read(bastion: &'a Bastion) -> anyhow::Result<Self> {
+    async fn read(bastion: &'a Bastion) -> CommandResult<Self> {
         let start = Instant::now();
         let tip = bastion.repository.fetch().await?;
         let fetched_at = Instant::now();

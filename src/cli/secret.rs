@@ -2,7 +2,6 @@
 
 use std::io::{IsTerminal, Read};
 
-use anyhow::ensure;
 use orbiter_engine::files::LARGEST_SECRET;
 use orbiter_engine::names::{SecretName, TreePath};
 use orbiter_engine::secret::Secret;
@@ -12,9 +11,9 @@ use rustix::fs::{FileType, fstat};
 use serde_json::json;
 use tracing::info;
 
-use super::exit::Usage;
 use super::{Exit, Global, rekey, trail};
 use crate::bastion::Bastion;
+use crate::error::{CommandResult, Usage, ensure};
 use crate::output::secret::print_secret;
 use crate::output::{print, print_json};
 
@@ -37,7 +36,7 @@ pub enum Command {
     Rekey,
 }
 
-pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let repository = &bastion.repository;
     let identity = || Identity::load(&global.identity_path()?);
     let (names, text) = match command {
@@ -51,7 +50,8 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
             if let Some(orb) = orb {
                 trail::record(bastion, &orb, &format!("read the secret {name}"), [(TreePath::root(), None)]).await;
             }
-            return print_secret(secret.expose()).map(|()| Exit::Done);
+            print_secret(secret.expose())?;
+            return Ok(Exit::Done);
         }
         Command::List => {
             let names = SecretFolder::list_in(&*bastion.working_files().await?, repository.dir())?;
@@ -73,7 +73,7 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
             let text = format!("removed {}; commit that, and mind that git's history keeps it", folder.path(&name)?);
             (vec![name], text)
         }
-        Command::Rekey => return rekey::run(bastion, &identity()?, global.json).await,
+        Command::Rekey => return Ok(rekey::run(bastion, &identity()?, global.json).await?),
     };
     if global.json {
         print_json(&json!({"secrets": names}))?;
@@ -83,7 +83,7 @@ pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow
     Ok(Exit::Done)
 }
 
-fn read_value(raw: bool) -> anyhow::Result<Secret> {
+fn read_value(raw: bool) -> CommandResult<Secret> {
     let stdin = std::io::stdin();
     if stdin.is_terminal() {
         info!("Type or paste the value, then press Ctrl-D. It shows as you type.");

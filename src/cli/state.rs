@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 use crate::output::{print, print_result};
 
 #[derive(clap::Subcommand)]
@@ -15,7 +16,7 @@ pub enum Command {
     Key,
 }
 
-pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     match command {
         Command::Adopt => {
             let name = bastion.orb_name(&bastion.repository.fetch().await?).await?;

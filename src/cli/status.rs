@@ -14,10 +14,11 @@ use serde_json::json;
 
 use super::Exit;
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 use crate::output::page::recorded;
 use crate::output::{print_result, printable};
 
-pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (tip, name, state) = bastion.fetch_with_state(StateOptions::default()).await?;
     let stored = state.stored();
     let mut report = stored.status.as_ref().map(|status| status.report.clone()).unwrap_or_default();

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use orbiter_engine::files::Files;
-use orbiter_engine::tree::LoadError;
 use orbiter_engine::words::count;
 use orbiter_repo::SecretFolder;
 use serde_json::json;
@@ -12,9 +10,10 @@ use serde_json::json;
 use super::Exit;
 use super::upgrade_steps::{self, UpgradeStep};
 use crate::bastion::{Bastion, LoadedTree};
+use crate::error::{CommandError, CommandResult, ensure};
 use crate::output::{print, print_json, printable};
 
-pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let loaded = load_audited(bastion, &bastion.working_files().await?).await?;
     let orb = &loaded.orb;
     let is_old = upgrade_steps::is_from_first_release(&bastion.repository, &orb.name);
@@ -50,12 +49,12 @@ fn print_upgrade_steps(steps: &[UpgradeStep]) -> anyhow::Result<()> {
 }
 
 /// Loads the tree without decrypting, and also refuses a repository that leaks secrets.
-pub async fn load_audited(bastion: &Bastion, files: &Arc<dyn Files>) -> anyhow::Result<LoadedTree> {
+pub async fn load_audited(bastion: &Bastion, files: &Arc<dyn Files>) -> CommandResult<LoadedTree> {
     let (loaded, leaks) = (bastion.load_sealed(files).await, SecretFolder::audit(&bastion.repository, &**files));
-    if let Err(LoadError::Invalid(mistakes)) = &loaded {
-        return Err(LoadError::Invalid([mistakes.clone(), leaks.unwrap_or_default()].concat()).into());
+    if let Err(CommandError::InvalidTree(mistakes)) = &loaded {
+        return Err(CommandError::InvalidTree([mistakes.clone(), leaks.unwrap_or_default()].concat()));
     }
     let (loaded, leaks) = (loaded?, leaks?);
-    ensure!(leaks.is_empty(), LoadError::Invalid(leaks));
+    ensure!(leaks.is_empty(), CommandError::InvalidTree(leaks));
     Ok(loaded)
 }

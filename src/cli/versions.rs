@@ -7,9 +7,10 @@ use serde_json::json;
 
 use super::Exit;
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 use crate::output::{print_result, printable, table};
 
-pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (mut engine, request) = bastion.in_force().await?;
     let (_, fleet) = engine.preview(&request).await;
     let env = engine.env(&request);

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use orbiter_engine::code::Code;
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::plan::{Target, TargetError};
@@ -17,6 +17,7 @@ use tracing::info;
 
 use super::board::StatusBoard;
 use crate::bastion::{Bastion, LoadedTree, Predecessors};
+use crate::error::{CommandError, CommandResult};
 use crate::history::COMMIT_TARGET;
 use crate::output::shorten;
 
@@ -71,15 +72,15 @@ pub fn state_error(error: impl std::fmt::Display) -> TargetError {
     TargetError::new(&TreePath::root(), Target::part("state branch"), Code::StateBranchFailed, error)
 }
 
-pub fn refusal_error(tip: &Commit, error: &anyhow::Error) -> TargetError {
+pub fn refusal_error(tip: &Commit, error: &CommandError) -> TargetError {
     let (target, text) =
         (Target::part(format!("{COMMIT_TARGET}{:.7}", tip.id)), format!("not applied: {}", abridge(error)));
     TargetError::new(&TreePath::root(), target, Code::CommitRefused, text)
 }
 
 /// Limits the size of an error, because the history of the state branch keeps it for ever.
-fn abridge(error: &anyhow::Error) -> String {
-    let text = scrub(&format!("{error:#}"));
+fn abridge(error: &CommandError) -> String {
+    let text = scrub(&error.to_string());
     let mut lines: Vec<_> = text.lines().take(MOST_MISTAKES).map(|line| shorten(line, LONGEST_MISTAKE)).collect();
     let more = text.lines().count() - lines.len();
     if more > 0 {
@@ -187,7 +188,7 @@ impl<'a> BranchFollower<'a> {
         Some((name, state))
     }
 
-    fn refuse(&mut self, tip: &Commit, error: &anyhow::Error) {
+    fn refuse(&mut self, tip: &Commit, error: &CommandError) {
         let error = refusal_error(tip, error);
         self.refusal = Some(RefusedCommit { commit: tip.id.clone(), error });
     }
@@ -195,11 +196,12 @@ impl<'a> BranchFollower<'a> {
     async fn fall_back(&mut self, orb: &Name, state: &StateBranch) -> anyhow::Result<()> {
         let Some(applied) = state.stored().applied.clone() else { return Ok(()) };
         let unusable = || format!("nothing is in force, as the last commit applied, {applied:.7}, is unusable");
-        let (commit, loaded) = self.bastion.load_last_applied(&applied).await.with_context(unusable)?;
+        let loaded = self.bastion.load_last_applied(&applied).await;
+        let (commit, loaded) = loaded.map_err(|error| anyhow!("{error}")).with_context(unusable)?;
         self.put_in_force(&commit, loaded, orb, state).await.with_context(unusable)
     }
 
-    async fn follow(&mut self, commit: &Commit, orb: &Name, state: &StateBranch) -> anyhow::Result<()> {
+    async fn follow(&mut self, commit: &Commit, orb: &Name, state: &StateBranch) -> CommandResult<()> {
         let (current, stored) = (self.current().map(|active| &active.request.commit), state.stored());
         if current == Some(&commit.id) {
             return Ok(());
@@ -210,7 +212,7 @@ impl<'a> BranchFollower<'a> {
         let is_applied = stored.applied.as_ref() == Some(&commit.id);
         let destroyed = if is_applied { BTreeMap::new() } else { stored.destroyed.clone() };
         let loaded = self.bastion.load_commit(commit, Predecessors { applied, destroyed }).await?;
-        self.put_in_force(commit, loaded, orb, state).await
+        Ok(self.put_in_force(commit, loaded, orb, state).await?)
     }
 
     async fn put_in_force(

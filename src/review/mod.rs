@@ -24,6 +24,7 @@ use orbiter_engine::tree::{self, Entry, Orb};
 use orbiter_repo::Commit;
 
 use crate::bastion::{Bastion, LoadedTree};
+use crate::error::CommandResult;
 use crate::kinds;
 
 const ORPHANED: &str = "leaves the tree, and is left running as an orphan; `destroy: true` would remove it";
@@ -67,7 +68,7 @@ pub async fn compare(bastion: &Bastion, base: &Commit, files: &dyn Files, loaded
 }
 
 /// What the commit asks for that `base` did not. No workload is rendered, so each that differs is one step.
-pub fn requests(bastion: &Bastion, base: &Commit, commit: &Commit) -> Result<Vec<StepLine>> {
+pub fn requests(bastion: &Bastion, base: &Commit, commit: &Commit) -> CommandResult<Vec<StepLine>> {
     let load = |commit: &Commit| kinds::load(&bastion.source(&commit.files, None), &Default::default());
     let ((old, old_workloads), (new, new_workloads)) = (load(base)?, load(commit)?);
     let mut review = Review::new(Some(&old), &new);

@@ -1,14 +1,13 @@
 //! The checkout that an import writes to.
 
-use anyhow::ensure;
 use orbiter_engine::files::{Files, RepoPath};
 use orbiter_engine::names::Name;
 use orbiter_engine::yaml;
 use orbiter_repo::{Identity, Recipients, Repository, WorkTree};
 
-use crate::cli::exit::Usage;
 use crate::cli::naming::name_after;
 use crate::cli::{Global, init};
+use crate::error::{CommandResult, Usage, ensure};
 
 pub struct ImportCheckout<'a> {
     repository: &'a Repository,
@@ -19,7 +18,7 @@ pub struct ImportCheckout<'a> {
 }
 
 impl<'a> ImportCheckout<'a> {
-    pub fn open(repository: &'a Repository) -> anyhow::Result<Self> {
+    pub fn open(repository: &'a Repository) -> CommandResult<Self> {
         let work_tree = repository.work_tree();
         let work_tree =
             work_tree.ok_or_else(|| Usage("an import writes a checkout; run it in one, without --repo".to_owned()))?;
@@ -38,7 +37,7 @@ impl<'a> ImportCheckout<'a> {
     }
 
     /// Fails if writing `text` would lose edits that git does not have.
-    pub async fn refuse_to_lose_edits(&self, text: &str) -> anyhow::Result<()> {
+    pub async fn refuse_to_lose_edits(&self, text: &str) -> CommandResult<()> {
         let path = &self.tree_path;
         let is_edited = self.old_tree.as_ref().is_some_and(|old| old != text.as_bytes())
             && !self.repository.uncommitted().await.is_ok_and(|edited| !edited.iter().any(|it| it == path.as_str()));

@@ -9,6 +9,7 @@ mod outcome;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -20,7 +21,7 @@ pub enum Command {
     Flux(flux::Args),
 }
 
-pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     match command {
         Command::Orbos(args) => orbos::run(&args, bastion, global).await,
         Command::Cluster(args) => cluster::run(&args, bastion, global).await,

@@ -7,9 +7,9 @@ use tracing::info;
 
 use super::select::Machines;
 use crate::bastion::Bastion;
-use crate::cli::exit::Usage;
 use crate::cli::run::{PreparedRun, RunArgs, command_run};
 use crate::cli::{Exit, Global};
+use crate::error::{CommandResult, Usage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 /// The drain is a step like any other, so the lease, the pool's budget and window, quorum and `discard` apply to it.
-pub async fn run(Args { name, run }: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(Args { name, run }: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let prepared = PreparedRun::prepare(bastion, run).await?;
     let takeoff = prepared.request(RunMode::Takeoff);
     let machines = Machines::list(&mut bastion.engine(&prepared.state, Arc::new(drop)), takeoff.clone()).await;

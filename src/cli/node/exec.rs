@@ -18,6 +18,7 @@ use super::select::Machines;
 use crate::bastion::Bastion;
 use crate::cli::Exit;
 use crate::cli::run::read_within;
+use crate::error::CommandResult;
 use crate::output::{print_json, printable};
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub struct Args {
     command: Vec<String>,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (mut engine, request) = read_within(bastion, args.timeout, Box::pin(bastion.in_force())).await?;
     let machines = Machines::list(&mut engine, request).await;
     drop(engine);
@@ -58,8 +59,8 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<E
     machines.record_access(bastion, &format!("run {}", program(&line)), &hosts).await;
     let command = ShellCommand::new(r#"exec sh -c "$line""#).var("line", line).timeout(args.timeout.0);
     match (hosts.as_slice(), &args.name) {
-        ([host], Some(name)) => on_one(host, command, json).await.with_context(|| name.clone()),
-        _ => on_many(&hosts, &command, args.parallel.into(), json).await,
+        ([host], Some(name)) => Ok(on_one(host, command, json).await.with_context(|| name.clone())?),
+        _ => Ok(on_many(&hosts, &command, args.parallel.into(), json).await?),
     }
 }
 

@@ -7,13 +7,14 @@ use tracing::warn;
 
 use crate::bastion::Bastion;
 use crate::cli::Exit;
+use crate::error::CommandResult;
 use crate::output::{print_result, shorten, table};
 
 const HEADER: [&str; 10] =
     ["NAME", "PROVIDER", "POOL", "ADDRESS", "STATE", "OS", "ROLE", "VERSION", "HEALTH", "PENDING"];
 const WIDEST_CELL: usize = 48;
 
-pub async fn run(bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (mut engine, request) = bastion.in_force().await?;
     let (round, _) = engine.preview(&request).await;
     round.report.errors.iter().for_each(|error| warn!("{} {}: {}", error.node, error.target, error.message));

@@ -16,6 +16,7 @@ use super::output::{self, LineWriter};
 use super::select::Machines;
 use crate::bastion::Bastion;
 use crate::cli::Exit;
+use crate::error::CommandResult;
 use crate::output::printable;
 
 const DEADLINE: Duration = Duration::from_mins(10);
@@ -46,7 +47,7 @@ struct JournalEntry {
     message: String,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let machines = Machines::in_force(bastion).await?;
     let host = machines.named(&args.name)?;
     let usual_lines = if args.since.is_some() { "all" } else { "100" };

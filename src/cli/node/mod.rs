@@ -12,6 +12,7 @@ mod shell;
 
 use super::{Exit, Global};
 use crate::bastion::Bastion;
+use crate::error::CommandResult;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -31,7 +32,7 @@ pub enum Command {
     Replace { name: String },
 }
 
-pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(command: Command, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let json = global.json;
     match command {
         Command::List => list::run(bastion, json).await,

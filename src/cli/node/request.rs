@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use orbiter_engine::files::{Files, RepoPath};
 use orbiter_engine::names::{Name, PoolRef};
@@ -14,13 +13,13 @@ use serde_json::json;
 use super::edit::{self, Segment};
 use crate::bastion::Bastion;
 use crate::cli::Exit;
-use crate::cli::exit::Usage;
+use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 use crate::output::print_result;
 
 pub const REBOOT: &str = "rebootAfter";
 pub const REPLACE: &str = "replaceAfter";
 
-pub async fn run(bastion: &Bastion, name: &str, key: &str, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(bastion: &Bastion, name: &str, key: &str, json: bool) -> CommandResult<Exit> {
     let repository = &bastion.repository;
     let no_tree = || Usage(format!("{} has no work tree to edit; clone it and run this there", repository.address()));
     let work_tree = repository.work_tree().ok_or_else(no_tree)?;
@@ -54,8 +53,12 @@ pub async fn run(bastion: &Bastion, name: &str, key: &str, json: bool) -> anyhow
 }
 
 /// The pool of a machine that the tree does not list. Only its provider knows that it exists.
-async fn pool_of_unlisted(bastion: &Bastion, orb: &Orb, name: &str) -> anyhow::Result<PoolRef> {
-    let (mut engine, request) = bastion.in_force().await.with_context(|| format!("the tree does not list {name}"))?;
+async fn pool_of_unlisted(bastion: &Bastion, orb: &Orb, name: &str) -> CommandResult<PoolRef> {
+    let (mut engine, request) = bastion.in_force().await.map_err(|error| match error {
+        CommandError::Other(error) => error.context(format!("the tree does not list {name}")).into(),
+        // The mistakes of an invalid tree are listed without a context.
+        error => error,
+    })?;
     let (fleet, errors) = engine.machines(&request).await;
     let made = || fleet.hosts.values().filter(|host| host.machine.disposable);
     match (made().find(|host| host.name().as_str() == name), errors.first()) {

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::bail;
 use orbiter_engine::model::{Fleet, Host};
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::run::{Engine, RunRequest};
 
 use crate::bastion::Bastion;
-use crate::cli::exit::Usage;
 use crate::cli::trail;
+use crate::error::{CommandResult, Usage, bail};
 
 pub struct Machines {
     fleet: Fleet,
@@ -20,7 +19,7 @@ pub struct Machines {
 }
 
 impl Machines {
-    pub async fn in_force(bastion: &Bastion) -> anyhow::Result<Self> {
+    pub async fn in_force(bastion: &Bastion) -> CommandResult<Self> {
         let (mut engine, request) = bastion.in_force().await?;
         Ok(Self::list(&mut engine, request).await)
     }
@@ -30,7 +29,7 @@ impl Machines {
         Self { fleet, errors, request }
     }
 
-    pub fn named(&self, name: &str) -> anyhow::Result<&Host> {
+    pub fn named(&self, name: &str) -> CommandResult<&Host> {
         match (self.fleet.hosts.get(name), self.errors.first()) {
             (Some(host), _) => Ok(host),
             (None, Some(error)) => bail!("{error}"),
@@ -39,7 +38,7 @@ impl Machines {
     }
 
     /// The machines of `pool`, which is NAME or PROVIDER/NAME, or else all. Detached ones are no longer Orbiter's.
-    pub fn of_pool(&self, pool: Option<&str>) -> anyhow::Result<Vec<&Host>> {
+    pub fn of_pool(&self, pool: Option<&str>) -> CommandResult<Vec<&Host>> {
         let mut hosts: Vec<_> = self.fleet.hosts.values().filter(|host| !host.machine.flags.detach).collect();
         let pools_of = |hosts: &[&Host]| hosts.iter().map(|it| it.machine.pool.to_string()).collect::<BTreeSet<_>>();
         let known = pools_of(&hosts);

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stdin};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use orbiter_engine::shell::{Pty, PtyRequest, WindowSize};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use serde_json::json;
@@ -13,11 +13,11 @@ use tokio::sync::mpsc;
 use super::select::Machines;
 use crate::bastion::Bastion;
 use crate::cli::Exit;
-use crate::cli::exit::Usage;
+use crate::error::{CommandResult, Usage, ensure};
 use crate::output::print_json;
 use crate::signals::stop_requested;
 
-pub async fn run(name: &str, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(name: &str, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     ensure!(stdin().is_terminal(), Usage("standard input is no terminal; use `orbiter node exec`".to_owned()));
     let machines = Machines::in_force(bastion).await?;
     let host = machines.named(name)?;

@@ -20,11 +20,11 @@ use serde::Serialize;
 
 use self::last_change::{ChangeFinder, LastChange};
 use super::Exit;
-use super::exit::Usage;
 use super::status::report_silence;
 use crate::advice::add_next_steps;
 use crate::bastion::{Bastion, LoadedTree, Predecessors};
 use crate::daemon::{refusal_error, repository_error, state_error};
+use crate::error::{CommandResult, Usage};
 use crate::output::print_result;
 
 #[derive(clap::Args)]
@@ -58,7 +58,7 @@ struct Sources {
     errors: Vec<TargetError>,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let Sources { tip, in_force, errors } = Sources::read(bastion).await?;
     let (report, scope) = match &in_force {
         None => (Report { errors: errors.iter().map(MessageLine::from).collect(), ..Report::default() }, Scope::Orb),
@@ -94,7 +94,7 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> anyhow::Result<E
 }
 
 impl Sources {
-    async fn read(bastion: &Bastion) -> anyhow::Result<Self> {
+    async fn read(bastion: &Bastion) -> CommandResult<Self> {
         let (repository, options, mut errors) = (&bastion.repository, bastion.state_options()?, Vec::new());
         let tip = repository.fetch().await.map_err(|error| errors.push(repository_error(error))).ok();
         let name = match &tip {
@@ -117,7 +117,8 @@ impl Sources {
             let load = async {
                 let loaded =
                     bastion.load_commit(tip, Predecessors { applied: applied.clone(), ..Default::default() }).await?;
-                bastion.refuse_new_name(&loaded.orb.name).await.map(|()| (tip.clone(), loaded))
+                bastion.refuse_new_name(&loaded.orb.name).await?;
+                CommandResult::Ok((tip.clone(), loaded))
             };
             usable = load.await.map_err(|error| errors.push(refusal_error(tip, &error))).ok();
         }

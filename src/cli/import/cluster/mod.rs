@@ -6,7 +6,7 @@ mod recovery;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use orbiter_cluster::kubeadm::adopt::{ControlPlaneFiles, SpecDraft};
 use orbiter_engine::model::Facts;
 use orbiter_engine::names::Name;
@@ -18,8 +18,8 @@ use super::checkout::ImportCheckout;
 use super::layout;
 use super::outcome::{mistakes_in, print_list};
 use crate::bastion::Bastion;
-use crate::cli::exit::Usage;
 use crate::cli::{Exit, Global};
+use crate::error::{CommandResult, Usage, bail, ensure};
 use crate::output::{print, print_json};
 
 const PROVIDER: &str = "dc";
@@ -47,7 +47,7 @@ pub struct Args {
     force: bool,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let (checkout, host) = (ImportCheckout::open(&bastion.repository)?, &args.destination.host);
     let name = args.name.clone().map_or_else(|| checkout.orb_name(), Ok)?;
     let key_file = args.key_file.as_deref().map(std::path::absolute).transpose()?;
@@ -97,7 +97,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
 }
 
 /// Refuses to replace a tree that has been applied, because everything in it would be orphaned.
-async fn refuse_if_applied(checkout: &ImportCheckout<'_>, text: &str, bastion: &Bastion) -> anyhow::Result<()> {
+async fn refuse_if_applied(checkout: &ImportCheckout<'_>, text: &str, bastion: &Bastion) -> CommandResult<()> {
     if checkout.old_tree.as_ref().is_none_or(|old| old == text.as_bytes()) {
         return Ok(());
     }

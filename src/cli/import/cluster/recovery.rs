@@ -1,6 +1,6 @@
 //! Recreates a lost state branch from a control plane that this orb made or took over. The tree is not touched.
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use orbiter_cluster::kubeadm::adopt::ControlPlaneFiles;
 use orbiter_engine::names::Owner;
 use orbiter_engine::state::StateStore;
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::bastion::{Bastion, LoadedTree};
 use crate::cli::Exit;
-use crate::cli::exit::Usage;
+use crate::error::{CommandResult, Usage, ensure};
 use crate::output::print_result;
 
 /// `owner` and `cluster` are as marked on the control plane.
@@ -19,7 +19,7 @@ pub async fn run(
     loaded: &LoadedTree,
     bastion: &Bastion,
     json: bool,
-) -> anyhow::Result<Exit> {
+) -> CommandResult<Exit> {
     let absent = || Usage(format!("it is in the cluster {cluster}, which the tree lacks; put that back first"));
     let path = &loaded.orb.clusters.get(cluster).ok_or_else(absent)?.path;
     let branch = format!("orbiter/state/{}", owner.name);

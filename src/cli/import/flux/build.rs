@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::process::{self, ProgramError};
 use orbiter_engine::yaml;
@@ -13,7 +12,7 @@ use serde_json::{Value, json};
 use super::document::parse;
 use super::sops::{self, Sops};
 use super::sources::Source;
-use crate::cli::exit::Usage;
+use crate::error::{CommandResult, Usage, bail, ensure};
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 /// No connection can be made to this port, so a download that the check for remote resources missed fails.
@@ -36,7 +35,7 @@ const CAUSES: [&str; 13] = [
 ];
 
 /// Returns the text of each object.
-pub async fn build(source: &Source, spec: &Value, sops: &Sops) -> anyhow::Result<Vec<String>> {
+pub async fn build(source: &Source, spec: &Value, sops: &Sops) -> CommandResult<Vec<String>> {
     let folder = RepoPath::default().join(spec["path"].text())?;
     ensure!(source.below(&folder).next().is_some(), "its source has no files in {folder}; add them to git");
     let (file, mut kustomization) = match kustomization_in(source, &folder)? {
@@ -143,7 +142,7 @@ fn generator_inputs(source: &Source, root: &RepoPath, own: Value) -> anyhow::Res
     Ok(inputs)
 }
 
-async fn kustomize(source: &Source, folder: &RepoPath) -> anyhow::Result<String> {
+async fn kustomize(source: &Source, folder: &RepoPath) -> CommandResult<String> {
     let mut command = process::renderer("kubectl");
     command.args(["kustomize", "--load-restrictor=LoadRestrictionsNone"]).arg(source.folder().join(folder.as_str()));
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", "/nonexistent");
@@ -151,10 +150,10 @@ async fn kustomize(source: &Source, folder: &RepoPath) -> anyhow::Result<String>
     match process::run(&mut command, &[], Duration::from_mins(2)).await {
         Ok(output) => Ok(String::from_utf8_lossy(&output).into_owned()),
         Err(error @ ProgramError::Missing(_)) => Err(Usage(error.to_string()).into()),
-        Err(ProgramError::Other(error)) => Err(error),
+        Err(ProgramError::Other(error)) => Err(error.into()),
         Err(ProgramError::Failed { output, .. }) => {
             let next = "its message may quote a secret, so read it with `kubectl kustomize` or `flux build`";
-            Err(anyhow!("kustomize cannot build {folder} ({}); {next}", safe_cause(&output, source)))
+            bail!("kustomize cannot build {folder} ({}); {next}", safe_cause(&output, source))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::secret::Secret;
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::document::other_keys;
 use super::release::ReleaseImport;
 use super::resource::Resource;
+use crate::error::{CommandResult, bail, ensure};
 
 /// No repository has this version, so nothing is upgraded or downgraded until a person has set the right one.
 const UNKNOWN_VERSION: &str = "0.0.0-unknown";
@@ -21,7 +22,7 @@ const SOURCE_KEYS: &str =
 
 impl ReleaseImport<'_> {
     /// The value of `chart`. The files of a local chart are copied.
-    pub async fn chart(&mut self) -> anyhow::Result<Value> {
+    pub async fn chart(&mut self) -> CommandResult<Value> {
         let (release, reference) = (self.release, &self.release.spec()["chartRef"]);
         match reference["kind"].text() {
             "" => self.chart_of_spec(release, &release.spec()["chart"]["spec"]).await,
@@ -39,7 +40,7 @@ impl ReleaseImport<'_> {
         self.flux.known.get(&key).cloned().with_context(|| format!("{key} is not in the repository; add it"))
     }
 
-    async fn chart_of_spec(&mut self, user: &Resource, spec: &Value) -> anyhow::Result<Value> {
+    async fn chart_of_spec(&mut self, user: &Resource, spec: &Value) -> CommandResult<Value> {
         ensure!(spec["sourceRef"].is_object(), "it names no chart; correct it");
         if !spec["verify"].is_null() {
             self.flux.note(self.release, "the chart's signature is not verified");
@@ -59,7 +60,7 @@ impl ReleaseImport<'_> {
         self.remote_chart(&repository, &url, &version).await
     }
 
-    async fn oci_chart(&mut self, repository: &Resource) -> anyhow::Result<Value> {
+    async fn oci_chart(&mut self, repository: &Resource) -> CommandResult<Value> {
         let reference = &repository.spec()["ref"];
         let mut tag = reference["tag"].as_str().unwrap_or("latest").replace('_', "+");
         if reference["semver"].is_string() || !is_exact(&tag) {
@@ -75,7 +76,7 @@ impl ReleaseImport<'_> {
         self.remote_chart(repository, repository.spec()["url"].text().trim_end_matches('/'), &tag).await
     }
 
-    async fn running_version(&mut self, range: &str) -> anyhow::Result<String> {
+    async fn running_version(&mut self, range: &str) -> CommandResult<String> {
         let running = self.flux.cluster.running_version(&self.storage_namespace, &self.release_name).await?;
         let note = match (&running, self.flux.cluster.is_known()) {
             (Some(_), _) => format!("`{range}` is now the version that runs, and no longer follows new ones"),
@@ -87,7 +88,7 @@ impl ReleaseImport<'_> {
     }
 
     /// `url` ends with the chart's name.
-    async fn remote_chart(&mut self, source: &Resource, url: &str, version: &str) -> anyhow::Result<Value> {
+    async fn remote_chart(&mut self, source: &Resource, url: &str, version: &str) -> CommandResult<Value> {
         let (repository, name) = url.rsplit_once('/').unwrap_or_default();
         let host = repository.split('/').nth(2).unwrap_or_default();
         ensure!(!host.contains('@'), "the URL of {source} holds credentials; move them to a `secretRef`");
@@ -100,7 +101,7 @@ impl ReleaseImport<'_> {
         Ok(json!({"repository": repository, "name": name, "version": version, "plainHttp": plain_http, "login": login}))
     }
 
-    async fn login(&mut self, source: &Resource, host: &str) -> anyhow::Result<Value> {
+    async fn login(&mut self, source: &Resource, host: &str) -> CommandResult<Value> {
         let reference = &source.real["spec"]["secretRef"];
         if reference.is_null() {
             return Ok(Value::Null);
@@ -119,7 +120,7 @@ impl ReleaseImport<'_> {
         Ok(json!({"username": username, "password": {"secret": name}}))
     }
 
-    fn local_chart(&mut self, user: &Resource, spec: &Value) -> anyhow::Result<Value> {
+    fn local_chart(&mut self, user: &Resource, spec: &Value) -> CommandResult<Value> {
         let (source, root) = (self.flux.source(&user.source(&spec["sourceRef"]))?, RepoPath::default());
         for file in spec["valuesFiles"].items() {
             match source.files.get(&root.join(file.text())?) {

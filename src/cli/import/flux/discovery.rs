@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use orbiter_engine::files::RepoPath;
 use orbiter_engine::secret::scrub;
@@ -20,7 +20,7 @@ use super::resource::{GENERATOR, KUSTOMIZATION, Resource};
 use super::sops::{self, Sops};
 use super::sources::{self, Source, SourceFiles};
 use super::substitute::{Variable, Variables, substitute};
-use crate::cli::exit::Usage;
+use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 
 /// The name and the namespace that `flux bootstrap` gives to the first Kustomization and to its source.
 const BOOTSTRAP: &str = "flux-system";
@@ -53,12 +53,7 @@ pub struct FluxRepository {
 }
 
 impl FluxRepository {
-    pub fn open(
-        path: &Path,
-        others: &[(String, PathBuf)],
-        sops: Sops,
-        cluster: RunningCluster,
-    ) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, others: &[(String, PathBuf)], sops: Sops, cluster: RunningCluster) -> CommandResult<Self> {
         let (checkout, cluster_folder) = sources::locate(path)?;
         Ok(Self {
             checkout,
@@ -80,11 +75,11 @@ impl FluxRepository {
     }
 
     /// Notes that `subject` is not carried over. An error of usage, such as a wrong key, ends the import instead.
-    pub fn leave_out(&mut self, subject: impl Display, error: anyhow::Error) -> anyhow::Result<()> {
-        if error.is::<Usage>() {
+    pub fn leave_out(&mut self, subject: impl Display, error: CommandError) -> CommandResult<()> {
+        if matches!(error, CommandError::Usage(_)) {
             return Err(error);
         }
-        self.note(subject, format!("is left out, since {error:#}"));
+        self.note(subject, format!("is left out, since {error}"));
         Ok(())
     }
 
@@ -92,8 +87,8 @@ impl FluxRepository {
         &self.notes
     }
 
-    pub async fn build_all(&mut self) -> anyhow::Result<Vec<BuiltKustomization>> {
-        let root = self.root().await.map_err(|error| Usage(format!("{}: {error:#}", self.cluster_folder)))?;
+    pub async fn build_all(&mut self) -> CommandResult<Vec<BuiltKustomization>> {
+        let root = self.root().await.map_err(|error| Usage(format!("{}: {error}", self.cluster_folder)))?;
         let (mut seen, mut pending, mut built) = (BTreeSet::from([root.key.clone()]), vec![(root, None)], Vec::new());
         let mut failed = Vec::new();
         while !pending.is_empty() {
@@ -111,7 +106,9 @@ impl FluxRepository {
                     self.known.extend(done.objects.iter().map(|it| (it.key.clone(), it.clone())));
                     built.push(done);
                 }
-                Err(error) if error.is::<Usage>() || parent.is_none() => bail!(Usage(format!("{resource}: {error:#}"))),
+                Err(error) if matches!(error, CommandError::Usage(_)) || parent.is_none() => {
+                    bail!(Usage(format!("{resource}: {error}")))
+                }
                 Err(error) => failed.push((resource, parent, error)),
             }
         }
@@ -120,7 +117,7 @@ impl FluxRepository {
     }
 
     /// The Kustomization of the cluster's folder. After `flux bootstrap`, that folder holds it.
-    async fn root(&mut self) -> anyhow::Result<Arc<Resource>> {
+    async fn root(&mut self) -> CommandResult<Arc<Resource>> {
         let source = Source::read(&self.checkout, None)?;
         let folders = source.below(&self.cluster_folder).map(|(name, _)| name);
         let clusters: Vec<_> = folders.filter_map(|it| it.strip_suffix("/flux-system/gotk-sync.yaml")).collect();
@@ -153,7 +150,7 @@ impl FluxRepository {
         references.all(|it| self.known.contains_key(&kustomization.refers_to(it["kind"].text(), it)))
     }
 
-    async fn build(&mut self, resource: &Arc<Resource>, parent: Option<usize>) -> anyhow::Result<BuiltKustomization> {
+    async fn build(&mut self, resource: &Arc<Resource>, parent: Option<usize>) -> CommandResult<BuiltKustomization> {
         let spec = &resource.real["spec"];
         ensure!(spec["kubeConfig"].is_null(), "it is for another cluster; import its path with --cluster");
         for key in ["targetNamespace", "namePrefix", "nameSuffix", "patches", "images", "commonMetadata"] {
@@ -171,7 +168,7 @@ impl FluxRepository {
     }
 
     /// The variables, and whether an optional ConfigMap or Secret could not be looked for in the cluster.
-    async fn variables(&mut self, resource: &Resource) -> anyhow::Result<(Variables, bool)> {
+    async fn variables(&mut self, resource: &Resource) -> CommandResult<(Variables, bool)> {
         let (mut variables, mut is_uncertain) = (Variables::new(), false);
         let mut add = |holder: &Resource, name: &str, value: &str, is_secret: bool| {
             let ObjectKey { namespace, name: holder, .. } = holder.shown_key();
@@ -203,7 +200,7 @@ impl FluxRepository {
         user: &Resource,
         kind: &str,
         reference: &Value,
-    ) -> anyhow::Result<Option<Arc<Resource>>> {
+    ) -> CommandResult<Option<Arc<Resource>>> {
         ensure!(matches!(kind, "ConfigMap" | "Secret"), "it refers to the unknown kind {kind:?}; correct that");
         let key = user.refers_to(kind, reference);
         self.inputs.insert(key.clone());
@@ -229,7 +226,7 @@ impl FluxRepository {
         text: &str,
         spec: &Value,
         variables: Option<&Variables>,
-    ) -> anyhow::Result<Resource> {
+    ) -> CommandResult<Resource> {
         const PREFIX: &str = "kustomize.toolkit.fluxcd.io";
         let sealed = parse("what kustomize built", text.as_bytes())?;
         let key = Resource::new(sealed.clone(), Value::Null).key;
@@ -271,7 +268,7 @@ impl FluxRepository {
     }
 
     /// An entry of a Secret can be a whole file that sops encrypted.
-    async fn decrypt_files(&self, key: &ObjectKey, secret: &mut Value) -> anyhow::Result<()> {
+    async fn decrypt_files(&self, key: &ObjectKey, secret: &mut Value) -> CommandResult<()> {
         for (name, value) in secret.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
             let sealed = BASE64_STANDARD.decode(value.text().replace('\n', "")).unwrap_or_default();
             if let Some(format) = sops::format_in(&sealed) {
@@ -283,7 +280,7 @@ impl FluxRepository {
         Ok(())
     }
 
-    pub fn source(&mut self, key: &ObjectKey) -> anyhow::Result<Arc<Source>> {
+    pub fn source(&mut self, key: &ObjectKey) -> CommandResult<Arc<Source>> {
         if let Some(source) = self.sources.get(key) {
             return Ok(source.clone());
         }
@@ -309,7 +306,7 @@ impl FluxRepository {
     }
 
     /// The ExternalArtifact that an ArtifactGenerator makes.
-    fn generate(&mut self, key: &ObjectKey) -> anyhow::Result<Source> {
+    fn generate(&mut self, key: &ObjectKey) -> CommandResult<Source> {
         let generators = self.known.values().filter(|it| it.key.kind == GENERATOR && it.key.namespace == key.namespace);
         let mut found = generators.filter_map(|generator| {
             let artifact = generator.real["spec"]["artifacts"].items().iter().find(|it| it["name"] == key.name)?;

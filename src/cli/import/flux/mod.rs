@@ -34,6 +34,7 @@ use super::checkout::ImportCheckout;
 use super::outcome::print_list;
 use crate::bastion::Bastion;
 use crate::cli::{Exit, Global};
+use crate::error::CommandResult;
 use crate::output::{print, print_json};
 
 #[derive(clap::Args)]
@@ -67,7 +68,7 @@ fn named_folder(text: &str) -> Result<(String, PathBuf), &'static str> {
     Ok((name.to_owned(), folder.into()))
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let checkout = ImportCheckout::open(&bastion.repository)?;
     let target = output::Target::choose(&checkout, args.cluster.clone())?;
     if let Some(key) = &args.age_key {

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use orbiter_engine::files::{FileError, Files, RepoPath};
 use orbiter_engine::names::{Name, SecretName};
-use orbiter_engine::tree::LoadError;
 use orbiter_workloads::Json;
 use serde_json::{Map, Value, json};
 
@@ -15,7 +13,7 @@ use super::translation::Translation;
 use super::tree_edit;
 use crate::bastion::Bastion;
 use crate::cli::Global;
-use crate::cli::exit::Usage;
+use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 use crate::spelling::{as_spelt, parse_valid};
 
 /// The tree, and the cluster in it that gets the workloads.
@@ -26,7 +24,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn choose(checkout: &ImportCheckout<'_>, cluster: Option<Name>) -> anyhow::Result<Self> {
+    pub fn choose(checkout: &ImportCheckout<'_>, cluster: Option<Name>) -> CommandResult<Self> {
         let not_utf8 = || Usage(format!("an import cannot edit {}; save it as UTF-8", checkout.tree_path));
         let text = match &checkout.old_tree {
             Some(bytes) => {
@@ -41,7 +39,7 @@ impl Target {
             (Some(cluster), _) => cluster,
             (None, []) => "main".parse()?,
             (None, [only]) => only.parse()?,
-            _ => anyhow::bail!(Usage(format!("the tree has the clusters {}; pass --cluster", names.join(", ")))),
+            _ => bail!(Usage(format!("the tree has the clusters {}; pass --cluster", names.join(", ")))),
         };
         Ok(Self { cluster, text, tree })
     }
@@ -78,7 +76,7 @@ impl Target {
         bastion: &Bastion,
         global: &Global,
         force: bool,
-    ) -> anyhow::Result<()> {
+    ) -> CommandResult<()> {
         let (dir, work_tree, path) = (bastion.repository.dir(), checkout.work_tree, &checkout.tree_path);
         let advice = "write it there in block style, or import into an empty repository and copy the workloads over";
         let refusal = || Usage(format!("cannot add to clusters/{} in {path}; {advice}", self.cluster));
@@ -122,7 +120,7 @@ impl Target {
         for (name, bytes) in &translation.files {
             work_tree.write(&dir.join(name)?, bytes)?;
         }
-        checkout.write_tree(&text)
+        Ok(checkout.write_tree(&text)?)
     }
 }
 
@@ -143,13 +141,13 @@ impl Files for WithSecrets {
 }
 
 /// The mistakes that `validate` will find once these secrets are set. Flux accepts more than Orbiter does.
-pub async fn mistakes(bastion: &Bastion, to_set: &[SecretName]) -> anyhow::Result<Vec<String>> {
+pub async fn mistakes(bastion: &Bastion, to_set: &[SecretName]) -> CommandResult<Vec<String>> {
     let secrets = to_set.iter().map(|name| bastion.repository.dir().join(&format!("secrets/{name}.age")));
     let secrets = secrets.collect::<Result<_, _>>()?;
     let files: Arc<dyn Files> = Arc::new(WithSecrets { files: bastion.working_files().await?, secrets });
     match bastion.load_sealed(&files).await {
         Ok(_) => Ok(Vec::new()),
-        Err(LoadError::Invalid(mistakes)) => Ok(mistakes.iter().map(ToString::to_string).collect()),
-        Err(error) => Err(error.into()),
+        Err(CommandError::InvalidTree(mistakes)) => Ok(mistakes.iter().map(ToString::to_string).collect()),
+        Err(error) => Err(error),
     }
 }

@@ -1,6 +1,5 @@
 //! Turns a Flux HelmRelease into the spec of ours, under the name and in the namespace in which Flux installed it.
 
-use anyhow::ensure;
 use orbiter_workloads::Json;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -10,6 +9,7 @@ use super::document::other_keys;
 use super::masks::has_tokens;
 use super::resource::Resource;
 use super::translation::Translation;
+use crate::error::{CommandResult, ensure};
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
 const KNOWN_KEYS: &str = "chart chartRef releaseName targetNamespace storageNamespace dependsOn timeout suspend values \
@@ -37,7 +37,7 @@ pub async fn translate(
     translation: &mut Translation,
     release: &Resource,
     workload: &str,
-) -> anyhow::Result<(Value, bool)> {
+) -> CommandResult<(Value, bool)> {
     let spec = release.spec();
     ensure!(spec["kubeConfig"].is_null(), "it is for another cluster; add it to that cluster's workloads");
     let mut import = ReleaseImport {

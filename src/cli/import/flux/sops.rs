@@ -6,7 +6,7 @@ use std::time::Duration;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::{process, text};
 
-use crate::cli::exit::Usage;
+use crate::error::{CommandResult, Usage, ensure};
 
 pub struct Sops {
     age_key: Option<Secret>,
@@ -32,7 +32,7 @@ pub fn format_for(name: &str) -> &'static str {
 }
 
 /// Refuses a key file that the commit of the import would take along. `orb_folder` is in the orb's checkout.
-pub fn refuse_key_in_checkout(key: &Path, orb_folder: &Path) -> anyhow::Result<()> {
+pub fn refuse_key_in_checkout(key: &Path, orb_folder: &Path) -> CommandResult<()> {
     let would_be_committed = || {
         let git = orb_folder.ancestors().find_map(|folder| git2::Repository::open(folder).ok())?;
         let (key, root) = (key.canonicalize().ok()?, git.workdir()?.canonicalize().ok()?);
@@ -41,12 +41,12 @@ pub fn refuse_key_in_checkout(key: &Path, orb_folder: &Path) -> anyhow::Result<(
     };
     let next = "move it out of the repository, and if it was ever pushed, replace the key and every secret";
     let refusal = Usage(format!("the age key {} is in the checkout; {next}", key.display()));
-    anyhow::ensure!(would_be_committed() != Some(true), refusal);
+    ensure!(would_be_committed() != Some(true), refusal);
     Ok(())
 }
 
 impl Sops {
-    pub fn new(age_key: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn new(age_key: Option<&Path>) -> CommandResult<Self> {
         let Some(file) = age_key else { return Ok(Self { age_key: None }) };
         let unusable = |cause: String| Usage(format!("cannot read {}: {cause}; check --age-key", file.display()));
         let saved = Secret::derived(std::fs::read(file).map_err(|error| unusable(error.to_string()))?);
@@ -55,7 +55,7 @@ impl Sops {
     }
 
     /// A failure ends the import. Like Flux, this ignores the checksum of the whole file, which kustomize's edits break.
-    pub async fn decrypt(&self, what: &str, sealed: &[u8], from: &str, to: &str) -> anyhow::Result<Vec<u8>> {
+    pub async fn decrypt(&self, what: &str, sealed: &[u8], from: &str, to: &str) -> CommandResult<Vec<u8>> {
         let (key, sealed) = (self.age_key.as_ref().map(Secret::expose_text).transpose()?, text::decode(sealed)?);
         let mut command = process::command("sops");
         command.args(["--config=/dev/null", "--decrypt", "--ignore-mac", "--input-type", from, "--output-type", to]);

@@ -5,14 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use orbiter_engine::files::{FileError, Files, RepoPath};
 use orbiter_repo::WorkTree;
 use orbiter_workloads::Json;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::cli::exit::Usage;
+use crate::error::{CommandResult, Usage, bail, ensure};
 
 /// What Flux leaves out of a source that has no `ignore` of its own.
 const IGNORED_BY_DEFAULT: &str = "*.jpg *.jpeg *.gif *.png *.wmv *.flv *.tar.gz *.zip .github/ .circleci/ .travis.yml \
@@ -28,7 +28,7 @@ pub struct Source {
 }
 
 /// The root of the checkout that holds `path`, and the path from there.
-pub fn locate(path: &Path) -> anyhow::Result<(PathBuf, RepoPath)> {
+pub fn locate(path: &Path) -> CommandResult<(PathBuf, RepoPath)> {
     let usage = |cause: String| Usage(format!("{}: {cause}; name a cluster's folder in a checkout", path.display()));
     let path = path.canonicalize().map_err(|error| usage(error.to_string()))?;
     ensure!(path.is_dir(), usage("it is no folder".to_owned()));
@@ -39,7 +39,7 @@ pub fn locate(path: &Path) -> anyhow::Result<(PathBuf, RepoPath)> {
 
 impl Source {
     /// Of a checkout, only the files that git tracks. `ignore` is that of the source's spec.
-    pub fn read(folder: &Path, ignore: Option<&str>) -> anyhow::Result<Self> {
+    pub fn read(folder: &Path, ignore: Option<&str>) -> CommandResult<Self> {
         let (tree, root) = (WorkTree::new(folder), RepoPath::default());
         let unreadable = |cause: String| Usage(format!("cannot read {}: {cause}", folder.display()));
         let mut paths = Vec::new();
@@ -63,7 +63,7 @@ impl Source {
         Self::of(files)
     }
 
-    pub fn of(files: SourceFiles) -> anyhow::Result<Self> {
+    pub fn of(files: SourceFiles) -> CommandResult<Self> {
         let source = Self { files, copy: private_folder()? };
         source.files.iter().try_for_each(|(path, bytes)| write(source.copy.path(), path.as_str(), bytes))?;
         Ok(source)
@@ -74,11 +74,11 @@ impl Source {
     }
 
     /// Changes a file of the copy.
-    pub fn replace(&self, path: &RepoPath, bytes: &[u8]) -> anyhow::Result<()> {
+    pub fn replace(&self, path: &RepoPath, bytes: &[u8]) -> CommandResult<()> {
         write(self.folder(), path.as_str(), bytes)
     }
 
-    pub fn restore(&self, path: &RepoPath) -> anyhow::Result<()> {
+    pub fn restore(&self, path: &RepoPath) -> CommandResult<()> {
         match self.files.get(path) {
             Some(bytes) => self.replace(path, bytes),
             None => Ok(fs::remove_file(self.folder().join(path.as_str()))?),
@@ -116,7 +116,7 @@ impl Source {
 }
 
 /// A .sourceignore has the rules of a .gitignore, so an empty git repository is asked.
-fn without_ignored(tree: &WorkTree, mut paths: Vec<RepoPath>, ignore: Option<&str>) -> anyhow::Result<Vec<RepoPath>> {
+fn without_ignored(tree: &WorkTree, mut paths: Vec<RepoPath>, ignore: Option<&str>) -> CommandResult<Vec<RepoPath>> {
     let folder = private_folder()?;
     let git = git2::Repository::init(folder.path())?;
     git.config()?.set_str("core.excludesFile", "/dev/null")?;
@@ -137,7 +137,7 @@ fn private_folder() -> anyhow::Result<TempDir> {
     folder.context("cannot make a temporary folder; check TMPDIR")
 }
 
-fn write(folder: &Path, name: &str, bytes: &[u8]) -> anyhow::Result<()> {
+fn write(folder: &Path, name: &str, bytes: &[u8]) -> CommandResult<()> {
     let path = folder.join(name);
     let written = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(&path, bytes));
     Ok(written.map_err(|error| Usage(format!("cannot copy {name}: {error}; check TMPDIR and its free space")))?)

@@ -1,6 +1,6 @@
 //! Turns `valuesFrom` and `values` into a release's `valuesFiles`, in the same order.
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use orbiter_engine::secret::Secret;
 use orbiter_engine::yaml;
 use orbiter_workloads::{Json, kubernetes_json};
@@ -10,6 +10,7 @@ use super::document::parse;
 use super::masks::Encoding;
 use super::release::ReleaseImport;
 use crate::cli::naming::name_for;
+use crate::error::{CommandResult, ensure};
 
 /// The limit of Helm's `--set`.
 const LARGEST_INDEX: usize = 65536;
@@ -17,7 +18,7 @@ const LARGEST_INDEX: usize = 65536;
 const LONGEST_PATH: usize = 250;
 
 impl ReleaseImport<'_> {
-    pub async fn add_values(&mut self) -> anyhow::Result<()> {
+    pub async fn add_values(&mut self) -> CommandResult<()> {
         let release = self.release;
         let mut inline = release.spec()["values"].clone();
         for reference in release.real["spec"]["valuesFrom"].items() {

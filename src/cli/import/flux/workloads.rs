@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::ensure;
 use orbiter_engine::names::Name;
 use orbiter_workloads::{Json, ObjectKey};
 use serde_json::{Value, json};
@@ -13,8 +12,8 @@ use super::order::Order;
 use super::release::{self, target_namespace};
 use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP};
 use super::translation::Translation;
-use crate::cli::exit::Usage;
 use crate::cli::naming::{first_free, name_for};
+use crate::error::{CommandResult, Usage, bail, ensure};
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
 const KNOWN_KEYS: &str = "path sourceRef dependsOn decryption postBuild targetNamespace namePrefix nameSuffix patches images \
@@ -26,7 +25,7 @@ pub async fn translate(
     flux: &mut FluxRepository,
     kustomizations: &[BuiltKustomization],
     cluster: &Name,
-) -> anyhow::Result<Translation> {
+) -> CommandResult<Translation> {
     let mut import = WorkloadImport { flux, translation: Translation::new(cluster), names: BTreeMap::new() };
     // Releases come first: they have the first choice of names, and show which objects only Flux reads.
     for kustomization in kustomizations {
@@ -43,7 +42,7 @@ pub async fn translate(
     if import.translation.workloads.is_empty() {
         let notes: String = import.flux.notes().iter().map(|note| format!("\n  {note}")).collect();
         ensure!(notes.is_empty(), Usage(format!("nothing could be carried over:{notes}")));
-        anyhow::bail!(Usage("the folder leads to no workload; name the --path of `flux bootstrap`".to_owned()));
+        bail!(Usage("the folder leads to no workload; name the --path of `flux bootstrap`".to_owned()));
     }
     Ok(import.translation)
 }
@@ -70,7 +69,7 @@ impl WorkloadImport<'_> {
         self.names.insert(key.clone(), name);
     }
 
-    async fn add_release(&mut self, release: &Resource, is_uncertain: bool) -> anyhow::Result<()> {
+    async fn add_release(&mut self, release: &Resource, is_uncertain: bool) -> CommandResult<()> {
         if self.names.contains_key(&release.key) {
             return Ok(());
         }
@@ -150,7 +149,7 @@ impl WorkloadImport<'_> {
         false
     }
 
-    fn add_manifests(&mut self, kustomization: &BuiltKustomization, objects: &[&Resource]) -> anyhow::Result<()> {
+    fn add_manifests(&mut self, kustomization: &BuiltKustomization, objects: &[&Resource]) -> CommandResult<()> {
         let (resource, spec) = (&*kustomization.resource, kustomization.resource.spec());
         for key in other_keys(spec, KNOWN_KEYS) {
             self.flux.note(resource, format!("`{key}` is not carried over"));
@@ -169,7 +168,7 @@ impl WorkloadImport<'_> {
         for object in objects {
             match self.manifest(object) {
                 Ok(manifest) => self.add_manifest(&folder, &object.shown_key(), &manifest),
-                Err(error) => self.flux.leave_out(object, error)?,
+                Err(error) => self.flux.leave_out(object, error.into())?,
             }
         }
         let waits = spec["wait"] == true || !spec["healthChecks"].items().is_empty();

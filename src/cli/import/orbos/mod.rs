@@ -13,10 +13,8 @@ mod translation;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{bail, ensure};
 use orbiter_engine::names::Name;
 use orbiter_engine::text;
-use orbiter_engine::tree::LoadError;
 use orbiter_engine::yaml::{self, YamlNode};
 use serde_json::json;
 
@@ -25,8 +23,8 @@ use super::checkout::ImportCheckout;
 use super::layout;
 use super::outcome::{mistakes_in, print_list};
 use crate::bastion::Bastion;
-use crate::cli::exit::Usage;
 use crate::cli::{Exit, Global};
+use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 use crate::output::{print, print_json};
 
 #[derive(clap::Args)]
@@ -51,7 +49,7 @@ pub struct Args {
     force: bool,
 }
 
-pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Result<Exit> {
+pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let repository = &bastion.repository;
     let checkout = ImportCheckout::open(repository)?;
     let path = &checkout.tree_path;
@@ -96,19 +94,19 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> anyhow::Res
     Ok(if mistakes.is_empty() { Exit::Done } else { Exit::Invalid })
 }
 
-fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
+fn read(file: &Path) -> CommandResult<Vec<u8>> {
     fs::read(file).map_err(|error| Usage(format!("cannot read {}: {error}; check the path", file.display())).into())
 }
 
-fn parse(file: &Path) -> anyhow::Result<YamlNode> {
+fn parse(file: &Path) -> CommandResult<YamlNode> {
     let mut mistakes = Vec::new();
     match yaml::parse(&file.to_string_lossy(), &read(file)?, &mut mistakes) {
         Some(node) if mistakes.is_empty() => Ok(node),
-        _ => bail!(LoadError::Invalid(mistakes)),
+        _ => bail!(CommandError::InvalidTree(mistakes)),
     }
 }
 
-fn master_key(args: &Args) -> anyhow::Result<Option<MasterKey>> {
+fn master_key(args: &Args) -> CommandResult<Option<MasterKey>> {
     let key = match (&args.master_key_file, &args.orbconfig) {
         (Some(file), _) => {
             text::decode(&read(file)?).map_err(|error| Usage(format!("{}: {error}", file.display())))?.into_owned()

@@ -1,8 +1,6 @@
 //! ORBOS's Orb: the root of its tree, and advice on the keys that nothing below has read.
 
-use anyhow::ensure;
 use orbiter_engine::names::Name;
-use orbiter_engine::tree::LoadError;
 use orbiter_engine::yaml::YamlNode;
 use serde_json::{Value, json};
 
@@ -10,6 +8,7 @@ use super::envelope::MasterKey;
 use super::field::{Field, FieldTracker};
 use super::translation::{Translation, kind_of};
 use super::{cluster, providers};
+use crate::error::{CommandError, CommandResult, ensure};
 
 /// What to do about a key that nothing reads, by its name.
 const ADVICE: [(&str, &str); 15] = [
@@ -34,7 +33,7 @@ fn advice(field: &Field<'_>) -> Option<&'static str> {
     ADVICE.iter().find(|(key, _)| field.path.rsplit('.').next() == Some(key)).map(|(_, advice)| *advice)
 }
 
-pub fn translate(source: &YamlNode, name: &Name, key: Option<MasterKey>) -> anyhow::Result<(Value, Translation)> {
+pub fn translate(source: &YamlNode, name: &Name, key: Option<MasterKey>) -> CommandResult<(Value, Translation)> {
     let tracker = FieldTracker::default();
     let root = Field::root(&tracker, source);
     let mut translation = Translation::new(key);
@@ -52,6 +51,6 @@ pub fn translate(source: &YamlNode, name: &Name, key: Option<MasterKey>) -> anyh
         translation.note(&field, format!("not carried over; {}", advice(&field).unwrap_or("Orbiter has no such key")));
     }
     let mistakes = tracker.mistakes.take();
-    ensure!(mistakes.is_empty(), LoadError::Invalid(mistakes));
+    ensure!(mistakes.is_empty(), CommandError::InvalidTree(mistakes));
     Ok((tree, translation))
 }

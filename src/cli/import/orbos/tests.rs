@@ -53,7 +53,7 @@ fn import(file: &[u8]) -> bool {
             true
         }
         Err(error) => {
-            assert!(matches!(error.downcast_ref::<LoadError>(), Some(LoadError::Invalid(all)) if !all.is_empty()));
+            assert!(matches!(error, CommandError::InvalidTree(all) if !all.is_empty()));
             false
         }
     }
