@@ -58,6 +58,7 @@ struct HelmRun {
     command: Command,
     folder: TempDir,
     memory_files: Vec<File>,
+    runs_hooks: bool,
 }
 
 impl HelmRun {
@@ -66,7 +67,7 @@ impl HelmRun {
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("HOME", folder.path()).env("TMPDIR", folder.path()).current_dir(folder.path());
         command.env("KUBECONFIG", "/dev/null");
-        Self { command, folder, memory_files: Vec::new() }
+        Self { command, folder, memory_files: Vec::new(), runs_hooks: false }
     }
 
     fn secret_file(&mut self, option: &str, content: &[u8]) -> Result<()> {
@@ -91,9 +92,10 @@ impl HelmRun {
     }
 
     async fn against(mut self, cluster: &ApiConnection, input: &[u8], timeout: Duration) -> Result<Vec<u8>> {
+        let runs_hooks = self.runs_hooks;
         let run = |kubeconfig: Secret| async move {
             self.secret_file("kubeconfig", kubeconfig.expose())?;
-            anyhow::Ok(self.finish(input, timeout).await.map_err(without_hook_logs)?)
+            anyhow::Ok(self.finish(input, timeout).await.map_err(|error| without_logs(error, runs_hooks))?)
         };
         cluster.with_kubeconfig(run).await
     }
@@ -101,14 +103,16 @@ impl HelmRun {
     /// Helm applies its timeout to each hook, so ours leaves room for several.
     async fn change(mut self, cluster: &ApiConnection, input: &[u8], timeout: Duration) -> Result<()> {
         self.command.arg(format!("--timeout={}ms", timeout.as_millis()));
+        self.runs_hooks = true;
         self.against(cluster, input, timeout * 4 + QUICK).await.map(drop)
     }
 }
 
 /// A hook can ask helm to print its log ahead of the error. The error goes to the state branch, where no log may go.
-/// Helm's error does not start a line if the log lacks its last newline.
-fn without_hook_logs(error: WorkloadError) -> WorkloadError {
-    match error.message.rsplit_once("Error: ") {
+/// Helm's error does not start a line if the log lacks its last newline. Without hooks it always does, so it stays
+/// whole even if it quotes another error.
+fn without_logs(error: WorkloadError, runs_hooks: bool) -> WorkloadError {
+    match error.message.rsplit_once(if runs_hooks { "Error: " } else { " | Error: " }) {
         Some((_, cause)) => error.kind.with(format!("helm failed: Error: {cause}")),
         None => error,
     }
@@ -315,7 +319,14 @@ mod tests {
     fn a_hooks_log_is_cut_off_whether_or_not_it_ends_in_a_newline() {
         for output in ["Error: a log | Error: UPGRADE FAILED", "a logError: UPGRADE FAILED"] {
             let error = ErrorKind::ProgramFailed.with(format!("helm failed (exit status: 1): {output}"));
-            assert_eq!(without_hook_logs(error).message, "helm failed: Error: UPGRADE FAILED");
+            assert_eq!(without_logs(error, true).message, "helm failed: Error: UPGRADE FAILED");
         }
+    }
+
+    #[test]
+    fn the_error_of_a_dry_run_stays_whole_if_it_quotes_another() {
+        let cause = "Error: execution error at (shop/templates/app.yaml:3:4): ValueError: no size";
+        let error = ErrorKind::ProgramFailed.with(format!("helm failed (exit status: 1): a warning | {cause}"));
+        assert_eq!(without_logs(error, false).message, format!("helm failed: {cause}"));
     }
 }
