@@ -11,7 +11,7 @@ use super::config::ClusterConfig;
 use super::observe::RoundContext;
 use super::probe::NodeProbe;
 use super::ranges::host_of;
-use super::state::{ClusterState, ObservedMachine, ProbedHost};
+use super::state::{ClusterState, InstallPhase, ObservedMachine, ProbedHost};
 
 const DEBIAN_PACKAGES: [&str; 5] = ["conntrack", "curl", "iproute2", "iptables", "nftables"];
 /// curl is left out: rpm depends on it, and its package may be `curl` or `curl-minimal`, which conflict.
@@ -53,6 +53,11 @@ pub fn is_undecided(machine: &ObservedMachine, has_proxy: bool) -> bool {
     has_proxy && host.install.is_some() && addresses(machine, host).into_iter().flatten().any(is_missing)
 }
 
+/// A join that was cut short may be run again from its start.
+pub fn has_yet_to_join(host: &ProbedHost) -> bool {
+    host.install.as_ref().is_none_or(|install| install.phase == InstallPhase::Joining)
+}
+
 /// A member keeps the addresses that it joined with, whichever address SSH uses now.
 fn addresses(machine: &ObservedMachine, host: &ProbedHost) -> [Option<IpAddr>; 2] {
     [host.install.as_ref().map(|install| install.identity.address).or(machine.address), host.second_address]
@@ -70,7 +75,7 @@ pub fn of(round: &RoundContext<'_>, state: &ClusterState, machine: &ObservedMach
     let proxy = config.egress.proxy_url().and_then(|_| proxy_file(round, state, machine, host));
     // The drop-in outlasts the tree's proxy and CAs for as long as the node uses them, or an undo may bring them back.
     // If their removal has failed, a node that joins gets a member's copy, and needs the drop-in too.
-    let may_get_copy = host.install.is_none() && state.changes.failed().contains(&SettingsGroup::Egress);
+    let may_get_copy = has_yet_to_join(host) && state.changes.failed().contains(&SettingsGroup::Egress);
     let needs_drop_in = proxy.is_some() || config.egress.cas().is_some() || has("egress") || may_get_copy;
     let drop_in = needs_drop_in.then(|| (DROP_IN.0, plain(DROP_IN.1)));
     let files = kernel.chain(drop_in).chain(proxy.map(|file| (PROXY_FILE, file)));

@@ -8,12 +8,12 @@ use super::simulator::Simulator;
 use super::{config, facts, record};
 use crate::kubeadm::checks::JoinCandidate;
 use crate::kubeadm::corefile::fit_corefile;
-use crate::kubeadm::desired_host::is_undecided;
+use crate::kubeadm::desired_host::{has_yet_to_join, is_undecided};
 use crate::kubeadm::other_firewalls;
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::render::NodeRenderer;
 use crate::kubeadm::settings::etcd_in;
-use crate::kubeadm::state::{HostProbe, Unfit};
+use crate::kubeadm::state::{HostProbe, InstallPhase, Unfit};
 
 fn debian(probed: &str) -> Facts {
     Facts {
@@ -152,6 +152,17 @@ fn a_node_that_is_probed_only_in_part_keeps_its_files() {
     }
     machine.probe_result = HostProbe::Awaited;
     assert!(is_undecided(&machine, false));
+}
+
+#[test]
+fn a_machine_whose_join_was_cut_short_has_yet_to_join() {
+    let mut machine = Simulator::running(1, 0, false).state().machines.remove(0);
+    let host = machine.host_mut();
+    assert!(!has_yet_to_join(host));
+    host.install.as_mut().unwrap().phase = InstallPhase::Joining;
+    assert!(has_yet_to_join(host));
+    host.install = None;
+    assert!(has_yet_to_join(host));
 }
 
 #[test]
