@@ -190,7 +190,7 @@ impl Bastion {
         let runs_programs = orb
             .workloads
             .keys()
-            .any(|cluster| workloads.entries(cluster).iter().any(|entry| entry.node.blueprint.generator.is_some()));
+            .any(|cluster| workloads.entries(cluster).iter().any(|entry| entry.adapted.blueprint.generator.is_some()));
         let is_sealed = source.vault.is_none();
         let record = (runs_programs && !is_sealed).then(|| files.record(&self.cache_dir, &orb.name));
         let has_passed = record.as_ref().is_some_and(ValidationRecord::exists);

@@ -92,7 +92,7 @@ async fn load(checkout: &Path) -> anyhow::Result<(Engine, RunRequest)> {
     let orb = Arc::new(tree::load_with_workloads(&registry, &kinds, &source, stage)?.0);
     let options = StateOptions { identity: Some(identity), ..StateOptions::default() };
     let store = Arc::new(StateBranch::open(&repository, &orb.name, options).await?);
-    let listed = orb.providers.values().find_map(|provider| provider.node.listed()).expect("a static provider");
+    let listed = orb.providers.values().find_map(|provider| provider.adapted.listed()).expect("a static provider");
     let hosts =
         Arc::new(Simulated { real: SshHosts::new(None), access: listed[0].ssh.clone(), cache: Mutex::default() });
     let engine = Engine::new(EngineParts { hosts, store, cache_dir, observer: Arc::new(drop) });

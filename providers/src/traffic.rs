@@ -108,7 +108,7 @@ impl Traffic {
         if let Some(refusal) = balancer::dropped_allow_list(&tree, &in_force) {
             review.wait(&TreePath::provider(&self.provider), Target::part(balancer::KEY), &refusal);
         }
-        let clusters = orb.clusters.values().map(|entry| &entry.node);
+        let clusters = orb.clusters.values().map(|entry| &entry.adapted);
         let hosted = clusters.filter(|cluster| cluster.pools().iter().any(|pool| pool.provider == self.provider));
         let openings: Vec<_> = hosted.flat_map(|cluster| cluster.public_ports()).collect();
         let (policies, openings) = ([&old.policy, &new.policy], Vec::from_iter(&openings));

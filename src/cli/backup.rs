@@ -56,7 +56,7 @@ type ClusterBackups<'a> = (&'a Entry<Arc<dyn Cluster>>, &'a dyn Backups);
 
 pub fn find_backups<'a>(orb: &'a Orb, name: Option<&str>) -> Result<ClusterBackups<'a>, Usage> {
     let cluster = find_cluster(orb, name)?;
-    match cluster.node.backups() {
+    match cluster.adapted.backups() {
         None => Err(Usage(format!("{} is not run by Orbiter; use the backups of whoever runs it", cluster.path))),
         Some(_) if cluster.flags.destroy => Err(Usage(format!("{} has `destroy: true`; remove that", cluster.path))),
         Some(backups) => Ok((cluster, backups)),

@@ -48,7 +48,7 @@ pub async fn run(args: &Args, global: &Global) -> CommandResult<Exit> {
     };
     let (mut files, mut notices) = (Vec::new(), Vec::new());
     for (name, cluster) in orb.clusters.iter().filter(|(_, it)| !it.flags.destroy && !it.flags.detach) {
-        let downloads = cluster.node.download(&request).await.with_context(|| cluster.path.clone())?;
+        let downloads = cluster.adapted.download(&request).await.with_context(|| cluster.path.clone())?;
         files.extend(downloads.iter().flat_map(|downloads| downloads.files.clone()));
 
         let fetched =

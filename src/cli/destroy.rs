@@ -14,7 +14,8 @@ use crate::error::{CommandResult, Usage, ensure};
 #[derive(clap::Args)]
 pub struct Args {
     /// A path in the tree, such as clusters/main [default: the whole orb]
-    node: Option<String>,
+    #[arg(id = "node", value_name = "NODE")]
+    path: Option<String>,
 
     /// Do not ask for the orb's name
     #[arg(long)]
@@ -27,7 +28,7 @@ pub struct Args {
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let prepared = PreparedRun::prepare(bastion, &args.run).await?;
     let orb = &prepared.loaded.orb;
-    let scope = args.node.as_deref().map_or_else(|| Ok(TreePath::root()), |node| find_entry(orb, node))?;
+    let scope = args.path.as_deref().map_or_else(|| Ok(TreePath::root()), |path| find_entry(orb, path))?;
     let request = prepared.request(RunMode::Destroy(scope.clone()));
 
     if !args.yes {
@@ -43,7 +44,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResu
 fn find_entry(orb: &Orb, path: &str) -> Result<TreePath, Usage> {
     let paths = || orb.outline.iter().map(|entry| &entry.path);
     let found = paths().find(|known| known.as_str() == path.trim_end_matches('/'));
-    let is_part_of = |provider: &TreePath| found.is_some_and(|node| node != provider && provider.contains(node));
+    let is_part_of = |provider: &TreePath| found.is_some_and(|found| found != provider && provider.contains(found));
     if orb.providers.values().any(|entry| is_part_of(&entry.path)) {
         return Err(Usage(format!("{path} is part of its provider; set `destroy: true` on it and commit")));
     }

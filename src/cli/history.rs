@@ -112,7 +112,7 @@ fn event_line(event: &Event, entry_at: Timestamp) -> String {
         true => time.strftime("%T").to_string(),
         false => format!("{time:.0}"),
     };
-    let place = format!("{} {}", event.node, words::list(&event.targets));
+    let place = format!("{} {}", event.path, words::list(&event.targets));
     let ending = match event.outcome {
         Outcome::Proven => Some("proven".to_owned()),
         Outcome::Unfinished => Some("no end was recorded".to_owned()),

@@ -35,18 +35,18 @@ pub async fn run(args: &Args, bastion: &Bastion) -> CommandResult<Exit> {
     let cluster = find_cluster(&request.orb, args.cluster.as_deref())?;
     let refusal = "Orbiter issues no credentials for an external cluster, and the stored ones may last longer; \
         leave `--for` out, or use `kubectl create token`";
-    ensure!(args.lifetime.is_none() || !cluster.node.pools().is_empty(), Usage(refusal.to_owned()));
+    ensure!(args.lifetime.is_none() || !cluster.adapted.pools().is_empty(), Usage(refusal.to_owned()));
     let lifetime = args.lifetime.map_or(DEFAULT_LIFETIME, |span| span.0);
     let (_, fleet) = engine.preview(&request).await;
     let env = engine.env(&request);
     let kubeconfig = match &args.user {
-        Some(user) => cluster.node.user_kubeconfig(&env, &fleet, user, lifetime).await,
-        None => cluster.node.kubeconfig(&env, &fleet, lifetime),
+        Some(user) => cluster.adapted.user_kubeconfig(&env, &fleet, user, lifetime).await,
+        None => cluster.adapted.kubeconfig(&env, &fleet, lifetime),
     };
     let kubeconfig = kubeconfig.with_context(|| cluster.path.clone())?;
     let action = match &args.user {
         Some(user) => format!("issue a kubeconfig to {user} for {}", HumanDuration(lifetime)),
-        None if cluster.node.pools().is_empty() => "print the stored kubeconfig".to_owned(),
+        None if cluster.adapted.pools().is_empty() => "print the stored kubeconfig".to_owned(),
         None => format!("issue an admin's kubeconfig for {}", HumanDuration(lifetime)),
     };
     trail::record(bastion, &request.orb.name, &action, [(cluster.path.clone(), None)]).await;

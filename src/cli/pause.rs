@@ -98,7 +98,7 @@ pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> CommandR
 /// Refuses an unknown name, because a misspelt pause would stop nothing. The cheapest sources are checked first.
 async fn check_exists(key: &str, bastion: &Bastion, tip: &Commit, state: &StateBranch) -> Result<(), Usage> {
     let stored = state.stored();
-    let recorded = stored.status.iter().flat_map(|status| &status.report.nodes).map(|line| line.node.to_string());
+    let recorded = stored.status.iter().flat_map(|status| &status.report.entries).map(|line| line.path.to_string());
     let mut known: BTreeSet<_> =
         recorded.chain(stored.known_resources.machines.values().map(|known| known.name.to_string())).collect();
     if !known.contains(key)

@@ -84,7 +84,7 @@ async fn preview(args: &Args, bastion: &Bastion) -> CommandResult<(Report, Strin
 fn checks(orb: &Orb) -> BTreeMap<PoolRef, String> {
     let mut checks = BTreeMap::new();
     for (provider, entry) in &orb.providers {
-        for (pool, offer) in entry.node.offer().pools {
+        for (pool, offer) in entry.adapted.offer().pools {
             if let Some(check) = offer.rollout.check {
                 checks.insert(PoolRef { provider: provider.clone(), pool }, check);
             }

@@ -87,7 +87,7 @@ impl RekeyReport {
     async fn check_backups(&mut self, bastion: &Bastion, state: &SecretHistory, keys: &Keys) -> CommandResult<()> {
         let (engine, request) = bastion.in_force().await?;
         for cluster in request.orb.clusters.values().filter(|cluster| has_store(&request.orb, &cluster.path)) {
-            let Some(backups) = cluster.node.backups() else { continue };
+            let Some(backups) = cluster.adapted.backups() else { continue };
             let lines = backups.list(&engine.env(&request)).await.unwrap_or_else(|error| {
                 self.unchecked.push(format!("the backups of {}: {error:#}", cluster.path));
                 Vec::new()

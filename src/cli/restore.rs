@@ -46,7 +46,7 @@ pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResu
     let gone = args.gone.iter().cloned().collect();
     let restore = RestoreRequest { from: args.from.clone(), gone, cipher: prepared.state.cipher()? };
     let (backup, replacement) = backups.restoring(&env, restore).await.with_context(|| path.clone())?;
-    let providers = cluster.node.pools().iter().map(|pool| TreePath::provider(&pool.provider)).collect();
+    let providers = cluster.adapted.pools().iter().map(|pool| TreePath::provider(&pool.provider)).collect();
     let request = command_run(&takeoff, path, replacement, providers);
 
     let (round, fleet) = engine.preview(&request).await;

@@ -50,11 +50,16 @@ pub async fn read_within<T>(
     outcome.map_err(|_| anyhow!("the repository was not read within {}; {next_step}", HumanDuration(limit)))?
 }
 
-/// A request that works only on the cluster at `path` and on `providers`, with `node` in the cluster's place.
-pub fn command_run(base: &RunRequest, path: &TreePath, node: Arc<dyn Cluster>, providers: Vec<TreePath>) -> RunRequest {
+/// A request that works only on the cluster at `path` and on `providers`, with `cluster` in its place.
+pub fn command_run(
+    base: &RunRequest,
+    path: &TreePath,
+    cluster: Arc<dyn Cluster>,
+    providers: Vec<TreePath>,
+) -> RunRequest {
     let mut orb = Orb::clone(&base.orb);
     if let Some(entry) = orb.clusters.get_mut(path.name()) {
-        entry.node = node;
+        entry.adapted = cluster;
     }
     let mode = RunMode::Command { cluster: path.clone(), providers };
     RunRequest { orb: Arc::new(orb), commit: base.commit.clone(), mode }

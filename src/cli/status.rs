@@ -58,7 +58,7 @@ pub(super) fn report_silence(report: &mut Report, host: &str, last_seen: Timesta
     );
     let line = WaitingLine::new(TreePath::root(), "", Code::DaemonSilent.as_ref(), reason, true);
     report.waiting.push(WaitingLine { degraded: true, ..line });
-    report.nodes.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
+    report.entries.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
     report.state = report.state.max(State::Degraded);
 }
 

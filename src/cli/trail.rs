@@ -21,9 +21,9 @@ pub async fn record(
     places: impl IntoIterator<Item = (TreePath, Option<Name>)>,
 ) {
     let (user, action) = (process::user(), action.replace(char::is_control, " "));
-    let line = |(node, machine): (TreePath, Option<Name>)| match machine {
-        Some(machine) => format!("accessed: {node} {machine}: {action}\n"),
-        None => format!("accessed: {node}: {action}\n"),
+    let line = |(path, machine): (TreePath, Option<Name>)| match machine {
+        Some(machine) => format!("accessed: {path} {machine}: {action}\n"),
+        None => format!("accessed: {path}: {action}\n"),
     };
     let lines: String = places.into_iter().map(line).collect();
     let message = format!("Note an access by {user}\n\n{lines}By {user}.");

@@ -38,7 +38,8 @@ const CONDITIONS: [(&str, Condition); 12] = [
 
 #[derive(Serialize)]
 pub struct UpgradeStep {
-    pub nodes: Vec<TreePath>,
+    #[serde(rename = "nodes")]
+    pub paths: Vec<TreePath>,
     pub change: String,
     pub step: String,
 }
@@ -59,9 +60,9 @@ pub fn needed_by(orb: &Orb) -> Vec<UpgradeStep> {
     let entries: Vec<_> = orb.outline.iter().map(|it| (it, spec(&it.path).unwrap_or_default())).collect();
     let step = |(start, applies): (&str, Condition)| {
         let affected = entries.iter().filter(|(entry, spec)| applies(&entry.kind, spec));
-        let nodes: Vec<_> = affected.map(|(entry, _)| entry.path.clone()).collect();
+        let paths: Vec<_> = affected.map(|(entry, _)| entry.path.clone()).collect();
         let (change, step) = row(start)?;
-        (!nodes.is_empty()).then_some(UpgradeStep { nodes, change, step })
+        (!paths.is_empty()).then_some(UpgradeStep { paths, change, step })
     };
     CONDITIONS.into_iter().filter_map(step).collect()
 }

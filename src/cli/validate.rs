@@ -19,9 +19,9 @@ pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let is_old = upgrade_steps::is_from_first_release(&bastion.repository, &orb.name);
     let steps = if is_old { upgrade_steps::needed_by(orb) } else { Vec::new() };
     if json {
-        let nodes: Vec<_> = orb.outline.iter().map(|entry| json!({"node": entry.path, "kind": entry.kind})).collect();
+        let entries: Vec<_> = orb.outline.iter().map(|entry| json!({"node": entry.path, "kind": entry.kind})).collect();
         print_json(&json!({
-            "name": orb.name, "nodes": nodes, "mistakes": [], "unchecked": loaded.notices, "upgradeSteps": steps,
+            "name": orb.name, "nodes": entries, "mistakes": [], "unchecked": loaded.notices, "upgradeSteps": steps,
         }))?;
         return Ok(Exit::Done);
     }
@@ -41,9 +41,9 @@ pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
 
 fn print_upgrade_steps(steps: &[UpgradeStep]) -> anyhow::Result<()> {
     print("As of this checkout's last `git fetch`, Orbiter 0.1.0 runs this orb. Before you upgrade:\n")?;
-    for UpgradeStep { nodes, change, step } in steps {
-        let nodes: Vec<_> = nodes.iter().map(ToString::to_string).collect();
-        print(format!("{}: {change}.\n  {step}.\n", nodes.join(", ")))?;
+    for UpgradeStep { paths, change, step } in steps {
+        let paths: Vec<_> = paths.iter().map(ToString::to_string).collect();
+        print(format!("{}: {change}.\n  {step}.\n", paths.join(", ")))?;
     }
     print("Read `orbiter plan`, and CHANGELOG.md for the steps that depend on machines and workloads.\n")
 }

@@ -16,7 +16,7 @@ pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let env = engine.env(&request);
     let (mut objects, mut sections) = (serde_json::Map::new(), Vec::new());
     for (name, cluster) in &request.orb.clusters {
-        if let Some(versions) = cluster.node.versions(&env, &fleet).await.with_context(|| cluster.path.clone())? {
+        if let Some(versions) = cluster.adapted.versions(&env, &fleet).await.with_context(|| cluster.path.clone())? {
             sections.push(describe(&cluster.path, &versions));
             objects.insert(name.to_string(), json!(versions));
         }

@@ -96,7 +96,8 @@ impl From<&Commit> for CommitLine {
 
 #[derive(Serialize)]
 pub struct RunningStep {
-    node: TreePath,
+    #[serde(rename = "node")]
+    path: TreePath,
     target: String,
     text: String,
     progress: Option<String>,
@@ -105,7 +106,7 @@ pub struct RunningStep {
 
 impl RunningStep {
     fn is(&self, step: &TargetMessage) -> bool {
-        self.node == step.node && self.target == step.target.to_string()
+        self.path == step.path && self.target == step.target.to_string()
     }
 }
 
@@ -126,7 +127,7 @@ impl StatusBoard {
         if page.is_stalled() && !page.report.errors.contains(&error) {
             page.report.errors.push(error);
             page.report.find_causes();
-            page.report.nodes.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
+            page.report.entries.iter_mut().for_each(|line| line.state = line.state.max(State::Pending));
             (page.report.state, page.since) = (State::Failed, Some(Timestamp::now()));
         }
         page
@@ -181,14 +182,14 @@ impl StatusBoard {
         page.pending = PendingChanges::of(report.steps.iter().chain(&round.held));
         page.holder = holder.map(|holder| scrub(&holder));
         // Keep the expiries of a cluster that does not answer. It reports none, just when the alert is needed most.
-        let is_silent = |node: &TreePath| {
-            report.nodes.iter().any(|line| line.node == *node && line.state != State::Converged)
-                && round.expiries.iter().all(|(line, _)| line.node != *node)
+        let is_silent = |path: &TreePath| {
+            report.entries.iter().any(|line| line.path == *path && line.state != State::Converged)
+                && round.expiries.iter().all(|(line, _)| line.path != *path)
         };
         let counters = &mut page.counters;
-        counters.expiries.retain(|(line, _)| is_silent(&line.node));
+        counters.expiries.retain(|(line, _)| is_silent(&line.path));
         counters.expiries.extend(round.expiries.iter().cloned());
-        counters.backups.retain(|old| is_silent(&old.node) && round.backups.iter().all(|new| new.node != old.node));
+        counters.backups.retain(|old| is_silent(&old.path) && round.backups.iter().all(|new| new.path != old.path));
         counters.backups.extend(round.backups.iter().cloned());
         if report.state == State::Converged {
             (counters.converged_at, counters.behind_since) = (Some(Timestamp::now()), None);
@@ -210,8 +211,8 @@ impl StatusPage {
         match event {
             Event::Started(step) => {
                 self.running.retain(|running| !running.is(step));
-                let (node, target, text) = (step.node.clone(), step.target.to_string(), step.text.clone());
-                self.running.push(RunningStep { node, target, text, progress: None, since: Timestamp::now() });
+                let (path, target, text) = (step.path.clone(), step.target.to_string(), step.text.clone());
+                self.running.push(RunningStep { path, target, text, progress: None, since: Timestamp::now() });
             }
             Event::Progress(step, text) => {
                 if let Some(running) = self.running.iter_mut().find(|running| running.is(step)) {

@@ -31,15 +31,15 @@ impl RecentFaults {
             self.outages.clear();
         }
         // The orb's own errors do not come from a query.
-        let errors = report.errors.iter().filter(|line| !line.node.is_root());
-        let errors = renew(&mut self.errors, errors, |line| (&line.node, &line.target));
+        let errors = report.errors.iter().filter(|line| !line.path.is_root());
+        let errors = renew(&mut self.errors, errors, |line| (&line.path, &line.target));
         let outages = report.waiting.iter().filter(|line| line.degraded);
-        let outages = renew(&mut self.outages, outages, |line| (&line.node, &line.target));
+        let outages = renew(&mut self.outages, outages, |line| (&line.path, &line.target));
 
-        let states = errors.iter().map(|line| (&line.node, State::Failed));
-        for (node, state) in states.chain(outages.iter().map(|line| (&line.node, State::Degraded))) {
+        let states = errors.iter().map(|line| (&line.path, State::Failed));
+        for (path, state) in states.chain(outages.iter().map(|line| (&line.path, State::Degraded))) {
             report.state = report.state.max(state);
-            for line in report.nodes.iter_mut().filter(|line| line.node == *node) {
+            for line in report.entries.iter_mut().filter(|line| line.path == *path) {
                 line.state = line.state.max(state);
             }
         }
@@ -68,11 +68,11 @@ mod tests {
     async fn a_late_answer_ends_no_fault_but_a_complete_round_or_time_does() {
         let mut faults = RecentFaults::default();
         let mut state_after = |commit: &str, has_faults: bool, is_complete| {
-            let (mut report, node) = (Report::default(), TreePath::provider(&"dc".parse().unwrap()));
+            let (mut report, path) = (Report::default(), TreePath::provider(&"dc".parse().unwrap()));
             commit.clone_into(&mut report.commit);
             if has_faults {
-                report.errors.push(MessageLine::new(node.clone(), "m1", "unreachable"));
-                let line = WaitingLine::new(node, "m2", "", "down".into(), true);
+                report.errors.push(MessageLine::new(path.clone(), "m1", "unreachable"));
+                let line = WaitingLine::new(path, "m2", "", "down".into(), true);
                 report.waiting.push(WaitingLine { degraded: true, ..line });
             }
             faults.carry_into(&mut report, is_complete);

@@ -19,7 +19,8 @@ pub struct PendingChanges {
 
 #[derive(Serialize)]
 struct PendingChange {
-    node: TreePath,
+    #[serde(rename = "node")]
+    path: TreePath,
     targets: Vec<String>,
     action: String,
     impact: Impact,
@@ -29,12 +30,12 @@ struct PendingChange {
 impl PendingChanges {
     pub fn of<'a>(steps: impl Iterator<Item = &'a StepLine>) -> Self {
         let (mut changes, mut indexes) = (Vec::new(), BTreeMap::new());
-        for StepLine { node, target, action, impact, diff, .. } in steps {
+        for StepLine { path, target, action, impact, diff, .. } in steps {
             let next = indexes.len();
-            let index = *indexes.entry((node, action, diff)).or_insert(next);
+            let index = *indexes.entry((path, action, diff)).or_insert(next);
             if index == next && index < MOST_CHANGES {
-                let (node, action, diff) = (node.clone(), action.clone(), diff.as_deref().map(abridge));
-                changes.push(PendingChange { node, targets: Vec::new(), action, impact: *impact, diff });
+                let (path, action, diff) = (path.clone(), action.clone(), diff.as_deref().map(abridge));
+                changes.push(PendingChange { path, targets: Vec::new(), action, impact: *impact, diff });
             }
             if let Some(change) = changes.get_mut(index).filter(|_| !target.is_empty()) {
                 change.targets.push(target.clone());

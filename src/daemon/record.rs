@@ -62,7 +62,7 @@ impl StatusRecorder {
 /// A report without the wording that differs from one try, or one bastion, to the next.
 fn stable_part(report: &Report) -> Report {
     let mut stable = Report { steps: Vec::new(), ..report.clone().without_evidence() };
-    stable.notices.retain(|line| !line.node.is_root());
+    stable.notices.retain(|line| !line.path.is_root());
     stable.errors.iter_mut().for_each(|line| line.message.clear());
     stable.trials.iter_mut().for_each(|line| line.detail.clear());
     for line in &mut stable.waiting {

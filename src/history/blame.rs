@@ -17,7 +17,8 @@ const FILLERS: [&str; 12] = ["a", "and", "as", "from", "if", "it", "its", "of", 
 /// One thing that a commit asks for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
-    pub node: String,
+    #[serde(rename = "node")]
+    pub path: String,
     /// A machine's name, `pool NAME`, or empty.
     pub target: String,
     pub action: String,
@@ -39,30 +40,30 @@ enum Closeness {
     SameMachine,
     /// The request is for a secret or a setting of another entry, which can have effects anywhere.
     Indirect,
-    SameNode,
+    SameEntry,
     SameResource,
 }
 
 impl Request {
     pub fn is_for_machine(&self, machine: &str) -> bool {
         // A provider names the machines that it makes PROVIDER-POOL-NUMBER.
-        let provider = self.node.strip_prefix("providers/").unwrap_or_default();
+        let provider = self.path.strip_prefix("providers/").unwrap_or_default();
         let is_of_pool = |pool| machine.rsplit_once('-').is_some_and(|(stem, _)| stem == format!("{provider}-{pool}"));
         self.target == machine || self.target.strip_prefix("pool ").is_some_and(is_of_pool)
     }
 
     fn closeness(&self, step: &RecordedStep, action: &RecordedAction) -> Closeness {
-        let is_for_host = self.node.starts_with("providers/") && !self.target.is_empty();
+        let is_for_host = self.path.starts_with("providers/") && !self.target.is_empty();
         let changes_membership = ["joins the tree", "leaves the tree", "move to ", "destroy it", "make it anew"];
         if is_for_host && self.is_for_machine(&step.target) && !nouns(&self.action).is_disjoint(&nouns(&action.text)) {
             Closeness::SameResource
         } else if is_for_host && changes_membership.iter().any(|start| self.action.starts_with(start)) {
-            if self.is_for_machine(&step.target) { Closeness::SameNode } else { Closeness::Indirect }
+            if self.is_for_machine(&step.target) { Closeness::SameEntry } else { Closeness::Indirect }
         } else if is_for_host {
             if self.is_for_machine(&step.target) { Closeness::SameMachine } else { Closeness::Unrelated }
-        } else if self.node == step.node || self.node.strip_suffix("/loadBalancer") == Some(&step.node) {
-            Closeness::SameNode
-        } else if self.node.contains("/workloads/") {
+        } else if self.path == step.path || self.path.strip_suffix("/loadBalancer") == Some(&step.path) {
+            Closeness::SameEntry
+        } else if self.path.contains("/workloads/") {
             Closeness::Unrelated
         } else {
             Closeness::Indirect

@@ -37,7 +37,7 @@ impl<'a> CommitComparer<'a> {
         last_with_steps: Option<&CommitSummary>,
     ) -> anyhow::Result<Option<CommitSummary>> {
         let subject = query.subject.as_deref().unwrap_or_default();
-        let concerns = |request: &Request| query.concerns(&request.node, "") || request.is_for_machine(subject);
+        let concerns = |request: &Request| query.concerns(&request.path, "") || request.is_for_machine(subject);
         for commit in self.bastion.repository.commits_since(None, head, MOST_CANDIDATES)? {
             let has_steps = last_with_steps.is_some_and(|last| last.id == commit.id);
             let mut asks = || self.compare(commit.clone()).requests.is_some_and(|all| all.iter().any(concerns));
@@ -95,7 +95,7 @@ fn requests(bastion: &Bastion, commit: &CommitSummary) -> Option<Vec<Request>> {
     let steps = review::requests(bastion, &trusted(commit.parents.first()?)?, &trusted(&commit.id)?).ok()?;
     let requests: Vec<_> = steps
         .into_iter()
-        .map(|it| Request { node: it.node.to_string(), target: it.target, action: it.action })
+        .map(|it| Request { path: it.path.to_string(), target: it.target, action: it.action })
         .collect();
     // A file that is written only in part does not parse, and is written again.
     let folder = file.parent()?;

@@ -83,7 +83,7 @@ fn with_causes(all: Vec<Occurrence>) -> Vec<Occurrence> {
             _ => error.cause.as_ref().is_some_and(|cause| cause.starts_with(start)),
         };
         let explains = |error: &mut Occurrence| {
-            (&error.step.node, &error.step.target) == (&step.node, &step.target)
+            (&error.step.path, &error.step.target) == (&step.path, &step.target)
                 && error.last >= first
                 && error.first <= latest
                 && is_about_it(&error.step)
@@ -140,11 +140,11 @@ fn outcome(occurrences: &[Occurrence], status: Option<&Report>) -> Outcome {
     if occurrences.iter().any(|it| matches!(it.origin, Origin::Refusal(_))) {
         return Outcome::Refused;
     }
-    let nodes: BTreeSet<_> = occurrences.iter().map(|it| it.step.node.as_str()).collect();
-    let lines = status.iter().flat_map(|status| &status.nodes).filter(|line| nodes.contains(line.node.as_str()));
+    let paths: BTreeSet<_> = occurrences.iter().map(|it| it.step.path.as_str()).collect();
+    let lines = status.iter().flat_map(|status| &status.entries).filter(|line| paths.contains(line.path.as_str()));
     let state = lines.map(|line| line.state).max();
     // The last word on a target counts. The undo of a failed trial is a step that succeeds, so trials count apart.
-    let last = occurrences.iter().map(|it| ((it.step.kind, &it.step.node, &it.step.target), it.step.outcome));
+    let last = occurrences.iter().map(|it| ((it.step.kind, &it.step.path, &it.step.target), it.step.outcome));
     let last: BTreeMap<_, _> = last.collect();
     let has = |outcome| last.values().any(|own| *own == outcome);
     let has_failed_trial = last.iter().any(|((kind, ..), own)| *kind == StepKind::Trial && *own == Outcome::Failed);
@@ -168,11 +168,11 @@ fn events(occurrences: &[Occurrence], kind: EntryKind) -> Vec<Event> {
         };
         let more = (step.unlisted > 0).then(|| format!("{} more", step.unlisted));
         let actions: Vec<_> = step.actions.iter().map(text).chain(more).collect();
-        let index = *indexes.entry((&step.node, step.outcome, actions.clone(), &step.cause)).or_insert(events.len());
+        let index = *indexes.entry((&step.path, step.outcome, actions.clone(), &step.cause)).or_insert(events.len());
         if index == events.len() {
-            let (node, cause, outcome) = (step.node.clone(), step.cause.clone(), step.outcome);
+            let (path, cause, outcome) = (step.path.clone(), step.cause.clone(), step.outcome);
             events.push(Event {
-                node,
+                path,
                 targets: Vec::new(),
                 outcome,
                 actions,

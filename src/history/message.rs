@@ -26,7 +26,7 @@ pub struct RecordedStep {
     pub kind: StepKind,
     /// A step that was only planned is `Unfinished`.
     pub outcome: Outcome,
-    pub node: String,
+    pub path: String,
     pub target: String,
     pub actions: Vec<RecordedAction>,
     /// How many further actions the step had.
@@ -55,12 +55,12 @@ pub struct RecordedAction {
 }
 
 impl RecordedStep {
-    pub fn new(kind: StepKind, outcome: Outcome, node: &str, target: &str) -> Self {
-        let (node, target) = (node.to_owned(), target.to_owned());
+    pub fn new(kind: StepKind, outcome: Outcome, path: &str, target: &str) -> Self {
+        let (path, target) = (path.to_owned(), target.to_owned());
         Self {
             kind,
             outcome,
-            node,
+            path,
             target,
             actions: Vec::new(),
             unlisted: 0,
@@ -76,7 +76,7 @@ impl RecordedStep {
 
     /// Whether `text` is one more action of this step. Release 0.1.0 marked no ends, so a repeat starts a new step.
     fn continues_with(&self, next: &Self, text: &str) -> bool {
-        (self.kind, self.outcome, &self.node, &self.target) == (next.kind, next.outcome, &next.node, &next.target)
+        (self.kind, self.outcome, &self.path, &self.target) == (next.kind, next.outcome, &next.path, &next.target)
             && self.ended.is_none()
             && self.cause.is_none()
             && self.actions.first().is_none_or(|first| first.text != text)
@@ -120,8 +120,8 @@ impl StateMessage {
             _ => return,
         };
         self.command = Some(kind);
-        if let Some(((node, target), action)) = step {
-            let mut step = RecordedStep::new(StepKind::Step, Outcome::Done, node, target);
+        if let Some(((path, target), action)) = step {
+            let mut step = RecordedStep::new(StepKind::Step, Outcome::Done, path, target);
             step.add_action(action);
             self.steps.push(step);
         }
@@ -154,8 +154,8 @@ impl StateMessage {
             _ => return None,
         };
         let (place, action) = value.split_once(": ")?;
-        let (node, target) = place.split_once(' ').unwrap_or((place, ""));
-        let step = RecordedStep::new(kind, outcome, node, target);
+        let (path, target) = place.split_once(' ').unwrap_or((place, ""));
+        let step = RecordedStep::new(kind, outcome, path, target);
         if self.steps.last().is_none_or(|last| !last.continues_with(&step, action)) {
             self.steps.push(step);
         }

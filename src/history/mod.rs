@@ -28,7 +28,7 @@ pub const COMMIT_TARGET: &str = "commit ";
 
 #[derive(Clone)]
 pub struct Query {
-    /// A machine's name, or a node's path or name. `None` is the whole orb.
+    /// A machine's name, or a tree entry's path or name. `None` is the whole orb.
     pub subject: Option<String>,
     /// The most entries to return.
     pub limit: usize,
@@ -45,7 +45,7 @@ pub struct History {
     pub is_complete: bool,
     /// The commit that last changed the query's subject, whether or not that has led to a step.
     pub last_change: Option<CommitSummary>,
-    /// The nodes and machines that the part of the log which was read names.
+    /// The tree entries and machines that the part of the log which was read names.
     #[serde(skip)]
     pub names: BTreeSet<String>,
 }
@@ -113,11 +113,12 @@ impl From<State> for Outcome {
     }
 }
 
-/// The same actions with the same outcome, on some targets of one node.
+/// The same actions with the same outcome, on some targets of one tree entry.
 #[derive(Debug, Serialize)]
 pub struct Event {
     /// Empty for the pause of a machine.
-    pub node: String,
+    #[serde(rename = "node")]
+    pub path: String,
     pub targets: Vec<String>,
     pub outcome: Outcome,
     /// A repair of drift names the fields that had drifted, in parentheses.
@@ -137,12 +138,12 @@ impl Query {
         Self { subject, limit: DEFAULT_LIMIT, since: None }
     }
 
-    /// Whether the subject is this target, this node or a node above it.
-    pub fn concerns(&self, node: &str, target: &str) -> bool {
+    /// Whether the subject is this target, this tree entry or one above it.
+    pub fn concerns(&self, path: &str, target: &str) -> bool {
         let Some(subject) = self.subject.as_deref() else { return true };
         // In a path such as `clusters/main/workloads/shop`, every second segment is a name.
-        let mut names = node.split('/').skip(1).step_by(2);
-        let is_above = node.strip_prefix(subject).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let mut names = path.split('/').skip(1).step_by(2);
+        let is_above = path.strip_prefix(subject).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         subject == target || is_above || names.any(|name| name == subject)
     }
 }

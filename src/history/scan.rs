@@ -58,7 +58,7 @@ pub struct Scan {
     pub statuses: BTreeMap<String, Arc<Report>>,
     /// The commits whose first status was read, with its time and position.
     pub applied: Vec<(String, Timestamp, isize)>,
-    /// The nodes and machines that the log names.
+    /// The tree entries and machines that the log names.
     pub names: BTreeSet<String>,
     /// The scan has reached the first state commit.
     pub is_complete: bool,
@@ -75,7 +75,7 @@ pub struct Scan {
 
 struct StopCommit {
     position: isize,
-    /// The nodes and targets whose steps have ended. `None` if the list is incomplete.
+    /// The tree entries and targets whose steps have ended. `None` if the list is incomplete.
     ended: Option<BTreeSet<(String, String)>>,
 }
 
@@ -117,13 +117,13 @@ impl Scan {
         if commit.has_lease || self.open.is_empty() {
             return;
         }
-        let states: BTreeMap<_, _> = status.nodes.iter().map(|line| (line.node.as_str(), line.state)).collect();
-        let waits = status.waiting.iter().map(|line| (line.node.as_str(), line.target.as_str()));
-        let lines = waits.chain(status.errors.iter().map(|line| (line.node.as_str(), line.target.as_str())));
+        let states: BTreeMap<_, _> = status.entries.iter().map(|line| (line.path.as_str(), line.state)).collect();
+        let waits = status.waiting.iter().map(|line| (line.path.as_str(), line.target.as_str()));
+        let lines = waits.chain(status.errors.iter().map(|line| (line.path.as_str(), line.target.as_str())));
         let lines: BTreeSet<_> = lines.collect();
-        let is_settled = |RecordedStep { node, target, .. }: &RecordedStep| {
-            let is_unmentioned = !lines.contains(&(node.as_str(), target.as_str()));
-            match states.get(node.as_str()) {
+        let is_settled = |RecordedStep { path, target, .. }: &RecordedStep| {
+            let is_unmentioned = !lines.contains(&(path.as_str(), target.as_str()));
+            match states.get(path.as_str()) {
                 None | Some(State::Converged) => is_unmentioned,
                 Some(State::Pending) => false,
                 // One broken machine does not keep the others of its provider from being settled.
@@ -131,7 +131,7 @@ impl Scan {
                     commit.is_status_new
                         && !target.is_empty()
                         && is_unmentioned
-                        && !lines.contains(&(node.as_str(), ""))
+                        && !lines.contains(&(path.as_str(), ""))
                 }
             }
         };
@@ -166,7 +166,7 @@ impl Scan {
             return;
         }
         if self.names.is_empty() {
-            self.names.extend(status.nodes.iter().map(|line| line.node.to_string()));
+            self.names.extend(status.entries.iter().map(|line| line.path.to_string()));
         }
         let newer = self.oldest_status.replace((status.commit.clone(), commit.at, position));
         if let Some(applied) = newer.filter(|(newer, ..)| *newer != status.commit && query.subject.is_none()) {
@@ -174,7 +174,7 @@ impl Scan {
             self.applied.push(applied);
         }
         for error in status.errors.iter().filter(|_| commit.is_status_new) {
-            let step = RecordedStep::new(StepKind::Error, Outcome::Failed, error.node.as_str(), &error.target);
+            let step = RecordedStep::new(StepKind::Error, Outcome::Failed, error.path.as_str(), &error.target);
             let origin = match refused_commit(error) {
                 Some(refused) => Origin::Refusal(refused.to_owned()),
                 None => Origin::Tree { in_force: status.commit.clone(), settled_at: None },
@@ -186,7 +186,7 @@ impl Scan {
 
     fn add_message(&mut self, commit: &StateCommit, position: isize, is_running: bool, query: &Query) {
         let message = StateMessage::parse(&commit.message);
-        let place = |step: &RecordedStep| (step.node.clone(), step.target.clone());
+        let place = |step: &RecordedStep| (step.path.clone(), step.target.clone());
         if message.is_stop {
             let ended = (!message.is_truncated).then(|| message.steps.iter().map(place).collect());
             self.stop = Some(StopCommit { position, ended });
@@ -216,9 +216,9 @@ impl Scan {
     fn move_to_plan(&mut self, planned: &RecordedStep, stop: isize, position: (isize, usize)) {
         let Some(action) = planned.actions.first() else { return };
         for outcome in [Outcome::Done, Outcome::Failed] {
-            let from = (planned.kind, outcome, planned.node.clone(), planned.target.clone(), action.text.clone());
+            let from = (planned.kind, outcome, planned.path.clone(), planned.target.clone(), action.text.clone());
             let same_start = self.open.range_mut(from..).map(|(_, it)| it).take_while(|Occurrence { step, .. }| {
-                (step.outcome, &step.node, &step.target) == (outcome, &planned.node, &planned.target)
+                (step.outcome, &step.path, &step.target) == (outcome, &planned.path, &planned.target)
                     && step.actions.first().is_some_and(|first| first.text == action.text)
             });
             same_start.filter(|it| it.position.0 == stop).for_each(|it| it.position = position);
@@ -227,10 +227,10 @@ impl Scan {
 
     fn add(&mut self, occurrence: Occurrence, query: &Query) {
         let step = &occurrence.step;
-        self.names.extend([step.node.clone(), step.target.clone()]);
-        // A pause of the whole orb holds every node and machine.
+        self.names.extend([step.path.clone(), step.target.clone()]);
+        // A pause of the whole orb holds every tree entry and machine.
         let is_pause = matches!(occurrence.origin, Origin::Person { kind: EntryKind::Pause | EntryKind::Resume, .. });
-        if !(query.concerns(&step.node, &step.target) || (is_pause && step.node == "orb")) {
+        if !(query.concerns(&step.path, &step.target) || (is_pause && step.path == "orb")) {
             return;
         }
         let mut text = step.actions.iter().map(|action| action.text.as_str()).collect::<Vec<_>>().join("\n");
@@ -240,7 +240,7 @@ impl Scan {
             self.entries.insert(state_commit.clone());
             text += state_commit;
         }
-        let key = (step.kind, step.outcome, step.node.clone(), step.target.clone(), text);
+        let key = (step.kind, step.outcome, step.path.clone(), step.target.clone(), text);
         match self.open.entry(key) {
             // A step that is done under two commits was asked for twice, whereas a failed one is only retried.
             Entry::Occupied(mut later)
@@ -274,6 +274,6 @@ impl Occurrence {
 /// The abbreviated id of the commit whose refusal the error reports. Release 0.1.0 stored no codes.
 fn refused_commit(error: &MessageLine) -> Option<&str> {
     let may_be_refusal =
-        if error.code.is_empty() { error.node.is_root() } else { error.code == Code::CommitRefused.as_ref() };
+        if error.code.is_empty() { error.path.is_root() } else { error.code == Code::CommitRefused.as_ref() };
     error.target.strip_prefix(COMMIT_TARGET).filter(|_| may_be_refusal)
 }

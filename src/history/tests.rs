@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::blame::{Candidate, Commits, Request};
 use super::*;
 
-/// Oldest first, each commit with the node, target and action that it asks for.
+/// Oldest first, each commit with the path, target and action that it asks for.
 struct Branch(Vec<(&'static str, [&'static str; 3])>);
 
 impl Commits for Branch {
@@ -19,8 +19,8 @@ impl Commits for Branch {
         let range =
             self.0.iter().rev().skip_while(|(id, _)| *id != in_force).take_while(|(id, _)| Some(*id) != settled_at);
         let candidate = |(id, request): &(&str, [&str; 3])| {
-            let [node, target, action] = request.map(str::to_owned);
-            Candidate { commit: self.summary(id), requests: Some(Arc::new(vec![Request { node, target, action }])) }
+            let [path, target, action] = request.map(str::to_owned);
+            Candidate { commit: self.summary(id), requests: Some(Arc::new(vec![Request { path, target, action }])) }
         };
         Ok(range.map(candidate).collect())
     }
@@ -62,13 +62,13 @@ impl Log {
     /// Gives the last commit a status with these errors, each a target of `providers/dc` and a message.
     fn with_status(&mut self, commit: &str, errors: &[(&str, &str)]) -> &mut Self {
         let state = if errors.is_empty() { "converged" } else { "failed" };
-        let node = |target: &str| if target.starts_with("commit") { "orb" } else { "providers/dc" };
+        let path = |target: &str| if target.starts_with("commit") { "orb" } else { "providers/dc" };
         let errors: Vec<Value> = errors
             .iter()
-            .map(|(target, text)| json!({"node": node(target), "target": target, "message": text}))
+            .map(|(target, text)| json!({"node": path(target), "target": target, "message": text}))
             .collect();
-        let nodes = json!([{"node": "providers/dc", "kind": "StaticProvider", "state": state, "summary": ""}]);
-        let report = json!({"commit": commit, "state": state, "errors": errors, "nodes": nodes});
+        let entries = json!([{"node": "providers/dc", "kind": "StaticProvider", "state": state, "summary": ""}]);
+        let report = json!({"commit": commit, "state": state, "errors": errors, "nodes": entries});
         let last = self.0.last_mut().unwrap();
         (last.status, last.is_status_new) = (Some(Arc::new(serde_json::from_value::<Report>(report).unwrap())), true);
         self

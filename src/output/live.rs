@@ -70,7 +70,7 @@ impl Drop for LiveDisplay {
 
 impl Screen {
     fn update(&mut self, event: Event) {
-        let key = |step: &TargetMessage| (step.node.clone(), step.target.to_string());
+        let key = |step: &TargetMessage| (step.path.clone(), step.target.to_string());
         match event {
             Event::Round(report) => self.report = report,
             Event::Started(step) => {
@@ -88,12 +88,12 @@ impl Screen {
 
     fn paint(&self, frame: char) -> String {
         let mut tree = TreePrinter::new(&self.report);
-        for ((node, target), activity) in &self.steps {
+        for ((path, target), activity) in &self.steps {
             match activity {
-                Activity::Done(text) => tree.add(node, target, RowSymbol::Done, text),
+                Activity::Done(text) => tree.add(path, target, RowSymbol::Done, text),
                 Activity::Running { text, since } => {
                     let text = format!("{}s {text}", since.elapsed().as_secs());
-                    tree.add(node, target, RowSymbol::Running(frame), &text);
+                    tree.add(path, target, RowSymbol::Running(frame), &text);
                 }
             }
         }

@@ -51,9 +51,9 @@ fn fitted(mut text: String, blocks: Vec<String>) -> String {
 }
 
 fn blocks(report: &Report, with_diffs: bool) -> Vec<String> {
-    let mut nodes: BTreeMap<&TreePath, BTreeMap<&str, Vec<MarkdownItem<'_>>>> = BTreeMap::new();
-    let mut add = |node, target, label, text, diff| {
-        nodes.entry(node).or_default().entry(target).or_default().push(MarkdownItem { label, text, diff });
+    let mut entries: BTreeMap<&TreePath, BTreeMap<&str, Vec<MarkdownItem<'_>>>> = BTreeMap::new();
+    let mut add = |path, target, label, text, diff| {
+        entries.entry(path).or_default().entry(target).or_default().push(MarkdownItem { label, text, diff });
     };
     for step in &report.steps {
         let label = match step.impact {
@@ -62,22 +62,22 @@ fn blocks(report: &Report, with_diffs: bool) -> Vec<String> {
             Impact::Destructive => "**destructive:** ",
         };
         let diff = if with_diffs { step.diff.as_deref() } else { None };
-        add(&step.node, step.target.as_str(), label, step.action.as_str(), diff);
+        add(&step.path, step.target.as_str(), label, step.action.as_str(), diff);
         if let Some(note) = &step.note {
-            add(&step.node, &step.target, "note: ", note, None);
+            add(&step.path, &step.target, "note: ", note, None);
         }
     }
     for line in &report.waiting {
-        add(&line.node, &line.target, if line.blocked { "**blocked:** " } else { "waits: " }, &line.reason, None);
+        add(&line.path, &line.target, if line.blocked { "**blocked:** " } else { "waits: " }, &line.reason, None);
     }
-    report.errors.iter().for_each(|line| add(&line.node, &line.target, "**error:** ", &line.message, None));
-    report.notices.iter().for_each(|line| add(&line.node, &line.target, "note: ", &line.message, None));
+    report.errors.iter().for_each(|line| add(&line.path, &line.target, "**error:** ", &line.message, None));
+    report.notices.iter().for_each(|line| add(&line.path, &line.target, "note: ", &line.message, None));
 
     let mut blocks = Vec::new();
-    for (node, targets) in &nodes {
+    for (path, targets) in &entries {
         for (targets, items) in group_targets(targets) {
             let on = if targets.is_empty() { String::new() } else { format!(": {}", code(&targets)) };
-            blocks.push(format!("\n#### {}{on}\n", code(node.as_str())));
+            blocks.push(format!("\n#### {}{on}\n", code(path.as_str())));
             blocks.extend(items.iter().map(MarkdownItem::text));
         }
     }

@@ -27,12 +27,12 @@ pub fn event_sink() -> EventSink {
     Arc::new(move |event| printed.lock().log(event))
 }
 
-fn place(node: &TreePath, target: impl ToString) -> String {
-    format!("{node} {}", target.to_string()).trim_end().to_owned()
+fn place(path: &TreePath, target: impl ToString) -> String {
+    format!("{path} {}", target.to_string()).trim_end().to_owned()
 }
 
 fn place_of(step: &TargetMessage) -> String {
-    place(&step.node, &step.target)
+    place(&step.path, &step.target)
 }
 
 impl PrintedLines {
@@ -71,14 +71,14 @@ impl PrintedLines {
     fn log_messages(&mut self, report: &Report) {
         let before = std::mem::take(&mut self.messages);
         for error in &report.errors {
-            let line = format!("{}: {}", place(&error.node, &error.target), error.message);
+            let line = format!("{}: {}", place(&error.path, &error.target), error.message);
             if !before.contains_key(&line) {
                 warn!("{line}");
             }
             self.messages.insert(line, None);
         }
         for wait in &report.waiting {
-            let line = format!("{}: {}", place(&wait.node, &wait.target), wait.reason);
+            let line = format!("{}: {}", place(&wait.path, &wait.target), wait.reason);
             let since = before.get(&line).copied().unwrap_or(Some(Instant::now()));
             let is_due = since.is_some_and(|since| since.elapsed() >= QUIET_PERIOD);
             if is_due {

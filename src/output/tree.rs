@@ -7,7 +7,7 @@ use console::{Style, measure_text_width, pad_str};
 use orbiter_engine::evidence::Finding;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::plan::Impact;
-use orbiter_engine::report::{NodeLine, Report, State, StepLine, TrialLine, TrialState};
+use orbiter_engine::report::{EntryLine, Report, State, StepLine, TrialLine, TrialState};
 use orbiter_engine::words::{count, list};
 
 use super::{group_targets, printable};
@@ -54,22 +54,22 @@ type Rows = Vec<(RowSymbol, String)>;
 
 #[derive(Default)]
 pub struct TreePrinter {
-    nodes: Vec<NodeLine>,
+    entries: Vec<EntryLine>,
     /// Targets with the same steps share their rows.
     rows: BTreeMap<TreePath, BTreeMap<String, Arc<Rows>>>,
 }
 
 impl TreePrinter {
     pub fn new(report: &Report) -> Self {
-        Self { nodes: report.nodes.clone(), rows: BTreeMap::new() }
+        Self { entries: report.entries.clone(), rows: BTreeMap::new() }
     }
 
-    fn rows_of(&mut self, node: &TreePath, target: &str) -> &mut Arc<Rows> {
-        self.rows.entry(node.clone()).or_default().entry(printable(target)).or_default()
+    fn rows_of(&mut self, path: &TreePath, target: &str) -> &mut Arc<Rows> {
+        self.rows.entry(path.clone()).or_default().entry(printable(target)).or_default()
     }
 
-    pub fn add(&mut self, node: &TreePath, target: &str, symbol: RowSymbol, text: &str) {
-        push(Arc::make_mut(self.rows_of(node, target)), symbol, text);
+    pub fn add(&mut self, path: &TreePath, target: &str, symbol: RowSymbol, text: &str) {
+        push(Arc::make_mut(self.rows_of(path, target)), symbol, text);
     }
 
     pub fn add_steps(&mut self, steps: &[StepLine], symbol: impl Fn(&StepLine) -> RowSymbol, with_diffs: bool) {
@@ -77,8 +77,8 @@ impl TreePrinter {
             a.action == b.action && a.diff == b.diff && a.note == b.note && symbol(a) == symbol(b)
         };
         let (mut last_steps, mut last_rows) = (&steps[..0], Arc::<Rows>::default());
-        for own in steps.chunk_by(|a, b| a.node == b.node && a.target == b.target) {
-            let rows = self.rows_of(&own[0].node, &own[0].target);
+        for own in steps.chunk_by(|a, b| a.path == b.path && a.target == b.target) {
+            let rows = self.rows_of(&own[0].path, &own[0].target);
             let is_new = rows.is_empty();
             if is_new && own.len() == last_steps.len() && own.iter().zip(last_steps).all(is_alike) {
                 *rows = Arc::clone(&last_rows);
@@ -101,15 +101,15 @@ impl TreePrinter {
                 State::Blocked => RowSymbol::Blocked,
                 _ => RowSymbol::Waiting,
             };
-            self.add(&line.node, &line.target, symbol, &line.reason);
-            self.add_evidence(&line.node, &line.target, line.evidence.as_deref(), &line.because);
+            self.add(&line.path, &line.target, symbol, &line.reason);
+            self.add_evidence(&line.path, &line.target, line.evidence.as_deref(), &line.because);
         }
         for line in &report.errors {
-            self.add(&line.node, &line.target, RowSymbol::Error, &line.message);
-            self.add_evidence(&line.node, &line.target, line.evidence.as_deref(), &line.because);
+            self.add(&line.path, &line.target, RowSymbol::Error, &line.message);
+            self.add_evidence(&line.path, &line.target, line.evidence.as_deref(), &line.because);
         }
         // A failed trial is among the errors.
-        for TrialLine { node, change, state, machine, then, detail } in &report.trials {
+        for TrialLine { path, change, state, machine, then, detail } in &report.trials {
             let verb = match state {
                 TrialState::Planned => "will be tried",
                 TrialState::Trying => "being tried",
@@ -117,31 +117,31 @@ impl TreePrinter {
                 TrialState::Failed => continue,
             };
             let then = if then.is_empty() { String::new() } else { format!("; then come {}", list(then)) };
-            self.add(node, "", RowSymbol::Notice, &format!("{change}: {verb} on {machine}{then}\n{detail}"));
+            self.add(path, "", RowSymbol::Notice, &format!("{change}: {verb} on {machine}{then}\n{detail}"));
         }
-        report.notices.iter().for_each(|line| self.add(&line.node, &line.target, RowSymbol::Notice, &line.message));
+        report.notices.iter().for_each(|line| self.add(&line.path, &line.target, RowSymbol::Notice, &line.message));
     }
 
-    fn add_evidence(&mut self, node: &TreePath, target: &str, evidence: Option<&str>, because: &[Finding]) {
+    fn add_evidence(&mut self, path: &TreePath, target: &str, evidence: Option<&str>, because: &[Finding]) {
         for log in evidence.into_iter().flat_map(str::lines) {
-            self.add(node, target, RowSymbol::Detail, &format!("| {log}"));
+            self.add(path, target, RowSymbol::Detail, &format!("| {log}"));
         }
         for finding in because {
-            self.add(node, target, RowSymbol::Detail, &format!("because {}: {}", finding.subject, finding.message));
-            self.add_evidence(node, target, finding.evidence.as_deref(), &finding.because);
+            self.add(path, target, RowSymbol::Detail, &format!("because {}: {}", finding.subject, finding.message));
+            self.add_evidence(path, target, finding.evidence.as_deref(), &finding.because);
         }
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let listed = self.nodes.iter().map(|line| (&line.node, line.summary.as_str()));
-        let known: BTreeSet<_> = self.nodes.iter().map(|line| &line.node).collect();
+        let listed = self.entries.iter().map(|line| (&line.path, line.summary.as_str()));
+        let known: BTreeSet<_> = self.entries.iter().map(|line| &line.path).collect();
         let unlisted = self.rows.keys().filter(|path| !known.contains(path));
-        let nodes: Vec<_> = listed.chain(unlisted.map(|path| (path, ""))).collect();
-        let node_width = nodes.iter().map(|(path, _)| path.as_str().len()).max().unwrap_or(0);
+        let entries: Vec<_> = listed.chain(unlisted.map(|path| (path, ""))).collect();
+        let path_width = entries.iter().map(|(path, _)| path.as_str().len()).max().unwrap_or(0);
         let mut lines = Vec::new();
-        for (index, (path, summary)) in nodes.iter().enumerate() {
-            let (branch, trunk) = connectors(index + 1 == nodes.len());
-            let name = Style::new().bold().apply_to(format!("{path:node_width$}"));
+        for (index, (path, summary)) in entries.iter().enumerate() {
+            let (branch, trunk) = connectors(index + 1 == entries.len());
+            let name = Style::new().bold().apply_to(format!("{path:path_width$}"));
             let summary = Style::new().dim().apply_to(printable(summary));
             lines.push(format!("{branch}{name}  {summary}").trim_end().to_owned());
             let below = self.rows.get(*path).map(target_lines).unwrap_or_default();

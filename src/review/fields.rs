@@ -33,9 +33,9 @@ pub struct SpecFields {
 }
 
 impl SpecFields {
-    pub fn of(orb: Option<&Orb>, node: &TreePath) -> Self {
-        let Some(spec) = orb.and_then(|orb| orb.specs.get(node)) else { return Self::default() };
-        Self { values: of_json(&meaning::of_spec(node, spec)), spelt: of_json(&as_spelt(spec)) }
+    pub fn of(orb: Option<&Orb>, path: &TreePath) -> Self {
+        let Some(spec) = orb.and_then(|orb| orb.specs.get(path)) else { return Self::default() };
+        Self { values: of_json(&meaning::of_spec(path, spec)), spelt: of_json(&as_spelt(spec)) }
     }
 
     /// Shows differences between these values and those of `new`. Where only quotes differ, it shows the values.

@@ -23,12 +23,12 @@ struct HostTarget {
 }
 
 fn targets(provider: &Entry<Arc<dyn Provider>>) -> BTreeMap<String, HostTarget> {
-    let listed = provider.node.listed().into_iter().flatten().map(|machine| {
+    let listed = provider.adapted.listed().into_iter().flatten().map(|machine| {
         let pool = Some(machine.pool.pool.to_string());
         (machine.name.to_string(), HostTarget { desired: machine.desired.clone(), flags: machine.flags, pool })
     });
     let of_pool = |desired| HostTarget { desired, flags: provider.flags, pool: None };
-    let pools = provider.node.desired_by_pool().into_iter();
+    let pools = provider.adapted.desired_by_pool().into_iter();
     listed.chain(pools.map(|(pool, desired)| (format!("pool {pool}"), of_pool(desired)))).collect()
 }
 
@@ -37,36 +37,36 @@ impl Review<'_> {
         for (name, provider) in &self.new.providers {
             let before = self.old.and_then(|orb| orb.providers.get(name));
             let (old, new) = (before.map(targets).unwrap_or_default(), targets(provider));
-            let (node, inherited) = (&provider.path, before.map(|entry| entry.flags).unwrap_or_default());
+            let (path, inherited) = (&provider.path, before.map(|entry| entry.flags).unwrap_or_default());
             // Machines without settings of their own share those of their pool, which are compared only once.
             let mut compared = BTreeMap::<_, Range<usize>>::new();
             for (name, old, new) in pairs(&old, &new) {
                 let Some(new) = new else {
                     let has_left = old.is_some_and(|old| is_leaving(old.flags));
-                    self.step(node, name, Action::safe(if has_left { "leaves the tree" } else { ORPHANED }));
+                    self.step(path, name, Action::safe(if has_left { "leaves the tree" } else { ORPHANED }));
                     continue;
                 };
                 match (old, &new.pool) {
-                    (None, _) => self.step(node, name, Action::safe("joins the tree")),
+                    (None, _) => self.step(path, name, Action::safe("joins the tree")),
                     (Some(old), Some(pool)) if old.pool != new.pool => {
-                        self.step(node, name, Action::new(Impact::Disruptive, format!("move to the pool {pool}")));
+                        self.step(path, name, Action::new(Impact::Disruptive, format!("move to the pool {pool}")));
                     }
                     _ => {}
                 }
                 let old_flags = old.map_or(provider.flags, |old| old.flags);
                 if (old_flags, new.flags) != (inherited, provider.flags) {
-                    self.flag_changes(node, name, old_flags, new.flags);
+                    self.flag_changes(path, name, old_flags, new.flags);
                 }
                 if !is_leaving(new.flags) {
                     let settings = (old.map(|old| Arc::as_ptr(&old.desired)), Arc::as_ptr(&new.desired));
                     let old = old.map(|old| old.desired.clone()).unwrap_or_default();
-                    self.dropped_modes(node, name, &old, &new.desired);
+                    self.dropped_modes(path, name, &old, &new.desired);
                     if let Some(steps) = compared.get(&settings) {
                         self.repeat(steps.clone(), name);
                         continue;
                     }
                     let start = self.report.steps.len();
-                    self.resources(&old, &new.desired).into_iter().for_each(|action| self.step(node, name, action));
+                    self.resources(&old, &new.desired).into_iter().for_each(|action| self.step(path, name, action));
                     compared.insert(settings, start..self.report.steps.len());
                 }
             }
@@ -80,11 +80,11 @@ impl Review<'_> {
         self.report.steps[start..].iter_mut().for_each(|step| target.clone_into(&mut step.target));
     }
 
-    fn dropped_modes(&mut self, node: &TreePath, target: &str, old: &DesiredHost, new: &DesiredHost) {
+    fn dropped_modes(&mut self, tree_path: &TreePath, target: &str, old: &DesiredHost, new: &DesiredHost) {
         for (path, file) in new.files.iter().filter(|(_, file)| file.inherits.mode) {
             let named = old.files.get(path).filter(|old| !old.inherits.mode && !old.content.is_secret());
             if let Some(refusal) = named.and_then(|old| HostWait::mode_dropped(path, old.mode, file.mode)) {
-                let line = WaitingLine::new(node.clone(), target, refusal.as_ref(), refusal.to_string(), true);
+                let line = WaitingLine::new(tree_path.clone(), target, refusal.as_ref(), refusal.to_string(), true);
                 self.report.waiting.push(line);
             }
         }

@@ -17,9 +17,9 @@ use crate::kinds;
 
 static SCHEMA: LazyLock<Value> = LazyLock::new(kinds::schema);
 
-/// The spec of the entry at `node`, with one text for all spellings of a value, and without keys that say their default.
-pub fn of_spec(node: &TreePath, spec: &YamlNode) -> Value {
-    let keys = node.as_str().split('/').filter(|_| *node != TreePath::root()).chain(["spec"]);
+/// The spec of the entry at `path`, with one text for all spellings of a value, and without keys that say their default.
+pub fn of_spec(path: &TreePath, spec: &YamlNode) -> Value {
+    let keys = path.as_str().split('/').filter(|_| *path != TreePath::root()).chain(["spec"]);
     keys.fold(Types::of([&*SCHEMA]), |types, key| Types::of(types.schemas_of(key))).meaning(spec)
 }
 

@@ -19,7 +19,7 @@ use orbiter_engine::files::{FileError, Files};
 use orbiter_engine::model::Flags;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::plan::{Action, Impact, Loss, MissingConsent};
-use orbiter_engine::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
+use orbiter_engine::report::{EntryLine, MessageLine, Report, State, StepLine, WaitingLine};
 use orbiter_engine::tree::{self, Entry, Orb};
 use orbiter_repo::Commit;
 
@@ -85,34 +85,34 @@ impl<'a> Review<'a> {
         Self { old, new, changed_secrets: BTreeSet::new(), report: Report::default() }
     }
 
-    fn step(&mut self, node: &TreePath, target: &str, Action { text, impact, diff, losses, .. }: Action) {
-        if let Some(reason) = self.missing_consent(node, losses) {
-            let line = WaitingLine::new(node.clone(), target, reason.as_ref(), format!("{text}: {reason}"), true);
+    fn step(&mut self, path: &TreePath, target: &str, Action { text, impact, diff, losses, .. }: Action) {
+        if let Some(reason) = self.missing_consent(path, losses) {
+            let line = WaitingLine::new(path.clone(), target, reason.as_ref(), format!("{text}: {reason}"), true);
             return self.report.waiting.push(line);
         }
-        let (node, target, diff) = (node.clone(), target.to_owned(), diff.map(Into::into));
-        self.report.steps.push(StepLine { node, target, action: text, impact, diff, note: None });
+        let (path, target, diff) = (path.clone(), target.to_owned(), diff.map(Into::into));
+        self.report.steps.push(StepLine { path, target, action: text, impact, diff, note: None });
     }
 
-    fn missing_consent(&self, node: &TreePath, losses: Vec<Loss>) -> Option<MissingConsent> {
-        let above = || self.new.outline.iter().filter(|entry| entry.path.contains(node));
+    fn missing_consent(&self, path: &TreePath, losses: Vec<Loss>) -> Option<MissingConsent> {
+        let above = || self.new.outline.iter().filter(|entry| entry.path.contains(path));
         if losses.is_empty() || self.new.flags.destroy || above().any(|entry| entry.flags.destroy) {
             return None;
         }
-        let discards = || self.new.discards.iter().filter(|(path, _)| path.contains(node));
+        let discards = || self.new.discards.iter().filter(|(owner, _)| owner.contains(path));
         let names = losses.into_iter().map(|loss| loss.name);
         let entries: Vec<_> = names.filter(|name| !discards().any(|(_, entries)| entries.contains(name))).collect();
         // If the entry has left the tree, `discard` belongs on its nearest remaining ancestor.
-        let node = above().next_back().map_or_else(TreePath::root, |entry| entry.path.clone());
-        if entries.is_empty() { None } else { Some(MissingConsent::NoConsent { entries, node }) }
+        let path = above().next_back().map_or_else(TreePath::root, |entry| entry.path.clone());
+        if entries.is_empty() { None } else { Some(MissingConsent::NoConsent { entries, path }) }
     }
 
-    fn block(&mut self, node: &TreePath, reason: String) {
-        self.report.waiting.push(WaitingLine::new(node.clone(), "", Code::EditRefused.as_ref(), reason, true));
+    fn block(&mut self, path: &TreePath, reason: String) {
+        self.report.waiting.push(WaitingLine::new(path.clone(), "", Code::EditRefused.as_ref(), reason, true));
     }
 
-    fn notice(&mut self, node: &TreePath, target: &str, message: impl Into<String>) {
-        self.report.notices.push(MessageLine::new(node.clone(), target, message));
+    fn notice(&mut self, path: &TreePath, target: &str, message: impl Into<String>) {
+        self.report.notices.push(MessageLine::new(path.clone(), target, message));
     }
 
     fn entries(&mut self) {
@@ -139,7 +139,7 @@ impl<'a> Review<'a> {
         }
     }
 
-    fn flag_changes(&mut self, node: &TreePath, target: &str, old: Flags, new: Flags) {
+    fn flag_changes(&mut self, path: &TreePath, target: &str, old: Flags, new: Flags) {
         let (pause, resume) =
             ("pause it, which holds its changes back", "end its pause, which lets held changes through");
         let flags = [
@@ -148,11 +148,11 @@ impl<'a> Review<'a> {
             (old.adopt, new.adopt, "adopt what another owner has marked", "stop adopting"),
         ];
         for (_, is_on, on, off) in flags.into_iter().filter(|(was_on, is_on, ..)| was_on != is_on) {
-            self.step(node, target, Action::safe(if is_on { on } else { off }));
+            self.step(path, target, Action::safe(if is_on { on } else { off }));
         }
         match (old.destroy, new.destroy) {
-            (false, true) => self.step(node, target, Action::new(Impact::Destructive, "destroy it")),
-            (true, false) => self.step(node, target, Action::safe("make it anew")),
+            (false, true) => self.step(path, target, Action::new(Impact::Destructive, "destroy it")),
+            (true, false) => self.step(path, target, Action::safe("make it anew")),
             _ => {}
         }
     }
@@ -160,13 +160,13 @@ impl<'a> Review<'a> {
     fn finish(mut self) -> Report {
         let report = &mut self.report;
         let mut states = BTreeMap::<&TreePath, State>::new();
-        states.extend(report.steps.iter().map(|line| (&line.node, State::Pending)));
-        states.extend(report.waiting.iter().map(|line| (&line.node, State::Blocked)));
+        states.extend(report.steps.iter().map(|line| (&line.path, State::Pending)));
+        states.extend(report.waiting.iter().map(|line| (&line.path, State::Blocked)));
         let line = |entry: &Entry<()>| {
             let state = *states.get(&entry.path)?;
-            Some(NodeLine { node: entry.path.clone(), kind: entry.kind.clone(), state, summary: String::new() })
+            Some(EntryLine { path: entry.path.clone(), kind: entry.kind.clone(), state, summary: String::new() })
         };
-        report.nodes = self.new.outline.iter().filter_map(line).collect();
+        report.entries = self.new.outline.iter().filter_map(line).collect();
         report.state = states.into_values().max().unwrap_or(State::Converged);
         self.report
     }

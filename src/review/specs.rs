@@ -15,12 +15,12 @@ const CHANGES_EGRESS: EditEffect =
     EditEffect(Impact::Disruptive, "change the proxy or the CAs, and drain and restart the nodes of clusters");
 
 impl Review<'_> {
-    pub(super) fn spec(&mut self, node: &TreePath, existed: bool) {
-        let (old, new) = (SpecFields::of(self.old.filter(|_| existed), node), SpecFields::of(Some(self.new), node));
+    pub(super) fn spec(&mut self, path: &TreePath, existed: bool) {
+        let (old, new) = (SpecFields::of(self.old.filter(|_| existed), path), SpecFields::of(Some(self.new), path));
         let mut by_effect: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for difference in fields::differences(&old.values, &new.values) {
             let key = changed_key(&difference, &old.values, &new.values);
-            let effect = match kind_of(self.new, node) {
+            let effect = match kind_of(self.new, path) {
                 Some(kind) => kind.effect_of(&key),
                 // The rest of the Orb's spec shows in what is rendered from it.
                 None => matches!(key.path[..], ["proxy" | "trustedCas", ..]).then_some(CHANGES_EGRESS),
@@ -30,33 +30,33 @@ impl Review<'_> {
             }
         }
         for (EditEffect(impact, text), differences) in by_effect {
-            self.step(node, "", Action { diff: old.diff(&new, &differences), ..Action::new(impact, text) });
+            self.step(path, "", Action { diff: old.diff(&new, &differences), ..Action::new(impact, text) });
         }
     }
 
     /// Shows what a takeoff would refuse or lose, for a provider or cluster that has the same kind in both trees.
-    pub(super) fn check_edit(&mut self, node: &TreePath) {
-        let (Some(old), Some(kind)) = (self.old, kind_of(self.new, node)) else { return };
-        let Some(baseline) = kind_of(old, node).map(|kind| kind.baseline(old)) else { return };
+    pub(super) fn check_edit(&mut self, path: &TreePath) {
+        let (Some(old), Some(kind)) = (self.old, kind_of(self.new, path)) else { return };
+        let Some(baseline) = kind_of(old, path).map(|kind| kind.baseline(old)) else { return };
         let mut found = Plan::default();
         kind.check_edit(self.new, &baseline, &mut found);
         for wait in found.waiting {
-            let TargetMessage { node, target, text } = wait.message;
-            self.report.waiting.push(WaitingLine::new(node, target.to_string(), &wait.code, text, true));
+            let TargetMessage { path, target, text } = wait.message;
+            self.report.waiting.push(WaitingLine::new(path, target.to_string(), &wait.code, text, true));
         }
         for step in found.steps {
             for action in step.actions {
-                self.step(&step.node, &step.target.to_string(), action);
+                self.step(&step.path, &step.target.to_string(), action);
             }
         }
     }
 }
 
 /// The provider or cluster that is this entry or contains it.
-fn kind_of<'a>(orb: &'a Orb, node: &TreePath) -> Option<&'a dyn Reviewable> {
-    let provider = orb.providers.values().find(|entry| entry.path.contains(node));
-    let cluster = || orb.clusters.values().find(|entry| entry.path.contains(node));
-    provider.map(|entry| &*entry.node as &dyn Reviewable).or_else(|| Some(&*cluster()?.node))
+fn kind_of<'a>(orb: &'a Orb, path: &TreePath) -> Option<&'a dyn Reviewable> {
+    let provider = orb.providers.values().find(|entry| entry.path.contains(path));
+    let cluster = || orb.clusters.values().find(|entry| entry.path.contains(path));
+    provider.map(|entry| &*entry.adapted as &dyn Reviewable).or_else(|| Some(&*cluster()?.adapted))
 }
 
 fn changed_key<'a>(difference: &FieldDifference<'a>, old: &Fields, new: &Fields) -> ChangedKey<'a> {

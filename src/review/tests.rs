@@ -50,9 +50,9 @@ type Tree = (Orb, Arc<orbiter_workloads::TreeWorkloads>);
 
 /// Whether the step replaces only nodes of clusters. Their drains ask for consent to each volume and each lone pod.
 fn replaces_only_nodes(orb: &Orb, step: &StepLine) -> bool {
-    let used: BTreeSet<PoolRef> = orb.clusters.values().flat_map(|entry| entry.node.pools()).collect();
-    let Some((name, provider)) = orb.providers.iter().find(|(_, entry)| entry.path == step.node) else { return false };
-    let mut pools = provider.node.offer().pools.into_keys().map(|pool| PoolRef { provider: name.clone(), pool });
+    let used: BTreeSet<PoolRef> = orb.clusters.values().flat_map(|entry| entry.adapted.pools()).collect();
+    let Some((name, provider)) = orb.providers.iter().find(|(_, entry)| entry.path == step.path) else { return false };
+    let mut pools = provider.adapted.offer().pools.into_keys().map(|pool| PoolRef { provider: name.clone(), pool });
     step.action == EditEffect::REPLACES_MACHINES.1 && pools.all(|pool| used.contains(&pool))
 }
 
@@ -63,8 +63,8 @@ async fn harms(old: &Tree, new: &Tree, stage: &WorkloadStage, cache_dir: &Path) 
     review.entries();
     review.hosts();
     review.workloads(stage, Some(old_workloads), new_workloads, cache_dir).await;
-    let is_blocked = |node: &TreePath| {
-        review.report.waiting.iter().any(|line| line.node.contains(node) || node.contains(&line.node))
+    let is_blocked = |path: &TreePath| {
+        review.report.waiting.iter().any(|line| line.path.contains(path) || path.contains(&line.path))
     };
     // Objects without data come back with a revert.
     let loses = |step: &&StepLine| {
@@ -72,11 +72,12 @@ async fn harms(old: &Tree, new: &Tree, stage: &WorkloadStage, cache_dir: &Path) 
             ["Namespace", "PersistentVolume", "CustomResource"].iter().any(|it| step.action.contains(it));
         step.impact == Impact::Destructive
             && !replaces_only_nodes(new, step)
-            && if is_workload(&step.node) { deletes_data } else { !is_blocked(&step.node) }
+            && if is_workload(&step.path) { deletes_data } else { !is_blocked(&step.path) }
     };
     let mut harms: Vec<_> = review.report.steps.iter().filter(loses).map(|step| step.action.clone()).collect();
-    for (node, spec) in old.specs.iter().filter(|(node, _)| !is_workload(node) && !is_blocked(node)) {
-        let Some(after) = new.specs.get(node).map(|spec| fields::of_json(&as_spelt(spec))) else { continue };
+    for (tree_path, spec) in old.specs.iter().filter(|(tree_path, _)| !is_workload(tree_path) && !is_blocked(tree_path))
+    {
+        let Some(after) = new.specs.get(tree_path).map(|spec| fields::of_json(&as_spelt(spec))) else { continue };
         let has = |start: &[String]| after.iter().any(|(path, value)| path.starts_with(start) && value != "null");
         for path in fields::of_json(&as_spelt(spec)).into_keys() {
             let limits = (0..path.len()).filter(|index| LIMITS.contains(&path[*index].as_str()));

@@ -44,7 +44,7 @@ impl<'a> ClusterWorkloads<'a> {
                 workloads.unrendered.insert(&entry.path);
                 continue;
             };
-            let manifests = entry.node.blueprint.manifests.iter().map(|manifest| &*manifest.body);
+            let manifests = entry.adapted.blueprint.manifests.iter().map(|manifest| &*manifest.body);
             let secrets = manifests.filter(|body| body["kind"] == "Secret");
             let secrets: BTreeMap<_, _> = secrets
                 .map(|body| ((body["metadata"]["namespace"].as_str(), body["metadata"]["name"].as_str()), body))
@@ -87,7 +87,7 @@ impl Review<'_> {
             let unknown = &old.unrendered | &new.unrendered;
             let mut held = self.renames(&old, &new);
             for (key, object) in &new.objects {
-                if let Some(reason) = WorkloadStage::refusal_by_cluster(entry.node.workload_rules(), key)
+                if let Some(reason) = WorkloadStage::refusal_by_cluster(entry.adapted.workload_rules(), key)
                     && held.insert(object.entry.path.clone())
                 {
                     self.block(&object.entry.path, reason);
@@ -99,15 +99,15 @@ impl Review<'_> {
                     _ if after.or(before).is_some_and(|object| held.contains(&object.entry.path)) => {}
                     (_, Some(after)) if !unknown.contains(&after.entry.path) => self.apply(key, before, after),
                     (Some(before), None) if !unknown.contains(&before.entry.path) => {
-                        let (node, object) = (&before.entry.path, (key, &before.body));
+                        let (path, object) = (&before.entry.path, (key, &before.body));
                         let removal =
-                            stage.removal(object, before.entry, new.entries.get(node).copied(), cache_dir).await;
-                        removal.into_iter().for_each(|action| self.step(node, "", action));
+                            stage.removal(object, before.entry, new.entries.get(path).copied(), cache_dir).await;
+                        removal.into_iter().for_each(|action| self.step(path, "", action));
                     }
                     _ => {}
                 }
             }
-            let shown: BTreeSet<_> = self.report.steps[steps..].iter().map(|step| step.node.clone()).collect();
+            let shown: BTreeSet<_> = self.report.steps[steps..].iter().map(|step| step.path.clone()).collect();
             for (path, before, after) in pairs(&old.entries, &new.entries) {
                 if !held.contains(path) && (unknown.contains(path) || !shown.contains(*path)) {
                     self.spec_step(path, before.copied(), after.copied(), unknown.contains(path));
@@ -119,16 +119,17 @@ impl Review<'_> {
 
     /// Adds a step for each workload that is in both trees and is rendered from different input.
     pub(super) fn workload_inputs(&mut self, old: &TreeWorkloads, new: &TreeWorkloads) {
-        let bodies = |it: &WorkloadEntry| Vec::from_iter(it.node.blueprint.manifests.iter().map(|it| it.body.clone()));
+        let bodies =
+            |it: &WorkloadEntry| Vec::from_iter(it.adapted.blueprint.manifests.iter().map(|it| it.body.clone()));
         for cluster in self.new.clusters.keys() {
             let before: BTreeMap<_, _> = old.entries(cluster).iter().map(|entry| (&entry.path, entry)).collect();
             for after in new.entries(cluster) {
-                let (node, Some(before)) = (&after.path, before.get(&after.path)) else { continue };
-                let is_same = SpecFields::of(self.old, node).values == SpecFields::of(Some(self.new), node).values
+                let (path, Some(before)) = (&after.path, before.get(&after.path)) else { continue };
+                let is_same = SpecFields::of(self.old, path).values == SpecFields::of(Some(self.new), path).values
                     && bodies(before) == bodies(after)
                     && has_same_input(before, after);
                 if !is_same {
-                    self.step(node, "", Action::safe("change its input"));
+                    self.step(path, "", Action::safe("change its input"));
                 }
             }
         }
@@ -178,12 +179,12 @@ impl Review<'_> {
     }
 
     /// Shows the difference of the specs, for a workload that did not render or whose objects show no change.
-    fn spec_step(&mut self, node: &TreePath, old: Option<&WorkloadEntry>, new: Option<&WorkloadEntry>, unknown: bool) {
-        let (before, after) = (SpecFields::of(self.old, node), SpecFields::of(Some(self.new), node));
+    fn spec_step(&mut self, path: &TreePath, old: Option<&WorkloadEntry>, new: Option<&WorkloadEntry>, unknown: bool) {
+        let (before, after) = (SpecFields::of(self.old, path), SpecFields::of(Some(self.new), path));
         let mut differences = fields::differences(&before.values, &after.values);
         let (Some(new), has_changed) = (new, !differences.is_empty()) else {
             if unknown {
-                self.step(node, "", Action::new(Impact::Destructive, "delete its objects"));
+                self.step(path, "", Action::new(Impact::Destructive, "delete its objects"));
             }
             return;
         };
@@ -195,7 +196,7 @@ impl Review<'_> {
                 true => (Impact::Disruptive, "change objects that cannot be rendered offline, which may disrupt"),
                 false => (Impact::Safe, "change its input, with no effect on the objects shown"),
             };
-            self.step(node, "", Action { diff: before.diff(&after, &differences), ..Action::new(impact, text) });
+            self.step(path, "", Action { diff: before.diff(&after, &differences), ..Action::new(impact, text) });
         }
     }
 
@@ -215,7 +216,7 @@ fn is_identity(path: &[String]) -> bool {
 }
 
 fn helm_values(entry: &WorkloadEntry) -> Option<&[u8]> {
-    match &entry.node.blueprint.generator {
+    match &entry.adapted.blueprint.generator {
         Some(Generator::Helm(release)) => Some(release.values.expose()),
         _ => None,
     }
@@ -223,7 +224,7 @@ fn helm_values(entry: &WorkloadEntry) -> Option<&[u8]> {
 
 /// Whether helm or kustomize gets the same input for both.
 fn has_same_input(old: &WorkloadEntry, new: &WorkloadEntry) -> bool {
-    match (&old.node.blueprint.generator, &new.node.blueprint.generator) {
+    match (&old.adapted.blueprint.generator, &new.adapted.blueprint.generator) {
         (Some(Generator::Kustomize { files: old, .. }), Some(Generator::Kustomize { files: new, .. })) => old == new,
         (Some(Generator::Helm(old)), Some(Generator::Helm(new))) => {
             let is_same_chart = match (&old.chart, &new.chart) {

@@ -23,9 +23,9 @@ fn offline(project: &Project, arguments: &[&str]) -> Run {
 fn steps(project: &Project, arguments: &[&str]) -> Vec<String> {
     let report = offline(project, &[arguments, &["--json"]].concat()).exits(0).json();
     let line = |step: &serde_json::Value| {
-        let [impact, node, target, action] =
+        let [impact, path, target, action] =
             ["impact", "node", "target", "action"].map(|key| step[key].as_str().unwrap_or_default());
-        format!("{}: {action}", [impact, node.rsplit('/').next().unwrap_or_default(), target].join(" ").trim_end())
+        format!("{}: {action}", [impact, path.rsplit('/').next().unwrap_or_default(), target].join(" ").trim_end())
     };
     report["steps"].as_array().into_iter().flatten().map(line).collect()
 }

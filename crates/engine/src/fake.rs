@@ -215,25 +215,25 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
     fn plan(&self, input: &HostInput<'_>) -> HostPlan {
         let (hosts, found) = self.clone();
         let machine = input.host.name().clone();
-        let wanted = input.desired.get(input.node).map_or(&found.setting, |desired| &desired.sysctl["setting"]).clone();
+        let wanted = input.desired.get(input.path).map_or(&found.setting, |desired| &desired.sysctl["setting"]).clone();
         let mark = || OwnerMark { owner: input.env.owner.clone(), machine: MachineId::random() };
         let (mut plan, trials) = (Plan::default(), &input.env.stored.trials);
         let change = Change::new("the setting", &wanted).replacing(&found.written);
         let is_new = input.goal == Goal::Present && found.mark.is_some() && found.written != wanted;
         if is_new {
-            plan.lacks(input.node, &machine, change.clone());
+            plan.lacks(input.path, &machine, change.clone());
         }
         let wanted = if trials.has_failed(&change) { found.written.clone() } else { wanted };
         let undo = found.saved.clone().filter(|(attempt, _)| trials.undo_due(&machine) == Some(attempt));
         if (input.goal == Goal::Present) != found.mark.is_some() {
             let mark = (input.goal == Goal::Present).then(mark);
-            plan.step(input.node, input.host.name(), [Action::safe("mark")], |_| async move {
+            plan.step(input.path, input.host.name(), [Action::safe("mark")], |_| async move {
                 hosts.with(machine.as_str(), |it| (it.mark, it.written, it.setting) = (mark, wanted.clone(), wanted));
                 Ok(())
             });
         } else if let Some((_, old)) = undo {
             let action = Action::safe("undo").disrupting(Disruption::Undo);
-            plan.step(input.node, input.host.name(), [action], |_| async move {
+            plan.step(input.path, input.host.name(), [action], |_| async move {
                 hosts.with(machine.as_str(), |it| (it.saved, it.written, it.setting) = (None, old.clone(), old));
                 Ok(())
             });
@@ -241,7 +241,7 @@ impl ObservedHost for (FakeHosts, FakeMachine) {
             let id = found.mark.iter().map(|mark| mark.machine.to_string()).collect();
             let loss = (wanted == "precious").then(|| Loss { name: format!("disk {machine}"), id });
             let action = Action::new(Impact::Disruptive, "set").carrying((found.written != wanted).then_some(change));
-            plan.change_step(input.node, input.host.name(), [action.losing(loss)], |context| async move {
+            plan.change_step(input.path, input.host.name(), [action.losing(loss)], |context| async move {
                 sleep(Duration::from_secs(1)).await;
                 if wanted == "stuck" {
                     return Err(StepError::Other(anyhow::anyhow!("disk full")));

@@ -5,7 +5,8 @@
 //! (query, plan, admit), `disruption` (which step may start) and `run` (the loop, the lease and the executor).
 //! `diagnosis` fetches the `evidence` of waits and errors, and `causes` follows them to their roots.
 //!
-//! A field named `node` that holds a `TreePath` names an entry of the tree, and never a Kubernetes Node.
+//! JSON, logs, metrics and the command line call an entry of the tree a "node". In the code, a node is a Kubernetes
+//! Node or a YAML node.
 
 pub mod causes;
 mod change;

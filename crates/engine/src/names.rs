@@ -61,7 +61,7 @@ pub struct BadName {
 }
 
 text_type!(
-    /// The name of an orb, node, pool or machine. Also valid as a host name and as a Kubernetes label value.
+    /// The name of an orb, tree entry, pool or machine. Also valid as a host name and as a Kubernetes label value.
     Name,
     check_host_name
 );

@@ -28,10 +28,10 @@ pub enum QueueId {
 }
 
 impl QueueId {
-    pub fn of(node: &TreePath, target: &Target) -> Self {
+    pub fn of(path: &TreePath, target: &Target) -> Self {
         match target {
             Target::Machine(name) => Self::Machine(name.clone()),
-            Target::Part(part) => Self::Part(node.clone(), part.clone()),
+            Target::Part(part) => Self::Part(path.clone(), part.clone()),
         }
     }
 
@@ -48,7 +48,7 @@ pub type StepQueues = BTreeMap<QueueId, StepQueue>;
 #[derive(Clone)]
 pub struct StepQueue {
     /// The tree entry whose step ran last.
-    pub node: TreePath,
+    pub path: TreePath,
     pub ended: Tick,
     /// The step under way.
     pub running: Option<Vec<StepLine>>,

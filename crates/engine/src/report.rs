@@ -41,7 +41,8 @@ pub struct Report {
     pub waiting: Vec<WaitingLine>,
     pub errors: Vec<MessageLine>,
     pub notices: Vec<MessageLine>,
-    pub nodes: Vec<NodeLine>,
+    #[serde(rename = "nodes")]
+    pub entries: Vec<EntryLine>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub trials: Vec<TrialLine>,
     /// What the waits and errors come down to. See [`Self::find_causes`].
@@ -66,7 +67,8 @@ impl Report {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepLine {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub target: String,
     pub action: String,
     pub impact: Impact,
@@ -79,7 +81,8 @@ pub struct StepLine {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WaitingLine {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub target: String,
     pub reason: String,
     pub blocked: bool,
@@ -106,10 +109,10 @@ pub struct WaitingLine {
 }
 
 impl WaitingLine {
-    pub fn new(node: TreePath, target: impl Into<String>, code: &str, reason: String, blocked: bool) -> Self {
+    pub fn new(path: TreePath, target: impl Into<String>, code: &str, reason: String, blocked: bool) -> Self {
         let (target, code) = (target.into(), code.to_owned());
         let (on, degraded, service, step, evidence, because) = Default::default();
-        Self { node, target, reason, blocked, code, on, degraded, service, step, evidence, because }
+        Self { path, target, reason, blocked, code, on, degraded, service, step, evidence, because }
     }
 
     pub fn state(&self) -> State {
@@ -123,7 +126,8 @@ impl WaitingLine {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MessageLine {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub target: String,
     pub message: String,
     /// Every error has a code, and no notice has.
@@ -140,13 +144,13 @@ pub struct MessageLine {
 }
 
 impl MessageLine {
-    pub fn new(node: TreePath, target: impl Into<String>, message: impl Into<String>) -> Self {
+    pub fn new(path: TreePath, target: impl Into<String>, message: impl Into<String>) -> Self {
         let (code, service, evidence, because) = Default::default();
-        Self { node, target: target.into(), message: message.into(), code, service, evidence, because }
+        Self { path, target: target.into(), message: message.into(), code, service, evidence, because }
     }
 
-    pub fn error(node: TreePath, target: impl Into<String>, code: Code, message: impl Into<String>) -> Self {
-        Self { code: code.as_ref().to_owned(), ..Self::new(node, target, message) }
+    pub fn error(path: TreePath, target: impl Into<String>, code: Code, message: impl Into<String>) -> Self {
+        Self { code: code.as_ref().to_owned(), ..Self::new(path, target, message) }
     }
 }
 
@@ -168,7 +172,8 @@ pub struct RootCause {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fault {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     /// The machines, the object or the tree entry that it is about.
     pub subject: String,
     pub code: String,
@@ -182,7 +187,8 @@ pub struct Fault {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AffectedPlace {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     /// Empty for the entry as a whole.
     pub target: String,
 }
@@ -190,7 +196,8 @@ pub struct AffectedPlace {
 /// The progress of one change through the machines that are to get it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrialLine {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     /// What changes, such as `/etc/sudoers.d/ops`.
     pub change: String,
     pub state: TrialState,
@@ -212,8 +219,10 @@ pub enum TrialState {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeLine {
-    pub node: TreePath,
+#[serde(expecting = "struct NodeLine")]
+pub struct EntryLine {
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub kind: String,
     pub state: State,
     pub summary: String,
@@ -228,7 +237,7 @@ impl State {
 /// The state of one cluster's backups, for the metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackupStatus {
-    pub node: TreePath,
+    pub path: TreePath,
     /// When the newest was taken.
     pub last: Option<jiff::Timestamp>,
     pub is_overdue: bool,

@@ -37,7 +37,8 @@ pub struct Trials {
 pub(crate) struct Attempt {
     /// Kinds keep the machine's earlier state under this id.
     pub id: String,
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     /// The id in the machine's mark.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine_id: Option<MachineId>,
@@ -88,7 +89,8 @@ pub(crate) enum AttemptPhase {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Proof {
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub change: Change,
     /// The machine of the trial.
     pub machine: Name,
@@ -103,7 +105,8 @@ pub(crate) struct Proof {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct FailedAttempt {
     pub id: String,
-    pub node: TreePath,
+    #[serde(rename = "node")]
+    pub path: TreePath,
     pub machine: Name,
     pub changes: Vec<Change>,
     pub cause: String,
@@ -164,8 +167,8 @@ impl Trials {
     }
 
     /// Whether some machine has an unfinished attempt at this subject of the tree entry, or of an entry below it.
-    pub fn has_attempt_at(&self, node: &TreePath, subject: &str) -> bool {
-        let attempts = self.attempts.values().filter(|attempt| node.contains(&attempt.node));
+    pub fn has_attempt_at(&self, path: &TreePath, subject: &str) -> bool {
+        let attempts = self.attempts.values().filter(|attempt| path.contains(&attempt.path));
         attempts.flat_map(|attempt| &attempt.changes).any(|change| change.subject == subject)
     }
 
@@ -176,7 +179,7 @@ impl Trials {
     }
 
     /// The value that was last given to `Plan::last_good`.
-    pub fn last_good<T: DeserializeOwned>(&self, node: &TreePath, subject: &str) -> Option<T> {
-        T::deserialize(self.last_good.get(node)?.get(subject)?).ok()
+    pub fn last_good<T: DeserializeOwned>(&self, path: &TreePath, subject: &str) -> Option<T> {
+        T::deserialize(self.last_good.get(path)?.get(subject)?).ok()
     }
 }

@@ -95,9 +95,9 @@ impl WaitReason for EngineWait {
 
     fn waits_on(&self) -> Vec<WaitSubject> {
         match self {
-            Self::Namesake(node) | Self::Unlisted(node) => vec![WaitSubject::Node(node.clone())],
+            Self::Namesake(path) | Self::Unlisted(path) => vec![WaitSubject::Entry(path.clone())],
             Self::Unanswered(name) => {
-                vec![WaitSubject::Machine(name.clone()), WaitSubject::Node(TreePath::cluster(name))]
+                vec![WaitSubject::Machine(name.clone()), WaitSubject::Entry(TreePath::cluster(name))]
             }
             _ => Vec::new(),
         }

@@ -26,7 +26,7 @@ pub struct MarkRecord {
 }
 
 /// What Orbiter manages on a host. A file is listed after its original is saved and before it is first written.
-/// The `nodes` of a file, user or service are the tree entries that ask for it, not Kubernetes Nodes.
+/// The `tree_paths` of a file, user or service name the tree entries that ask for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostInventory {
@@ -71,7 +71,8 @@ pub fn set_entry<K: Ord + Clone, V: Clone>(map: &mut BTreeMap<K, V>, key: &K, va
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct UserEntry {
-    pub nodes: BTreeSet<TreePath>,
+    #[serde(rename = "nodes")]
+    pub tree_paths: BTreeSet<TreePath>,
     /// Orbiter created the account.
     pub made: bool,
     pub keys: bool,
@@ -93,7 +94,8 @@ pub struct OriginalService {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct FileEntry {
-    pub nodes: BTreeSet<TreePath>,
+    #[serde(rename = "nodes")]
+    pub tree_paths: BTreeSet<TreePath>,
     /// The services that read the file, which also restart when it leaves the tree.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub readers: BTreeSet<String>,
@@ -118,7 +120,8 @@ pub struct Attributes {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ServiceEntry {
-    pub nodes: BTreeSet<TreePath>,
+    #[serde(rename = "nodes")]
+    pub tree_paths: BTreeSet<TreePath>,
     pub graceful: bool,
 }
 

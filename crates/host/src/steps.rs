@@ -26,7 +26,7 @@ impl ObservedHost for HostObservation {
     }
 
     fn plan(&self, input: &HostInput<'_>) -> HostPlan {
-        let (provider, machine) = (input.node, input.host.name());
+        let (provider, machine) = (input.path, input.host.name());
         let mut plan = Plan::default();
         let (state, goal, peers) = (&input.env.stored, input.goal, &last_good::peers(input));
         let planner_input = HostPlanInput { provider, machine, state, goal, desired: &input.desired, peers };
@@ -68,7 +68,7 @@ impl ObservedHost for HostObservation {
         let mut plan = Plan::default();
         let Some(mark) = self.facts.mark.clone() else { return plan };
         if self.is_clustered {
-            plan.wait(input.node, input.host.name(), &HostWait::Clustered(mark.owner.name));
+            plan.wait(input.path, input.host.name(), &HostWait::Clustered(mark.owner.name));
             return plan;
         }
         let text = match handover {
@@ -78,7 +78,7 @@ impl ObservedHost for HostObservation {
         let files = self.inventory.files.keys().filter(|path| resource::is_file(path) && self.notes.has_original(path));
         let (job, files) = (self.job(input), files.cloned().collect());
         let work = move |_| job.hand_over(handover, mark, files);
-        plan.change_step(input.node, input.host.name(), [Action::safe(text)], work);
+        plan.change_step(input.path, input.host.name(), [Action::safe(text)], work);
         plan
     }
 }
@@ -87,7 +87,7 @@ impl HostObservation {
     /// Plans the revert of a change whose timer is still armed, or else the undo of a failed attempt.
     /// Returns whether all other work must wait.
     fn plan_rollback(&self, input: &HostInput<'_>, plan: &mut Plan) -> bool {
-        let (provider, machine) = (input.node, input.host.name());
+        let (provider, machine) = (input.path, input.host.name());
         let trials = &input.env.stored.trials;
         let failed = trials.undo_due(machine).map(rollback::journal);
         if self.saved.has_timer() {
@@ -107,7 +107,7 @@ impl HostObservation {
 
     /// Deletes a journal that holds a secret once its attempt has ended. Other journals stay until the next attempt.
     fn plan_cleanup(&self, input: &HostInput<'_>, is_healthy: bool, plan: &mut Plan) {
-        let (provider, machine) = (input.node, input.host.name());
+        let (provider, machine) = (input.path, input.host.name());
         let Some(journal) = self.saved.journal_with_secret().map(str::to_owned) else { return };
         if !input.env.stored.trials.attempt_ids().any(|id| rollback::journal(id) == journal) {
             let (job, action) = (self.job(input), Action::safe("delete the old secrets that were kept for an undo"));

@@ -57,13 +57,13 @@ macro_rules! workload_spec {
         impl $name {
             pub(crate) fn blueprint(
                 &self,
-                node: &mut orbiter_engine::tree::Adapt<'_>,
+                adapt: &mut orbiter_engine::tree::Adapt<'_>,
             ) -> crate::blueprint::Blueprint {
                 crate::blueprint::Blueprint {
                     namespace: self.namespace.as_ref().map_or("default", |namespace| &namespace.0).to_owned(),
                     depends_on: self.depends_on.0.clone(),
                     wait: self.wait.unwrap_or(true),
-                    manifests: $crate::common::secrets(node, &self.secrets),
+                    manifests: $crate::common::secrets(adapt, &self.secrets),
                     ..Default::default()
                 }
             }
@@ -72,17 +72,17 @@ macro_rules! workload_spec {
 }
 pub(crate) use workload_spec;
 
-pub fn secrets(node: &mut Adapt<'_>, secrets: &Secrets) -> Vec<Manifest> {
+pub fn secrets(adapt: &mut Adapt<'_>, secrets: &Secrets) -> Vec<Manifest> {
     let mut manifests = Vec::new();
     for (name, entries) in secrets {
         let mut data = Map::new();
         for (key, value) in entries {
             if key.is_empty() || !key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b)) {
-                node.mistake(&key.place, "not a valid key of a Secret", "use letters, digits, `-`, `_` and `.`");
+                adapt.mistake(&key.place, "not a valid key of a Secret", "use letters, digits, `-`, `_` and `.`");
             }
             let encoded = match value {
                 ScalarOr::Scalar(text) => Some(BASE64_STANDARD.encode(text)),
-                ScalarOr::Full(reference) => node.secret(reference).map(|it| BASE64_STANDARD.encode(it.expose())),
+                ScalarOr::Full(reference) => adapt.secret(reference).map(|it| BASE64_STANDARD.encode(it.expose())),
             };
             data.insert(key.value.clone(), encoded.into());
         }
@@ -101,8 +101,8 @@ pub fn secrets(node: &mut Adapt<'_>, secrets: &Secrets) -> Vec<Manifest> {
 }
 
 /// A file of the repository, rendered first if its name ends in `.j2`.
-pub fn content(node: &mut Adapt<'_>, path: &At<String>) -> Option<Content> {
-    if path.ends_with(".j2") { node.template(path) } else { node.read(path).map(|(_, bytes)| Content::plain(bytes)) }
+pub fn content(adapt: &mut Adapt<'_>, path: &At<String>) -> Option<Content> {
+    if path.ends_with(".j2") { adapt.template(path) } else { adapt.read(path).map(|(_, bytes)| Content::plain(bytes)) }
 }
 
 pub fn manifest(body: Value, place: &Place) -> Manifest {
@@ -110,11 +110,11 @@ pub fn manifest(body: Value, place: &Place) -> Manifest {
 }
 
 /// The name that the spec gives under `key`, else that of the tree entry.
-pub fn own_name(node: &mut Adapt<'_>, given: Option<&DnsLabel>, key: &str) -> Option<String> {
-    let name = given.cloned().or_else(|| DnsLabel::try_from(node.path().name().to_owned()).ok());
+pub fn own_name(adapt: &mut Adapt<'_>, given: Option<&DnsLabel>, key: &str) -> Option<String> {
+    let name = given.cloned().or_else(|| DnsLabel::try_from(adapt.path().name().to_owned()).ok());
     if name.is_none() {
         let suggestion = format!("rename it, or set `{key}`");
-        node.mistake(&node.place(), "a name with a dot does not work for this kind", suggestion);
+        adapt.mistake(&adapt.place(), "a name with a dot does not work for this kind", suggestion);
     }
     name.map(|name| name.0)
 }

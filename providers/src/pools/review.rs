@@ -28,7 +28,7 @@ struct CountedPool {
 
 impl CountedPools {
     pub fn of(provider: &Name, pools: &BTreeMap<Name, Pool>, discards: &BTreeSet<String>, orb: &Orb) -> Self {
-        let in_clusters: BTreeSet<_> = orb.clusters.values().flat_map(|entry| entry.node.pools()).collect();
+        let in_clusters: BTreeSet<_> = orb.clusters.values().flat_map(|entry| entry.adapted.pools()).collect();
         let counted = pools.iter().filter_map(|(name, pool)| {
             let is_free = !in_clusters.contains(&PoolRef { provider: provider.clone(), pool: name.clone() });
             let start = format!("machine {provider}-{name}-");

@@ -75,7 +75,7 @@ fn load(provider: &str) -> Result<Arc<dyn Provider>, LoadError> {
 
 /// `probe` adapts the kind `Probe`.
 pub fn load_with(provider: &str, probe: Adapter<dyn Provider>) -> Result<Arc<dyn Provider>, LoadError> {
-    Ok(load_orb(provider, probe)?.providers["dc"].node.clone())
+    Ok(load_orb(provider, probe)?.providers["dc"].adapted.clone())
 }
 
 fn load_orb(provider: &str, probe: Adapter<dyn Provider>) -> Result<Orb, LoadError> {

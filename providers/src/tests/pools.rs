@@ -125,10 +125,10 @@ fn an_offline_plan_asks_for_consent_to_shrink_a_local_pool() {
         load_orb(&provider, crate::local::adapt).unwrap_or_else(|error| panic!("{error}"))
     };
     let old = orb(2, "");
-    let baseline = old.providers["dc"].node.baseline(&old);
+    let baseline = old.providers["dc"].adapted.baseline(&old);
     for (count, discard, losses) in [(1, "", 1), (1, "discard: [machine dc-p-2]\n", 0), (3, "", 0), (0, "", 0)] {
         let (new, mut review) = (orb(count, discard), Plan::default());
-        new.providers["dc"].node.check_edit(&new, &baseline, &mut review);
+        new.providers["dc"].adapted.check_edit(&new, &baseline, &mut review);
         assert_eq!(review.steps.iter().flat_map(|step| step.losses()).count(), losses, "{count} {discard}");
     }
 }

@@ -25,8 +25,8 @@ pub async fn run(Args { name, run }: &Args, bastion: &Bastion, global: &Global) 
     let takeoff = prepared.request(RunMode::Takeoff);
     let machines = Machines::list(&mut bastion.engine(&prepared.state, Arc::new(drop)), takeoff.clone()).await;
     let machine = &machines.named(name)?.machine;
-    let cluster = takeoff.orb.clusters.values().find(|cluster| cluster.node.pools().contains(&machine.pool));
-    let draining = cluster.and_then(|cluster| Some((&cluster.path, cluster.node.draining(&machine.name)?)));
+    let cluster = takeoff.orb.clusters.values().find(|cluster| cluster.adapted.pools().contains(&machine.pool));
+    let draining = cluster.and_then(|cluster| Some((&cluster.path, cluster.adapted.draining(&machine.name)?)));
     let in_none =
         || Usage(format!("{name} is in no cluster, so it runs no pods; to leave it alone, run `orbiter pause {name}`"));
     let (path, draining) = draining.ok_or_else(in_none)?;

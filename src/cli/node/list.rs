@@ -17,7 +17,7 @@ const WIDEST_CELL: usize = 48;
 pub async fn run(bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (mut engine, request) = bastion.in_force().await?;
     let (round, _) = engine.preview(&request).await;
-    round.report.errors.iter().for_each(|error| warn!("{} {}: {}", error.node, error.target, error.message));
+    round.report.errors.iter().for_each(|error| warn!("{} {}: {}", error.path, error.target, error.message));
     let rows: Vec<_> = machine_table(&round.machines).iter().map(ToString::to_string).collect();
     print_result(json, &json!({"machines": round.machines}), rows.join("\n"))?;
     Ok(Exit::Done)

@@ -32,7 +32,7 @@ pub async fn run(bastion: &Bastion, name: &str, key: &str, json: bool) -> Comman
     let by_hand = |cause: String| Usage(format!("{cause}; set `{key}: {time}` for {name} by hand"));
     let mut location = if orb.machines.iter().any(|listed| listed.as_str() == name) {
         let (pool, location) = tree.listed(&orb, name).map_err(by_hand)?;
-        let is_used = orb.clusters.values().any(|cluster| cluster.node.pools().contains(&pool));
+        let is_used = orb.clusters.values().any(|cluster| cluster.adapted.pools().contains(&pool));
         let refusal = format!("{name} is a listed machine in no cluster, so nothing can take its place; reinstall it");
         ensure!(key != REPLACE || is_used, Usage(refusal));
         location
@@ -132,7 +132,8 @@ impl WrittenTree<'_> {
     fn listed(&self, orb: &Orb, name: &str) -> Result<(PoolRef, LocatedValue), String> {
         let mut cause = format!("cannot find where {name} is listed");
         for (provider, entry) in &orb.providers {
-            for pool in entry.node.offer().pools.into_keys().map(|pool| PoolRef { provider: provider.clone(), pool }) {
+            for pool in entry.adapted.offer().pools.into_keys().map(|pool| PoolRef { provider: provider.clone(), pool })
+            {
                 match self.pool(&pool).map(|location| location.machine(name)) {
                     Ok(Some(location)) => return Ok((pool, location)),
                     Ok(None) => {}

@@ -74,14 +74,14 @@ pub async fn run(args: &Args, bastion: &Bastion, json: bool) -> CommandResult<Ex
             (round.report, scope)
         }
     };
-    let mut causes = root_causes(&report, |node, target| scope.covers(node, target));
+    let mut causes = root_causes(&report, |path, target| scope.covers(path, target));
     add_next_steps(&mut causes);
 
     let (mut finder, mut explained) = (ChangeFinder::new(bastion), Vec::new());
     for cause in causes {
         let last_change = match &in_force {
             _ if cause.fault.code == Code::CommitRefused.as_ref() => tip.as_ref().map(LastChange::from),
-            Some((commit, ..)) if !cause.fault.node.is_root() => finder.last_change(commit, &cause.fault.node).await,
+            Some((commit, ..)) if !cause.fault.path.is_root() => finder.last_change(commit, &cause.fault.path).await,
             _ => None,
         };
         explained.push(ExplainedCause { cause, last_change });
@@ -137,18 +137,18 @@ impl Sources {
 fn report_due_steps(report: &mut Report, holder: Option<String>) {
     let mut due = BTreeMap::<_, Vec<_>>::new();
     for step in &report.steps {
-        due.entry((&step.node, &step.target)).or_default().push(&step.action);
+        due.entry((&step.path, &step.target)).or_default().push(&step.action);
     }
     for line in &report.errors {
-        due.remove(&(&line.node, &line.target));
+        due.remove(&(&line.path, &line.target));
     }
     let next_step = match holder {
         Some(holder) => format!("wait for {holder}, which holds the lease"),
         None => "wait for the daemon, or run `orbiter takeoff`".to_owned(),
     };
-    for ((node, target), actions) in due {
+    for ((path, target), actions) in due {
         let reason = format!("due now: {}; {next_step}", list(&actions));
-        let line = WaitingLine::new(node.clone(), target, Code::StepsDue.as_ref(), reason, false);
+        let line = WaitingLine::new(path.clone(), target, Code::StepsDue.as_ref(), reason, false);
         report.waiting.push(WaitingLine { step: Some(list(&actions)), ..line });
     }
 }
@@ -179,18 +179,18 @@ impl Scope {
             ref several => return Err(Usage(format!("`{word}` names {}; give the whole path", list(several)))),
         };
         let pools =
-            orb.clusters.values().find(|entry| entry.path == *path).map(|it| it.node.pools()).unwrap_or_default();
+            orb.clusters.values().find(|entry| entry.path == *path).map(|it| it.adapted.pools()).unwrap_or_default();
         let is_used =
             |it: &&MachineLine| pools.contains(&PoolRef { provider: it.provider.clone(), pool: it.pool.clone() });
         Ok(Self::Entry(path.clone(), machines.iter().filter(is_used).map(|it| it.name.to_string()).collect()))
     }
 
     /// The faults of the orb itself, such as a refused commit, hold up every part of it.
-    fn covers(&self, node: &TreePath, target: &str) -> bool {
+    fn covers(&self, path: &TreePath, target: &str) -> bool {
         match self {
-            _ if node.is_root() => true,
+            _ if path.is_root() => true,
             Self::Orb => true,
-            Self::Entry(path, machines) => path.contains(node) || machines.contains(target),
+            Self::Entry(own, machines) => own.contains(path) || machines.contains(target),
             Self::Machine(name) => name == target,
         }
     }

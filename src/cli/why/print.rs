@@ -61,14 +61,14 @@ fn details(ExplainedCause { cause, last_change }: &ExplainedCause) -> Vec<String
         row("evidence", evidence, Style::new().dim());
     }
     if affects.len() > 1 {
-        let places = affects.iter().map(|place| format!("{} {}", place.node, place.target).trim_end().to_owned());
+        let places = affects.iter().map(|place| format!("{} {}", place.path, place.target).trim_end().to_owned());
         row("affects", &list(&places.collect::<Vec<_>>()), Style::new());
     }
     if let Some(LastChange { commit, subject, author, time, or_earlier }) = last_change {
-        let what = match (fault.node.is_root(), or_earlier) {
+        let what = match (fault.path.is_root(), or_earlier) {
             (true, _) => String::new(),
-            (false, true) => format!("{} has not changed since ", fault.node),
-            (false, false) => format!("{} last changed in ", fault.node),
+            (false, true) => format!("{} has not changed since ", fault.path),
+            (false, false) => format!("{} last changed in ", fault.path),
         };
         row("commit", &format!("{what}{commit:.7} \"{subject}\" by {author}, {time:.0}"), Style::new());
     }

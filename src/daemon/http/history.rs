@@ -28,7 +28,7 @@ impl HistoryReader {
 
 #[derive(Deserialize)]
 pub struct Parameters {
-    /// A node or a machine.
+    /// A tree entry or a machine.
     of: Option<String>,
 }
 

@@ -37,8 +37,8 @@ fn registry(page: &StatusPage) -> Registry {
     let about = vec![("version", env!("CARGO_PKG_VERSION").into()), ("orb", orb), ("commit", report.commit.clone())];
     registry.register("info", "The version, the orb and the commit in force", family([(about, 1.0)]));
     registry.register("state", "1 for the state of the whole orb", family(one_of(Vec::new(), report.state)));
-    let nodes = report.nodes.iter().flat_map(|line| one_of(vec![("node", line.node.to_string())], line.state));
-    registry.register("node_state", "1 for the state of each node", family(nodes));
+    let entries = report.entries.iter().flat_map(|line| one_of(vec![("node", line.path.to_string())], line.state));
+    registry.register("node_state", "1 for the state of each node", family(entries));
     let machines_in = |states: &[&str]| {
         family(page.machines.iter().map(|machine| {
             let labels = vec![("machine", machine.name.to_string()), ("provider", machine.provider.to_string())];
@@ -48,25 +48,25 @@ fn registry(page: &StatusPage) -> Registry {
     registry.register("machine_up", "1 if the machine answers", machines_in(&["up", "busy", "paused", "degraded"]));
     let degraded = machines_in(&["degraded"]);
     registry.register("machine_degraded", "1 if something on the machine has stopped working", degraded);
-    let failed_trials = family(report.nodes.iter().map(|line| {
-        let failed = report.trials.iter().filter(|trial| trial.node == line.node && trial.state == TrialState::Failed);
-        (vec![("node", line.node.to_string())], failed.count() as f64)
+    let failed_trials = family(report.entries.iter().map(|line| {
+        let failed = report.trials.iter().filter(|trial| trial.path == line.path && trial.state == TrialState::Failed);
+        (vec![("node", line.path.to_string())], failed.count() as f64)
     }));
     registry.register("trials_failed", "Changes that the tree asks for and that failed their trial", failed_trials);
     // This route has no token, so it gives the code and the subject of a cause and not its message.
     let causes = report.causes.iter().filter(|cause| cause.state >= State::Blocked).flat_map(|cause| {
         let about = [("subject", cause.fault.subject.clone()), ("code", cause.fault.code.clone())];
-        let places = cause.affects.iter().map(|it| [("node", it.node.to_string()), ("target", it.target.clone())]);
+        let places = cause.affects.iter().map(|it| [("node", it.path.to_string()), ("target", it.target.clone())]);
         places.map(move |place| ([place, about.clone()].concat(), 1.0))
     });
     registry.register("root_cause", "1 for each cause behind a fault of a node or of its target", family(causes));
     let expiries = counters.expiries.iter().map(|(line, at)| {
-        let place = [("node", line.node.to_string()), ("target", line.target.clone())];
+        let place = [("node", line.path.to_string()), ("target", line.target.clone())];
         ([&place[..], &[("certificate", line.message.clone())]].concat(), seconds(Some(*at)))
     });
     registry.register("certificate_expiry_timestamp_seconds", "When each certificate expires", family(expiries));
     let backups = |value: fn(&BackupStatus) -> f64| {
-        family(counters.backups.iter().map(|status| (vec![("node", status.node.to_string())], value(status))))
+        family(counters.backups.iter().map(|status| (vec![("node", status.path.to_string())], value(status))))
     };
     let last = backups(|status| seconds(status.last));
     registry.register("backup_last_timestamp_seconds", "When each cluster's newest backup was taken", last);
@@ -114,7 +114,7 @@ fn family(samples: impl IntoIterator<Item = (Labels, f64)>) -> Family<Labels, Ga
 mod tests {
     use orbiter_engine::code::Code;
     use orbiter_engine::names::TreePath;
-    use orbiter_engine::report::{MessageLine, NodeLine, Report, TrialLine};
+    use orbiter_engine::report::{EntryLine, MessageLine, Report, TrialLine};
     use orbiter_engine::run::RoundOutcome;
 
     use super::*;
@@ -124,28 +124,28 @@ mod tests {
         encode(&registry(&board.lock())).unwrap()
     }
 
-    fn round_with(node: TreePath, state: State) -> RoundOutcome {
-        let nodes = vec![NodeLine { node, kind: String::new(), state, summary: String::new() }];
-        RoundOutcome { report: Report { state, nodes, ..Report::default() }, ..RoundOutcome::default() }
+    fn round_with(path: TreePath, state: State) -> RoundOutcome {
+        let entries = vec![EntryLine { path, kind: String::new(), state, summary: String::new() }];
+        RoundOutcome { report: Report { state, entries, ..Report::default() }, ..RoundOutcome::default() }
     }
 
     #[test]
     fn a_certificate_stays_while_its_cluster_is_silent_and_goes_with_it() {
-        let (board, node) = (StatusBoard::new(String::new()), TreePath::cluster(&"main".parse().unwrap()));
+        let (board, path) = (StatusBoard::new(String::new()), TreePath::cluster(&"main".parse().unwrap()));
         let sample = r#"_seconds{node="clusters/main",target="cp1",certificate="the \"api\" one"} 1800000000"#;
         let is_listed_after = |round: &RoundOutcome| scrape_after(&board, round).contains(sample);
-        let line = MessageLine::new(node.clone(), "cp1", "the \"api\" one");
+        let line = MessageLine::new(path.clone(), "cp1", "the \"api\" one");
         let expiries = vec![(line, Timestamp::from_second(1_800_000_000).unwrap())];
         assert!(is_listed_after(&RoundOutcome { expiries, ..RoundOutcome::default() }));
-        assert!(is_listed_after(&round_with(node, State::Failed)));
+        assert!(is_listed_after(&round_with(path, State::Failed)));
         assert!(!is_listed_after(&RoundOutcome::default()));
     }
 
     #[test]
     fn the_state_of_backups_is_that_of_the_last_round() {
-        let (board, node) = (StatusBoard::new(String::new()), TreePath::cluster(&"main".parse().unwrap()));
+        let (board, path) = (StatusBoard::new(String::new()), TreePath::cluster(&"main".parse().unwrap()));
         let last = Timestamp::from_second(1_800_000_000).ok();
-        let backups = vec![BackupStatus { node, last, is_overdue: true, is_only_on_bastion: false }];
+        let backups = vec![BackupStatus { path, last, is_overdue: true, is_only_on_bastion: false }];
         let text = scrape_after(&board, &RoundOutcome { backups, ..RoundOutcome::default() });
         for (name, value) in [("last_timestamp_seconds", 1_800_000_000), ("overdue", 1), ("only_on_bastion", 0)] {
             assert!(text.contains(&format!(r#"orbiter_backup_{name}{{node="clusters/main"}} {value}"#)), "{text}");
@@ -157,7 +157,7 @@ mod tests {
     fn a_round_shows_before_it_has_settled_with_its_failed_trials() {
         let (root, mut round) = (TreePath::root(), round_with(TreePath::root(), State::Degraded));
         let (change, machine, then, detail) = Default::default();
-        let trial = TrialLine { node: root.clone(), change, state: TrialState::Failed, machine, then, detail };
+        let trial = TrialLine { path: root.clone(), change, state: TrialState::Failed, machine, then, detail };
         round.report.trials = vec![TrialLine { state: TrialState::Trying, ..trial.clone() }, trial];
         round.report.errors.push(MessageLine::error(root.clone(), "w1", Code::HostUnreachable, "timed out"));
         round.report.find_causes();

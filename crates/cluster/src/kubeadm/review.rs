@@ -35,7 +35,7 @@ impl KubernetesCluster {
     fn fixed(&self, orb: &Orb) -> Option<ImmutableSettings> {
         let config = &self.config;
         let provider = orb.providers.get(&config.control_plane().reference.provider)?;
-        ImmutableSettings::of(config, |name| provider.node.offer().endpoints.remove(name))
+        ImmutableSettings::of(config, |name| provider.adapted.offer().endpoints.remove(name))
     }
 }
 
@@ -72,7 +72,7 @@ impl Reviewable for KubernetesCluster {
         }
         // If the provider has dropped the pool too, its machines are orphans or are listed in another pool.
         let is_offered = |pool: &PoolRef| {
-            orb.providers.get(&pool.provider).is_some_and(|entry| entry.node.offer().pools.contains_key(&pool.pool))
+            orb.providers.get(&pool.provider).is_some_and(|entry| entry.adapted.offer().pools.contains_key(&pool.pool))
         };
         let dropped = old.worker_pools.into_iter().filter(|pool| config.pool(pool).is_none() && is_offered(pool));
         refusals.extend(dropped.map(ClusterWait::PoolDropped));

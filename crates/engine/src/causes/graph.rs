@@ -9,7 +9,7 @@ use crate::report::{Report, State};
 use crate::wait::EngineWait;
 
 pub struct Vertex<'a> {
-    pub node: &'a TreePath,
+    pub path: &'a TreePath,
     /// The target of a wait or an error, or the subject of a finding.
     pub target: &'a str,
     pub code: &'a str,
@@ -28,7 +28,7 @@ pub struct Vertex<'a> {
 
 impl<'a> Vertex<'a> {
     pub fn subject(&self) -> &'a str {
-        if self.target.is_empty() { self.node.as_str() } else { self.target }
+        if self.target.is_empty() { self.path.as_str() } else { self.target }
     }
 
     /// A machine that does not answer explains everything else about it.
@@ -64,7 +64,7 @@ impl<'a> CauseGraph<'a> {
         let mut graph = Self::default();
         for line in &report.errors {
             let vertex = Vertex {
-                node: &line.node,
+                path: &line.path,
                 target: &line.target,
                 code: &line.code,
                 text: &line.message,
@@ -81,7 +81,7 @@ impl<'a> CauseGraph<'a> {
         for line in &report.waiting {
             let without_step = line.step.as_deref().and_then(|step| line.reason.strip_prefix(step)?.strip_prefix(": "));
             let vertex = Vertex {
-                node: &line.node,
+                path: &line.path,
                 target: &line.target,
                 code: &line.code,
                 text: without_step.unwrap_or(&line.reason),
@@ -104,23 +104,23 @@ impl<'a> CauseGraph<'a> {
     }
 
     fn add_line(&mut self, mut vertex: Vertex<'a>, because: &'a [Finding]) {
-        vertex.causes = because.iter().map(|finding| self.add_finding(vertex.node, finding)).collect();
+        vertex.causes = because.iter().map(|finding| self.add_finding(vertex.path, finding)).collect();
         self.by_target.entry(vertex.target).or_default().push(self.vertices.len());
-        self.by_entry.entry(vertex.node.as_str()).or_default().push(self.vertices.len());
+        self.by_entry.entry(vertex.path.as_str()).or_default().push(self.vertices.len());
         self.vertices.push(vertex);
     }
 
-    fn add_finding(&mut self, node: &'a TreePath, finding: &'a Finding) -> usize {
+    fn add_finding(&mut self, path: &'a TreePath, finding: &'a Finding) -> usize {
         // The names of objects are unique only within a cluster, and those of machines in the whole orb.
-        let cluster = node.as_str().split_once("/workloads/").map_or("", |(cluster, _)| cluster);
+        let cluster = path.as_str().split_once("/workloads/").map_or("", |(cluster, _)| cluster);
         let key = (cluster, finding.code.as_str(), finding.subject.as_str());
         if let Some(known) = self.findings.get(&key) {
             return *known;
         }
-        let causes = finding.because.iter().map(|cause| self.add_finding(node, cause)).collect();
+        let causes = finding.because.iter().map(|cause| self.add_finding(path, cause)).collect();
         self.findings.insert(key, self.vertices.len());
         self.vertices.push(Vertex {
-            node,
+            path,
             target: &finding.subject,
             code: &finding.code,
             text: &finding.message,
@@ -159,14 +159,14 @@ impl<'a> CauseGraph<'a> {
     /// A broken service of the host holds up the steps of its pool, but is no reason why a pod or an API is down.
     fn faults_of_machine(&self, waiter: &Vertex<'_>, machine: &str) -> Vec<usize> {
         // What listens behind a load balancer may belong to the provider or to a cluster, so neither is preferred.
-        let is_for_balancer = !waiter.is_held_step && waiter.node.as_str().ends_with("/loadBalancer");
-        let is_own = |it: &Vertex<'_>| !is_for_balancer && it.node.contains(waiter.node);
-        let any_fault_counts = waiter.is_held_step || waiter.node.as_str().starts_with("providers/");
+        let is_for_balancer = !waiter.is_held_step && waiter.path.as_str().ends_with("/loadBalancer");
+        let is_own = |it: &Vertex<'_>| !is_for_balancer && it.path.contains(waiter.path);
+        let any_fault_counts = waiter.is_held_step || waiter.path.as_str().starts_with("providers/");
         let preferences: [Preference<'_>; 4] = [
             &|it| it.says_machine_is_down(),
             &|it| is_own(it) && !it.is_held_step,
             &|it| any_fault_counts && !it.is_held_step,
-            &|it| it.is_held_step && (waiter.is_held_step || waiter.node == it.node && waiter.state < State::Degraded),
+            &|it| it.is_held_step && (waiter.is_held_step || waiter.path == it.path && waiter.state < State::Degraded),
         ];
         self.first_match(waiter, self.by_target.get(machine), &preferences)
     }
@@ -187,7 +187,7 @@ impl<'a> CauseGraph<'a> {
         let accepted_by = |accepts: &Preference<'_>| {
             let is_accepted = |index: &usize| {
                 let it = &self.vertices[*index];
-                (it.node, it.target, it.code) != (waiter.node, waiter.target, waiter.code) && accepts(it)
+                (it.path, it.target, it.code) != (waiter.path, waiter.target, waiter.code) && accepts(it)
             };
             candidates.into_iter().flatten().copied().filter(is_accepted).collect::<Vec<_>>()
         };

@@ -34,23 +34,23 @@ pub fn root_causes(report: &Report, is_wanted: impl Fn(&TreePath, &str) -> bool)
         let vertex = |index: usize| &graph.vertices[index];
         let lines = || paths.iter().map(|path| vertex(path.vertex)).filter(|it| it.is_line);
         // The paths are in the order of their length.
-        let is_wanted = |it: &Vertex<'_>| it.is_line && is_wanted(it.node, it.target);
+        let is_wanted = |it: &Vertex<'_>| it.is_line && is_wanted(it.path, it.target);
         let Some(outermost) = paths.iter().rposition(|path| is_wanted(vertex(path.vertex))) else { continue };
         let inwards = || std::iter::successors(Some(outermost), |index| paths[*index].towards_root);
         let mut chain: Vec<_> = inwards().map(|index| fault(vertex(paths[index].vertex))).collect();
         // A finding that several entries share is filed under the one whose chain this is.
-        let mut node = vertex(paths[outermost].vertex).node;
+        let mut tree_path = vertex(paths[outermost].vertex).path;
         for (link, index) in chain.iter_mut().zip(inwards()) {
             let vertex = vertex(paths[index].vertex);
-            node = if vertex.is_line { vertex.node } else { node };
-            link.node = node.clone();
+            tree_path = if vertex.is_line { vertex.path } else { tree_path };
+            link.path = tree_path.clone();
         }
         let Some(fault) = chain.pop() else { continue };
         let cause = RootCause {
             fault,
             state: lines().map(|it| it.state).max().unwrap_or_default(),
             chain,
-            affects: lines().map(|it| AffectedPlace { node: it.node.clone(), target: it.target.to_owned() }).collect(),
+            affects: lines().map(|it| AffectedPlace { path: it.path.clone(), target: it.target.to_owned() }).collect(),
         };
         let root_key = if vertex(root).is_line { None } else { Some(root) };
         let group = match groups.entry((vertex(root).code, vertex(root).text, root_key)) {
@@ -82,7 +82,7 @@ pub fn root_causes(report: &Report, is_wanted: impl Fn(&TreePath, &str) -> bool)
 fn fault(vertex: &Vertex<'_>) -> Fault {
     let parts = vertex.text.rsplit_once("; ").filter(|_| !vertex.text.contains('\n'));
     Fault {
-        node: vertex.node.clone(),
+        path: vertex.path.clone(),
         subject: vertex.subject().to_owned(),
         code: vertex.code.to_owned(),
         message: parts.map_or(vertex.text, |(cause, _)| cause).to_owned(),

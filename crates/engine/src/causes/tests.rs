@@ -6,8 +6,8 @@ const CLUSTER: &str = "clusters/main";
 const PROVIDER: &str = "providers/dc";
 const SHOP: &str = "clusters/main/workloads/shop";
 
-fn wait(node: &str, target: &str, code: &str, on: &[&str]) -> Value {
-    json!({"node": node, "target": target, "code": code, "reason": format!("{code}; mend it"), "blocked": true, "on": on})
+fn wait(path: &str, target: &str, code: &str, on: &[&str]) -> Value {
+    json!({"node": path, "target": target, "code": code, "reason": format!("{code}; mend it"), "blocked": true, "on": on})
 }
 
 fn with(mut line: Value, key: &str, value: Value) -> Value {
@@ -15,8 +15,8 @@ fn with(mut line: Value, key: &str, value: Value) -> Value {
     line
 }
 
-fn held(node: &str, target: &str, code: &str, on: &[&str]) -> Value {
-    let line = with(wait(node, target, code, on), "step", json!(format!("restart {target}")));
+fn held(path: &str, target: &str, code: &str, on: &[&str]) -> Value {
+    let line = with(wait(path, target, code, on), "step", json!(format!("restart {target}")));
     with(line, "reason", json!(format!("restart {target}: {code}")))
 }
 
@@ -55,10 +55,10 @@ fn twenty_apps_lead_through_a_node_to_its_full_disk_and_not_to_a_service_that_is
     let chain = "workload-unready > pod-unschedulable > node-unavailable > node-not-ready > disk-full of w2 (21)";
     assert_eq!(all_causes(waiting.clone(), Vec::new()), ["service-dies of w2 (1)", chain]);
 
-    let causes = root_causes(&report(waiting, Vec::new()), |node, _| node.name() == "shop7");
+    let causes = root_causes(&report(waiting, Vec::new()), |path, _| path.name() == "shop7");
     assert_eq!(outline(&causes), [chain]);
     let first = &causes[0].chain[0];
-    assert_eq!((first.node.name(), first.next_step.as_deref()), ("shop7", Some("mend it")));
+    assert_eq!((first.path.name(), first.next_step.as_deref()), ("shop7", Some("mend it")));
 }
 
 #[test]
@@ -111,8 +111,8 @@ fn steps_that_are_held_for_one_reason_are_one_cause() {
 #[test]
 fn a_finding_is_shared_within_a_cluster_only() {
     let secret = json!([finding("secret-missing", "Secret shop/db", &[], &[])]);
-    let nodes = [SHOP, "clusters/main/workloads/jobs", "clusters/test/workloads/shop"];
-    let waiting = nodes.map(|node| with(wait(node, "", "unready", &[]), "because", secret.clone()));
+    let paths = [SHOP, "clusters/main/workloads/jobs", "clusters/test/workloads/shop"];
+    let waiting = paths.map(|path| with(wait(path, "", "unready", &[]), "because", secret.clone()));
     let expected = [2, 1].map(|places| format!("unready > secret-missing of Secret shop/db ({places})"));
     assert_eq!(all_causes(waiting.into(), Vec::new()), expected);
 }

@@ -100,13 +100,13 @@ impl Diagnoser {
         let waits = round.plan.waiting.iter_mut().filter_map(|wait| {
             let (message, source) = (&wait.message, wait.source.as_ref()?);
             Some((
-                lookup(source, (&message.node, &message.target, &message.text), &wait.on, fleet)?,
+                lookup(source, (&message.path, &message.target, &message.text), &wait.on, fleet)?,
                 &mut wait.diagnosis,
             ))
         });
         let errors = round.plan.errors.iter_mut().filter_map(|error| {
             let source = error.source.as_ref()?;
-            Some((lookup(source, (&error.node, &error.target, &error.text), &[], fleet)?, &mut error.diagnosis))
+            Some((lookup(source, (&error.path, &error.target, &error.text), &[], fleet)?, &mut error.diagnosis))
         });
         let wanted: Vec<_> = waits.chain(errors).collect();
         let (timing, mut before) = (urgency.timing(), std::mem::take(&mut self.slots));
@@ -177,12 +177,12 @@ impl Diagnoser {
 
 fn lookup(
     source: &EvidenceSource,
-    (node, target, text): (&TreePath, &Target, &String),
+    (path, target, text): (&TreePath, &Target, &String),
     on: &[WaitSubject],
     fleet: &Fleet,
 ) -> Option<Lookup> {
     let script = match source {
-        EvidenceSource::Workload => return Some(Lookup::Workload(node.clone())),
+        EvidenceSource::Workload => return Some(Lookup::Workload(path.clone())),
         EvidenceSource::Script(script) => script.clone(),
         EvidenceSource::Problem => String::new(),
     };
@@ -190,6 +190,6 @@ fn lookup(
         on.iter().filter_map(|subject| if let WaitSubject::Machine(name) = subject { Some(name) } else { None });
     let has_answered = |name: &&Name| fleet.hosts.get(*name).is_some_and(|host| host.facts().is_some());
     let machine = target.machine().into_iter().chain(awaited).find(has_answered)?.clone();
-    let (is_for_cluster, lacks_space) = (node.as_str().starts_with("clusters/"), mentions_full_disk(text));
+    let (is_for_cluster, lacks_space) = (path.as_str().starts_with("clusters/"), mentions_full_disk(text));
     Some(Lookup::Machine(MachineLookup { machine, script, is_for_cluster, lacks_space }))
 }

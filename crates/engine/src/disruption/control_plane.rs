@@ -80,7 +80,7 @@ impl Admission<'_> {
 
     /// A drain needs the API, and a setting that breaks the control planes should not have reached a worker.
     fn check_control_planes_are_done(&self, candidate: &CandidateStep<'_>) -> Result<(), DisruptionWait> {
-        let cluster = &candidate.step.node;
+        let cluster = &candidate.step.path;
         if !self.is_workers_restart(candidate.step, candidate.name) || candidate.is_broken || candidate.is_under_way {
             return Ok(());
         }

@@ -124,7 +124,7 @@ impl<'a> Admission<'a> {
     fn candidate<'c>(&self, step: &'c Step, name: &'c Name) -> CandidateStep<'c> {
         let machine = self.availability.machines.get(name);
         // A host's check can fail while its pods serve, so that does not let its cluster drain it.
-        let is_by_cluster = self.availability.control_planes.contains_key(&step.node);
+        let is_by_cluster = self.availability.control_planes.contains_key(&step.path);
         let is_broken = machine.is_some_and(|it| it.is_node_down() || (it.is_host_down() && !is_by_cluster));
         let is_known_good = |change: &Change| {
             self.trials.is_proven(change)
@@ -150,7 +150,7 @@ impl<'a> Admission<'a> {
 
     fn is_workers_restart(&self, step: &Step, name: &Name) -> bool {
         matches!(step.disrupts(), Disruption::Restart | Disruption::Maintenance)
-            && self.availability.control_planes.get(&step.node).is_some_and(|it| !it.machines.contains(name))
+            && self.availability.control_planes.get(&step.path).is_some_and(|it| !it.machines.contains(name))
     }
 
     /// Whether a step runs on the machine or was admitted for it, or it is otherwise expected back by itself.

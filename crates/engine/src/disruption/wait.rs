@@ -66,7 +66,7 @@ impl WaitReason for DisruptionWait {
             WaitsItsTurn { busy: machines, .. } | BudgetSpent { unhealthy: machines, .. } => machines.clone(),
             WouldLoseQuorum { unhealthy, .. } => unhealthy.iter().filter_map(|member| member.parse().ok()).collect(),
             UnhealthyMember(member) => member.parse().into_iter().collect(),
-            ClusterUnknown(cluster) => return vec![WaitSubject::Node(cluster.clone())],
+            ClusterUnknown(cluster) => return vec![WaitSubject::Entry(cluster.clone())],
             Electing | WindowClosed | LastChangeUnconfirmed | Undoing | JustFailed | NoDigestKey => Vec::new(),
         };
         machines.into_iter().map(WaitSubject::Machine).collect()

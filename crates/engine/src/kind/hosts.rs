@@ -53,7 +53,7 @@ pub enum Handover {
 pub struct HostInput<'a> {
     pub env: &'a Env,
     /// The machine's provider, under which steps are shown.
-    pub node: &'a TreePath,
+    pub path: &'a TreePath,
     pub host: &'a Host,
     pub fleet: &'a Fleet,
     /// `Absent` only once no cluster needs the machine: take our files and marks off it.

@@ -46,12 +46,19 @@ pub struct Entry<T> {
     pub place: Place,
     /// The entry's own flags, merged with those that it inherits.
     pub flags: Flags,
-    pub node: T,
+    /// What the entry's kind has made of its spec.
+    pub adapted: T,
 }
 
 impl<T> Entry<T> {
     /// The same tree entry with another value.
-    pub fn with<U>(&self, node: U) -> Entry<U> {
-        Entry { path: self.path.clone(), kind: self.kind.clone(), place: self.place.clone(), flags: self.flags, node }
+    pub fn with<U>(&self, adapted: U) -> Entry<U> {
+        Entry {
+            path: self.path.clone(),
+            kind: self.kind.clone(),
+            place: self.place.clone(),
+            flags: self.flags,
+            adapted,
+        }
     }
 }

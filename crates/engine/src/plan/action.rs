@@ -40,8 +40,8 @@ pub struct Loss {
 #[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum MissingConsent {
-    #[error("would lose data for good; to consent, add to {node}: discard: [{}]", .entries.join(", "))]
-    NoConsent { entries: Vec<String>, node: TreePath },
+    #[error("would lose data for good; to consent, add to {path}: discard: [{}]", .entries.join(", "))]
+    NoConsent { entries: Vec<String>, path: TreePath },
     #[error("`discard` consented to an earlier {0}; to lose this one too, remove that entry, commit, and add it again")]
     ConsentUsedUp(String),
 }

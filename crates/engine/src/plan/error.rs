@@ -11,7 +11,7 @@ use crate::secret::scrub;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TargetError {
-    pub node: TreePath,
+    pub path: TreePath,
     pub target: Target,
     pub code: Code,
     pub text: String,
@@ -23,14 +23,14 @@ pub struct TargetError {
 }
 
 impl TargetError {
-    pub fn new(node: &TreePath, target: impl Into<Target>, code: Code, text: impl fmt::Display) -> Self {
-        let TargetMessage { node, target, text } = TargetMessage::new(node, target, text);
-        Self { node, target, code, text, service: None, source: None, diagnosis: Diagnosis::default() }
+    pub fn new(path: &TreePath, target: impl Into<Target>, code: Code, text: impl fmt::Display) -> Self {
+        let TargetMessage { path, target, text } = TargetMessage::new(path, target, text);
+        Self { path, target, code, text, service: None, source: None, diagnosis: Diagnosis::default() }
     }
 
     /// The failure of a step. `log` is a script that prints the log which explains it.
     pub(crate) fn of_step(
-        TargetMessage { node, target, text }: TargetMessage,
+        TargetMessage { path, target, text }: TargetMessage,
         code: Code,
         log: Option<String>,
     ) -> Self {
@@ -38,14 +38,14 @@ impl TargetError {
             Target::Machine(_) => Some(EvidenceSource::Script(log.unwrap_or_default())),
             Target::Part(_) => None,
         };
-        Self { node, target, code, text, service: None, source, diagnosis: Diagnosis::default() }
+        Self { path, target, code, text, service: None, source, diagnosis: Diagnosis::default() }
     }
 }
 
 impl From<&TargetError> for MessageLine {
     fn from(error: &TargetError) -> Self {
         let Diagnosis { evidence, because } = error.diagnosis.clone();
-        let line = Self::error(error.node.clone(), error.target.to_string(), error.code, scrub(&error.text));
+        let line = Self::error(error.path.clone(), error.target.to_string(), error.code, scrub(&error.text));
         Self { service: error.service.as_deref().map(scrub), evidence, because, ..line }
     }
 }

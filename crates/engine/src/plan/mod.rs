@@ -72,7 +72,7 @@ type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Se
 
 /// A description and the closure that carries it out. The closure must be safe to repeat and to drop at any point.
 pub struct Step {
-    pub node: TreePath,
+    pub path: TreePath,
     pub target: Target,
     /// A step has several actions if they are done in a batch.
     pub actions: Vec<Action>,
@@ -83,7 +83,7 @@ pub struct Step {
 
 impl Step {
     pub fn new<F>(
-        node: &TreePath,
+        path: &TreePath,
         target: impl Into<Target>,
         actions: impl IntoIterator<Item = Action>,
         work: impl FnOnce(StepContext) -> F + Send + 'static,
@@ -92,7 +92,7 @@ impl Step {
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
         let work: StepFn = Box::new(|context| Box::pin(work(context).map_err(StepError::Other)));
-        Self { node: node.clone(), target: target.into(), actions: actions.into_iter().collect(), note: None, work }
+        Self { path: path.clone(), target: target.into(), actions: actions.into_iter().collect(), note: None, work }
     }
 
     pub fn impact(&self) -> Impact {
@@ -190,7 +190,7 @@ impl StepContext {
 /// A line of text about one target of one tree entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TargetMessage {
-    pub node: TreePath,
+    pub path: TreePath,
     pub target: Target,
     pub text: String,
 }
@@ -218,20 +218,20 @@ pub struct Plan {
 impl Plan {
     pub fn step<F>(
         &mut self,
-        node: &TreePath,
+        path: &TreePath,
         target: impl Into<Target>,
         actions: impl IntoIterator<Item = Action>,
         work: impl FnOnce(StepContext) -> F + Send + 'static,
     ) where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        self.steps.push(Step::new(node, target, actions, work));
+        self.steps.push(Step::new(path, target, actions, work));
     }
 
     /// Like [`Self::step`], for work that may find its change at fault.
     pub fn change_step<F>(
         &mut self,
-        node: &TreePath,
+        path: &TreePath,
         target: impl Into<Target>,
         actions: impl IntoIterator<Item = Action>,
         work: impl FnOnce(StepContext) -> F + Send + 'static,
@@ -239,23 +239,23 @@ impl Plan {
         F: Future<Output = StepResult> + Send + 'static,
     {
         let work: StepFn = Box::new(|context| Box::pin(work(context)));
-        let (node, target, actions) = (node.clone(), target.into(), actions.into_iter().collect());
-        self.steps.push(Step { node, target, actions, note: None, work });
+        let (path, target, actions) = (path.clone(), target.into(), actions.into_iter().collect());
+        self.steps.push(Step { path, target, actions, note: None, work });
     }
 
     /// Adds an action that is only shown, as in a plan that is made without the machines.
-    pub fn describe(&mut self, node: &TreePath, action: Action) {
-        self.step(node, Target::whole(), [action], async |_| anyhow::bail!("an offline plan cannot be carried out"));
+    pub fn describe(&mut self, path: &TreePath, action: Action) {
+        self.step(path, Target::whole(), [action], async |_| anyhow::bail!("an offline plan cannot be carried out"));
     }
 
-    pub fn wait(&mut self, node: &TreePath, target: impl Into<Target>, reason: &impl WaitReason) {
-        self.waiting.push(Wait::new(node, target, reason));
+    pub fn wait(&mut self, path: &TreePath, target: impl Into<Target>, reason: &impl WaitReason) {
+        self.waiting.push(Wait::new(path, target, reason));
     }
 
     /// Says that the tree asks for a change which the machine does not have. A planner says so in every round, whether
     /// or not a step carries the change, and also after it has failed. The engine forgets a change that no machine lacks.
-    pub fn lacks(&mut self, node: &TreePath, machine: &Name, change: Change) {
-        self.pending.push((node.clone(), machine.clone(), change));
+    pub fn lacks(&mut self, path: &TreePath, machine: &Name, change: Change) {
+        self.pending.push((path.clone(), machine.clone(), change));
     }
 
     /// Reports a problem that counts against a change on the machine. The machine still counts as available.
@@ -265,20 +265,20 @@ impl Plan {
 
     /// Says that all of the entry's machines have this value, which holds no secret. Unless one of them still has an
     /// attempt at it, the engine stores it for `Trials::last_good`.
-    pub fn last_good(&mut self, node: &TreePath, subject: impl Into<String>, value: serde_json::Value) {
-        self.last_good.push((node.clone(), subject.into(), value));
+    pub fn last_good(&mut self, path: &TreePath, subject: impl Into<String>, value: serde_json::Value) {
+        self.last_good.push((path.clone(), subject.into(), value));
     }
 
-    pub fn error(&mut self, node: &TreePath, target: impl Into<Target>, code: Code, message: impl fmt::Display) {
-        self.errors.push(TargetError::new(node, target, code, message));
+    pub fn error(&mut self, path: &TreePath, target: impl Into<Target>, code: Code, message: impl fmt::Display) {
+        self.errors.push(TargetError::new(path, target, code, message));
     }
 
-    pub fn notice(&mut self, node: &TreePath, target: impl Into<Target>, message: impl fmt::Display) {
-        self.notices.push(TargetMessage::new(node, target, message));
+    pub fn notice(&mut self, path: &TreePath, target: impl Into<Target>, message: impl fmt::Display) {
+        self.notices.push(TargetMessage::new(path, target, message));
     }
 
-    pub fn summary(&mut self, node: &TreePath, text: impl Into<String>) {
-        self.summaries.push((node.clone(), text.into()));
+    pub fn summary(&mut self, path: &TreePath, text: impl Into<String>) {
+        self.summaries.push((path.clone(), text.into()));
     }
 
     pub fn extend(&mut self, other: Self) {
@@ -304,8 +304,8 @@ impl Plan {
 }
 
 impl TargetMessage {
-    pub fn new(node: &TreePath, target: impl Into<Target>, text: impl fmt::Display) -> Self {
-        Self { node: node.clone(), target: target.into(), text: format!("{text:#}") }
+    pub fn new(path: &TreePath, target: impl Into<Target>, text: impl fmt::Display) -> Self {
+        Self { path: path.clone(), target: target.into(), text: format!("{text:#}") }
     }
 }
 
@@ -314,7 +314,7 @@ impl StepLine {
     pub(crate) fn all_of(step: &Step) -> Vec<Self> {
         let mut note = step.note.as_deref().map(scrub);
         let line = |action: &Action| Self {
-            node: step.node.clone(),
+            path: step.path.clone(),
             target: step.target.to_string(),
             action: scrub(&action.text),
             impact: action.impact,
@@ -327,6 +327,6 @@ impl StepLine {
 
 impl From<&TargetMessage> for MessageLine {
     fn from(message: &TargetMessage) -> Self {
-        Self::new(message.node.clone(), message.target.to_string(), scrub(&message.text))
+        Self::new(message.path.clone(), message.target.to_string(), scrub(&message.text))
     }
 }

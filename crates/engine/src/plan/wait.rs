@@ -22,7 +22,7 @@ pub enum WaitSubject {
     #[strum(transparent)]
     Machine(Name),
     #[strum(transparent)]
-    Node(TreePath),
+    Entry(TreePath),
 }
 
 /// Why something is not done. Each planner has an enum of its own, and derives `AsRef<str>` for the variant's code.
@@ -69,9 +69,9 @@ pub struct Wait {
 }
 
 impl Wait {
-    pub fn new(node: &TreePath, target: impl Into<Target>, reason: &impl WaitReason) -> Self {
+    pub fn new(path: &TreePath, target: impl Into<Target>, reason: &impl WaitReason) -> Self {
         Self {
-            message: TargetMessage::new(node, target, reason),
+            message: TargetMessage::new(path, target, reason),
             code: reason.as_ref().to_owned(),
             wait_kind: reason.wait_kind(),
             on: reason.waits_on(),

@@ -40,9 +40,9 @@ impl StepFilter<'_> {
         let (mut held, mut held_lines) = (BTreeMap::new(), Vec::new());
 
         for mut step in ranked(std::mem::take(&mut plan.steps), admission) {
-            let id = QueueId::of(&step.node, &step.target);
+            let id = QueueId::of(&step.path, &step.target);
             with_work.insert(id.clone());
-            if self.is_busy(&step.node, &id) {
+            if self.is_busy(&step.path, &id) {
                 continue;
             }
             if let Some(failure) = queues.get(&id).and_then(|queue| queue.failure.as_ref()) {
@@ -57,7 +57,7 @@ impl StepFilter<'_> {
             let may_overtake = |earlier: &Disruption| {
                 *earlier >= Disruption::Restart && (Disruption::Repair..=Disruption::Reload).contains(step.disrupts())
             };
-            let is_behind_a_held_step = held.get(&(id.clone(), step.node.clone())).is_some_and(|it| !may_overtake(it));
+            let is_behind_a_held_step = held.get(&(id.clone(), step.path.clone())).is_some_and(|it| !may_overtake(it));
             let decision = match self.obstacle(&step, is_behind_a_held_step) {
                 Some(wait) => Err(wait),
                 None if self.is_teardown(&step) => Ok(None),
@@ -72,7 +72,7 @@ impl StepFilter<'_> {
                     ids.insert(id);
                 }
                 Err(wait) => {
-                    let least = held.entry((id, step.node.clone())).or_insert(Disruption::Remove);
+                    let least = held.entry((id, step.path.clone())).or_insert(Disruption::Remove);
                     *least = step.disrupts().min(least).clone();
                     plan.waiting.push(*wait);
                     held_lines.extend(StepLine::all_of(&step));
@@ -83,8 +83,8 @@ impl StepFilter<'_> {
 
         let mut settled = Vec::new();
         for (id, queue) in queues.iter().filter(|(_, queue)| queue.running.is_none()) {
-            if self.is_busy(&queue.node, id) {
-                plan.wait(&queue.node, id.target(), &EngineWait::Stale);
+            if self.is_busy(&queue.path, id) {
+                plan.wait(&queue.path, id.target(), &EngineWait::Stale);
             } else if !with_work.contains(id) && observed.is_complete && !self.is_left_down(id) {
                 settled.push(id.clone());
             }
@@ -122,7 +122,7 @@ impl StepFilter<'_> {
         let is_unlisted = |id: &QueueId| matches!(id, QueueId::Machine(name) if !fleet.hosts.contains_key(name));
         queues
             .iter()
-            .any(|(other, queue)| (other == id || (is_unlisted(other) && queue.node == *path)) && was_busy(queue))
+            .any(|(other, queue)| (other == id || (is_unlisted(other) && queue.path == *path)) && was_busy(queue))
     }
 
     /// A late probe may yet say that the host is paused or locked.
@@ -134,7 +134,7 @@ impl StepFilter<'_> {
 
     fn pause(&self, step: &Step) -> Option<EngineWait> {
         let Planner { input, fleet, .. } = *self.planner;
-        input.pause(&step.node).or_else(|| {
+        input.pause(&step.path).or_else(|| {
             let host = fleet.hosts.get(step.target.machine()?).filter(|host| host.paused)?;
             let by_file = "paused by /etc/orbiter/paused on the host; remove that file";
             Some(input.machine_pause(&host.machine).unwrap_or_else(|| EngineWait::Paused(by_file.to_owned())))
@@ -144,8 +144,8 @@ impl StepFilter<'_> {
     /// A cluster that is being destroyed has no availability left to protect.
     fn is_teardown(&self, step: &Step) -> bool {
         let input = self.planner.input;
-        let is_by_cluster = input.orb().clusters.values().any(|entry| entry.path.contains(&step.node));
-        is_by_cluster && input.goal(&step.node) == Goal::Absent
+        let is_by_cluster = input.orb().clusters.values().any(|entry| entry.path.contains(&step.path));
+        is_by_cluster && input.goal(&step.path) == Goal::Absent
     }
 }
 
@@ -153,7 +153,7 @@ impl StepFilter<'_> {
 fn ranked(steps: Vec<Step>, admission: &Admission<'_>) -> Vec<Step> {
     let mut ranks = BTreeMap::new();
     let rank = |step: Step| {
-        let rank = ranks.entry(QueueId::of(&step.node, &step.target)).or_default();
+        let rank = ranks.entry(QueueId::of(&step.path, &step.target)).or_default();
         *rank = admission.rank(&step).max(*rank);
         (*rank, step)
     };
@@ -163,7 +163,7 @@ fn ranked(steps: Vec<Step>, admission: &Admission<'_>) -> Vec<Step> {
 }
 
 fn wait_of(step: &Step, reason: &impl WaitReason) -> Box<Wait> {
-    let mut wait = Wait::new(&step.node, step.target.clone(), reason);
+    let mut wait = Wait::new(&step.path, step.target.clone(), reason);
     wait.message.text = format!("{}: {reason}", step.summary());
     wait.step = Some(step.summary());
     if wait.wait_kind == WaitKind::AfterOthers && wait.on.is_empty() {

@@ -30,7 +30,7 @@ impl Planner<'_> {
         let (input, mut all) = (self.input, Availability::default());
         let known: Vec<_> = input.orb().clusters.keys().chain(input.orphaned_clusters()).collect();
         for (provider, entry) in &input.orb().providers {
-            for (pool, offer) in entry.node.offer().pools {
+            for (pool, offer) in entry.adapted.offer().pools {
                 let reference = PoolRef { provider: provider.clone(), pool };
                 let users = || known.iter().copied().filter(|name| input.pools_of(name).contains(&reference));
                 let cluster = users().find(|name| input.orb().clusters.contains_key(*name));

@@ -33,7 +33,7 @@ impl Planner<'_> {
         for (name, entry) in &input.orb().clusters {
             let (path, goal) = (&entry.path, input.goal(&entry.path));
             if goal == Goal::Present {
-                plan_secrets(input.state(), path, &*entry.node, &mut all.plan);
+                plan_secrets(input.state(), path, &*entry.adapted, &mut all.plan);
             }
             let cluster = value_or_report(observed.clusters.get(name), path, Code::ClusterFailed, &mut all.plan);
             let mut workloads = self.plan_workloads(name, cluster);
@@ -49,7 +49,7 @@ impl Planner<'_> {
             if workloads_first {
                 planned.plan = Plan::default();
                 planned.plan.wait(path, Target::whole(), &EngineWait::WorkloadsFirst);
-            } else if goal == Goal::Absent && !entry.node.pools().is_empty() {
+            } else if goal == Goal::Absent && !entry.adapted.pools().is_empty() {
                 // The remaining workloads are removed with the cluster, whose API may be half gone already.
                 workloads = Plan::default();
             }
@@ -82,8 +82,8 @@ impl Planner<'_> {
             None => {}
         }
         for entry in &set.entries {
-            let wait = Wait::new(&entry.path, Target::whole(), &EngineWait::NoApi(entry.node.clone()));
-            plan.waiting.push(wait.waiting_on([WaitSubject::Node(set.cluster.clone())]));
+            let wait = Wait::new(&entry.path, Target::whole(), &EngineWait::NoApi(entry.adapted.clone()));
+            plan.waiting.push(wait.waiting_on([WaitSubject::Entry(set.cluster.clone())]));
         }
         plan
     }
@@ -92,9 +92,9 @@ impl Planner<'_> {
     fn has_work(&self, workloads: &Plan, cluster: &TreePath) -> bool {
         let Self { observed, queues, .. } = *self;
         let has_failed = |id: &QueueId| queues.get(id).is_some_and(|queue| queue.failure.is_some());
-        let is_workload = |queue: &&StepQueue| cluster.contains(&queue.node) && queue.node != *cluster;
+        let is_workload = |queue: &&StepQueue| cluster.contains(&queue.path) && queue.path != *cluster;
         (!observed.workloads.contains_key(cluster.name()) && workloads.has_wait(WaitKind::Soon))
-            || workloads.steps.iter().any(|step| !has_failed(&QueueId::of(&step.node, &step.target)))
+            || workloads.steps.iter().any(|step| !has_failed(&QueueId::of(&step.path, &step.target)))
             || queues.values().filter(is_workload).any(|queue| queue.was_busy_since(observed.since(cluster)))
     }
 }

@@ -10,16 +10,16 @@ use crate::state::KnownResources;
 impl RoundInput<'_> {
     /// `destroy` consents to the loss of all that its tree entry holds. Any other loss must be listed in `discard`.
     pub(super) fn check_consent(&self, step: &Step, known: &KnownResources) -> Result<(), MissingConsent> {
-        let is_destroyed = self.goal(&step.node) == Goal::Absent;
+        let is_destroyed = self.goal(&step.path) == Goal::Absent;
         let goes_with_its_cluster = || {
-            let mut own = self.orb().clusters.values().filter(|entry| entry.path.contains(&step.node));
-            own.any(|entry| self.goal(&entry.path) == Goal::Absent && !entry.node.pools().is_empty())
+            let mut own = self.orb().clusters.values().filter(|entry| entry.path.contains(&step.path));
+            own.any(|entry| self.goal(&entry.path) == Goal::Absent && !entry.adapted.pools().is_empty())
         };
         let unconsented =
             step.actions.iter().filter(|it| !is_destroyed || (it.needs_discard && !goes_with_its_cluster()));
         let mut missing = Vec::new();
         for loss in unconsented.flat_map(|action| &action.losses) {
-            match self.discard_entry(&step.node, &loss.name) {
+            match self.discard_entry(&step.path, &loss.name) {
                 None => missing.push(loss.name.clone()),
                 Some(entry) if known.discarded.get(&entry).is_some_and(|id| *id != loss.id) => {
                     return Err(MissingConsent::ConsentUsedUp(loss.name.clone()));
@@ -33,9 +33,9 @@ impl RoundInput<'_> {
         missing.sort();
         missing.dedup();
         // A tree entry that has left the tree cannot hold `discard`, so the nearest one above it is named.
-        let above = self.orb().outline.iter().map(|entry| &entry.path).filter(|path| path.contains(&step.node));
-        let node = above.max_by_key(|path| path.as_str().len()).cloned().unwrap_or_else(TreePath::root);
-        Err(MissingConsent::NoConsent { entries: missing, node })
+        let above = self.orb().outline.iter().map(|entry| &entry.path).filter(|path| path.contains(&step.path));
+        let path = above.max_by_key(|path| path.as_str().len()).cloned().unwrap_or_else(TreePath::root);
+        Err(MissingConsent::NoConsent { entries: missing, path })
     }
 
     /// The key in [`KnownResources::discarded`] for the nearest entry of `discard` that names the loss.
@@ -51,7 +51,7 @@ impl RoundInput<'_> {
         known.discarded.retain(|key, _| listed.contains(key));
         for step in steps {
             for Loss { name, id } in step.losses() {
-                if let Some(entry) = self.discard_entry(&step.node, name) {
+                if let Some(entry) = self.discard_entry(&step.path, name) {
                     known.discarded.entry(entry).or_insert_with(|| id.clone());
                 }
             }

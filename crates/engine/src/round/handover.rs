@@ -8,7 +8,7 @@ use crate::plan::{Goal, Plan};
 
 /// `None` for a host that is neither detached nor adopted.
 pub fn plan(probed: &dyn ObservedHost, input: &HostInput<'_>, refusal: Option<&HostRefusal>) -> Option<Plan> {
-    let (path, host, flags) = (input.node, input.host, input.host.machine.flags);
+    let (path, host, flags) = (input.path, input.host, input.host.machine.flags);
     let mut plan = Plan::default();
     match (refusal, &probed.facts().mark) {
         (Some(HostRefusal::Duplicate(_)), _) => return None,

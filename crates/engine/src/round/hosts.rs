@@ -63,7 +63,7 @@ impl Planner<'_> {
                 let desired = desired.filter(|(path, _)| input.is_in_scope(path)).collect();
                 let demand = demands.get(&host.machine.pool).unwrap_or(&PoolDemand::Free);
                 let goal = if is_leaving(host, demands) { Goal::Absent } else { Goal::Present };
-                let host_input = HostInput { env, node: path, host, fleet, goal, demand, desired, probed: &probed };
+                let host_input = HostInput { env, path, host, fleet, goal, demand, desired, probed: &probed };
                 self.plan_host(&host_input, provider_input.goal, refusals.get(host.name()), &mut all);
             }
             pin_host_keys(input.state(), path, &hosts, &mut all.plan);
@@ -75,7 +75,7 @@ impl Planner<'_> {
     }
 
     fn plan_host(&self, input: &HostInput<'_>, parent_goal: Goal, refusal: Option<&HostRefusal>, all: &mut HostPlans) {
-        let (path, host, name) = (input.node, input.host, input.host.name());
+        let (path, host, name) = (input.path, input.host, input.host.name());
         if input.goal == Goal::Absent && host.machine.disposable {
             // A busy machine gets no step, so without a wait it would look as if it had been deleted.
             if host.busy {

@@ -72,7 +72,7 @@ impl RoundInput<'_> {
 
     /// The pools that a cluster lists, and those it is remembered to use.
     pub fn pools_of(&self, cluster: &Name) -> BTreeSet<PoolRef> {
-        let mut pools = self.orb().clusters.get(cluster).map(|entry| entry.node.pools()).unwrap_or_default();
+        let mut pools = self.orb().clusters.get(cluster).map(|entry| entry.adapted.pools()).unwrap_or_default();
         pools.extend(self.state().known_resources.clusters.get(cluster).into_iter().flatten().cloned());
         pools
     }
@@ -83,7 +83,7 @@ impl RoundInput<'_> {
             entry.flags.paused = self.pause(&entry.path).is_some();
             entry.flags.destroy = self.goal(&entry.path) == Goal::Absent;
         }
-        let rules = self.orb().clusters.get(cluster).map(|entry| entry.node.workload_rules()).unwrap_or_default();
+        let rules = self.orb().clusters.get(cluster).map(|entry| entry.adapted.workload_rules()).unwrap_or_default();
         WorkloadSet { cluster: TreePath::cluster(cluster), entries, rules }
     }
 }

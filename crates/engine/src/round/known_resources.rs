@@ -20,7 +20,7 @@ impl RoundInput<'_> {
     /// The pools that a cluster lists, or none if it is to be destroyed.
     pub fn wanted_pools(&self, cluster: &Name) -> BTreeSet<PoolRef> {
         let entry = self.orb().clusters.get(cluster).filter(|entry| self.goal(&entry.path) == Goal::Present);
-        entry.map(|entry| entry.node.pools()).unwrap_or_default()
+        entry.map(|entry| entry.adapted.pools()).unwrap_or_default()
     }
 }
 

@@ -75,7 +75,7 @@ impl Querier {
 
         let (fleet, mut requests) = (Arc::new(observed.fleet(input, &queues())), Vec::new());
         for (name, entry) in &input.orb().clusters {
-            let (cluster, env, fleet) = (entry.node.clone(), input.env.clone(), fleet.clone());
+            let (cluster, env, fleet) = (entry.adapted.clone(), input.env.clone(), fleet.clone());
             let query = async move { cluster.query(&env, &fleet).await };
             requests.push(QueryRequest::new(name, entry.path.clone(), query));
         }
@@ -101,7 +101,7 @@ impl Querier {
     /// Runs only the first stage, which is enough to reach a machine.
     pub async fn list_machines(&mut self, input: &RoundInput<'_>, began: Tick, wait: QueryWait) -> Observation {
         let requests = input.orb().providers.iter().map(|(name, entry)| {
-            let (provider, env) = (entry.node.clone(), input.env.clone());
+            let (provider, env) = (entry.adapted.clone(), input.env.clone());
             QueryRequest::new(name, entry.path.clone(), async move { provider.query(&env).await })
         });
         let providers = self.providers.gather(requests.collect(), (began, input.env.now), wait).await;
@@ -142,16 +142,16 @@ impl Querier {
     fn check_of(&self, input: &RoundInput<'_>, pool: &PoolRef) -> Option<String> {
         match &self.trusted_checks {
             Some(trusted) => trusted.get(pool).cloned(),
-            None => input.orb().providers.get(&pool.provider)?.node.offer().pools.remove(&pool.pool)?.rollout.check,
+            None => input.orb().providers.get(&pool.provider)?.adapted.offer().pools.remove(&pool.pool)?.rollout.check,
         }
     }
 }
 
 fn facts_request(input: &RoundInput<'_>, pool: &PoolRef) -> FactsRequest {
     let orb = input.orb();
-    let mut request = orb.providers.get(&pool.provider).map(|entry| entry.node.facts_request()).unwrap_or_default();
+    let mut request = orb.providers.get(&pool.provider).map(|entry| entry.adapted.facts_request()).unwrap_or_default();
     for (_, entry) in orb.clusters.iter().filter(|(name, _)| input.pools_of(name).contains(pool)) {
-        request.extend(entry.node.facts_request());
+        request.extend(entry.adapted.facts_request());
     }
     request.unread_files.extend(orb.egress.desired().files.into_keys());
     request.scripts.extend(log_scripts(&input.state().trials));

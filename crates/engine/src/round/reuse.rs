@@ -68,14 +68,14 @@ pub(super) struct InvolvedHosts {
     machines: BTreeSet<Name>,
     pools: BTreeSet<PoolRef>,
     /// The entries with work that is on no single machine, such as a cloud's firewall.
-    nodes: BTreeSet<TreePath>,
+    paths: BTreeSet<TreePath>,
 }
 
 impl InvolvedHosts {
-    fn add(&mut self, node: &TreePath, target: &Target) {
+    fn add(&mut self, path: &TreePath, target: &Target) {
         match target.machine() {
             Some(name) => self.machines.insert(name.clone()),
-            None => self.nodes.insert(node.clone()),
+            None => self.paths.insert(path.clone()),
         };
     }
 
@@ -83,7 +83,7 @@ impl InvolvedHosts {
         let provider = TreePath::provider(&machine.pool.provider);
         self.machines.contains(&machine.name)
             || self.pools.contains(&machine.pool)
-            || self.nodes.iter().any(|node| provider.contains(node))
+            || self.paths.iter().any(|path| provider.contains(path))
     }
 }
 
@@ -92,13 +92,13 @@ impl Planner<'_> {
     pub(super) fn hosts_involved_in(&self, proposed: &Plan, trials: &Trials) -> InvolvedHosts {
         let mut involved = InvolvedHosts::default();
         for step in &proposed.steps {
-            involved.add(&step.node, &step.target);
+            involved.add(&step.path, &step.target);
             let proofs = step.changes().filter_map(|change| trials.proven.get(&change.id));
             involved.machines.extend(proofs.flat_map(|proof| proof.recipients.keys().cloned()));
             if *step.disrupts() > Disruption::InPlace {
                 match step.target.machine().and_then(|name| self.fleet.hosts.get(name)) {
                     Some(host) => involved.pools.insert(host.machine.pool.clone()),
-                    None => involved.nodes.insert(step.node.clone()),
+                    None => involved.paths.insert(step.path.clone()),
                 };
             }
         }
@@ -118,8 +118,8 @@ impl Planner<'_> {
         if trying.any(|host| matches!(host.probe_result, ProbeResult::Unreachable)) {
             return BTreeSet::new();
         }
-        plan.waiting.iter().for_each(|wait| involved.add(&wait.message.node, &wait.message.target));
-        plan.errors.iter().for_each(|error| involved.add(&error.node, &error.target));
+        plan.waiting.iter().for_each(|wait| involved.add(&wait.message.path, &wait.message.target));
+        plan.errors.iter().for_each(|error| involved.add(&error.path, &error.target));
         let is_quiet = |host: &&Host| {
             let name = host.name();
             let (machine, pool) = (availability.machines.get(name), availability.pool_of(name));

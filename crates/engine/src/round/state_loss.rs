@@ -39,7 +39,7 @@ impl Planner<'_> {
             return Some(EngineWait::MarkedObjects(TreePath::cluster(cluster)));
         }
         // One unmarked host or cluster is enough evidence of a first run, unless a cluster could be created twice.
-        let creates_cluster = input.orb().clusters.values().any(|entry| !entry.node.pools().is_empty());
+        let creates_cluster = input.orb().clusters.values().any(|entry| !entry.adapted.pools().is_empty());
         if !creates_cluster && (fleet.hosts.values().any(|host| host.facts().is_some()) || workloads().next().is_some())
         {
             return None;

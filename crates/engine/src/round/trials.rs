@@ -26,7 +26,7 @@ impl Planner<'_> {
         for (id, queue) in queues {
             let QueueId::Machine(name) = id else { continue };
             outcomes.extend(queue.outcome.as_ref().map(|outcome| (name, outcome)));
-            if queue.was_busy_since(observed.since(&queue.node)) {
+            if queue.was_busy_since(observed.since(&queue.path)) {
                 being_created.insert(name);
             }
         }
@@ -35,7 +35,7 @@ impl Planner<'_> {
         let is_plan_whole = matches!(input.request.mode, RunMode::Takeoff | RunMode::Daemon)
             && observed.is_complete
             && are_all_listed
-            && input.orb().clusters.iter().all(|(name, entry)| entry.node.pools().is_empty() || is_planned(name));
+            && input.orb().clusters.iter().all(|(name, entry)| entry.adapted.pools().is_empty() || is_planned(name));
         let evaluator = TrialEvaluator {
             availability,
             fleet,

@@ -156,12 +156,12 @@ impl Engine {
         round.plan.steps.append(&mut round.deferred);
         round.plan.errors.extend(self.caller_errors.iter().cloned());
         let due: BTreeMap<_, _> =
-            round.plan.steps.iter().map(|it| ((&it.node, it.target.to_string()), &it.target)).collect();
+            round.plan.steps.iter().map(|it| ((&it.path, it.target.to_string()), &it.target)).collect();
         let recorded = env.stored.status.iter().map(|status| &status.report).filter(|it| it.commit == request.commit);
         for line in recorded.flat_map(|report| &report.errors) {
             let code = [Code::StepFailed, Code::DriftRecurs].into_iter().find(|code| code.as_ref() == line.code);
-            if let Some((code, target)) = code.zip(due.get(&(&line.node, line.target.clone()))) {
-                let message = TargetMessage::new(&line.node, (*target).clone(), &line.message);
+            if let Some((code, target)) = code.zip(due.get(&(&line.path, line.target.clone()))) {
+                let message = TargetMessage::new(&line.path, (*target).clone(), &line.message);
                 let error = TargetError::of_step(message, code, None);
                 round.plan.errors.push(TargetError { service: line.service.clone(), ..error });
             }
@@ -204,7 +204,7 @@ impl Engine {
         // During Orbiter's own step, a machine's lock is taken and its check may fail. Those waits are not reported.
         round.plan.waiting.retain(|Wait { message: wait, .. }| {
             let queue = wait.target.machine().and_then(|name| queues.get(&QueueId::Machine(name.clone())));
-            queue.is_none_or(|queue| queue.running.is_none() || queue.node != wait.node)
+            queue.is_none_or(|queue| queue.running.is_none() || queue.path != wait.path)
         });
         self.querier.reusable.keep(&observed, &round.quiet);
         let is_sound = observed.reused.is_subset(&round.quiet);
@@ -260,9 +260,9 @@ impl Engine {
             }
         }
         for step in std::mem::take(&mut round.plan.steps) {
-            let wait = Wait::new(&step.node, step.target.clone(), &EngineWait::NoLease(step.summary()));
+            let wait = Wait::new(&step.path, step.target.clone(), &EngineWait::NoLease(step.summary()));
             let wait = Wait { step: Some(step.summary()), ..wait };
-            round.plan.waiting.push(wait.waiting_on([WaitSubject::Node(TreePath::root())]));
+            round.plan.waiting.push(wait.waiting_on([WaitSubject::Entry(TreePath::root())]));
         }
         let is_last_for_now = self.executor.is_idle() && !round.plan.has_wait(WaitKind::Soon);
         self.diagnoser.diagnose(&mut round, &fleet, if is_last_for_now { Urgency::Soon } else { Urgency::Later }).await;
@@ -386,7 +386,7 @@ impl Engine {
     async fn cluster_changed(&self) {
         let mut changes = vec![std::future::pending::<()>().boxed()];
         let clusters = self.last.iter().flat_map(|last| last.request.orb.clusters.values());
-        changes.extend(clusters.map(|entry| entry.node.changed()));
+        changes.extend(clusters.map(|entry| entry.adapted.changed()));
         select_all(changes).await;
     }
 

@@ -151,7 +151,7 @@ impl Executor {
     pub fn start(&self, steps: Vec<Step>, trials: &Trials, commit: &str) {
         let mut by_queue: BTreeMap<QueueId, Vec<Step>> = BTreeMap::new();
         for step in steps {
-            by_queue.entry(QueueId::of(&step.node, &step.target)).or_default().push(step);
+            by_queue.entry(QueueId::of(&step.path, &step.target)).or_default().push(step);
         }
         let mut shared = self.shared.lock();
         for (id, steps) in by_queue {
@@ -164,7 +164,7 @@ impl Executor {
             };
             let earlier = shared.queues.remove(&id);
             let queue = StepQueue {
-                node: first.node.clone(),
+                path: first.path.clone(),
                 ended: earlier.as_ref().map(|queue| queue.ended).unwrap_or_default(),
                 running: Some(StepLine::all_of(first)),
                 disrupts: steps.iter().map(Step::disrupts).max().cloned().unwrap_or_default(),
@@ -198,7 +198,7 @@ impl Executor {
             }
             let (about, disrupts) = (describe(&step), step.disrupts().clone());
             let machine = step.target.machine().map(Name::as_str);
-            let span = debug_span!("step", node = %step.node, machine, action = %about.text);
+            let span = debug_span!("step", node = %step.path, machine, action = %about.text);
             let run = self.run_step(&guard, step, &about, attempt.take(), outdated.clone());
             let (code, problem) = match run.instrument(span).await {
                 // The step's change is recorded as failed, so the step is not planned again.
@@ -254,7 +254,7 @@ impl Executor {
         let lines = StepLine::all_of(&step);
         let differing = step.actions.iter().map(|action| action.differing.clone()).collect();
         if let Some(queue) = self.shared.lock().queues.get_mut(id) {
-            (queue.node, queue.running) = (step.node.clone(), Some(lines.clone()));
+            (queue.path, queue.running) = (step.path.clone(), Some(lines.clone()));
         }
         (self.observer)(Event::Started(about.clone()));
         let (observer, running) = (self.observer.clone(), about.clone());
@@ -293,7 +293,7 @@ impl Executor {
 }
 
 fn describe(step: &Step) -> TargetMessage {
-    TargetMessage::new(&step.node, step.target.clone(), scrub(&step.summary()))
+    TargetMessage::new(&step.path, step.target.clone(), scrub(&step.summary()))
 }
 
 /// Marks a queue as idle however its task ends, even if the task is aborted before it starts.

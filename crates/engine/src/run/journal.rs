@@ -45,7 +45,7 @@ pub fn update(round: &LastRound, report: Option<&Report>) -> StateUpdate {
     let LastRound { request, state: observed, records } = round.clone();
     let status = report.map(|report| {
         // The Orb's own notices are the pauses, which `status` reads from the state itself.
-        let notices = report.notices.iter().filter(|line| !line.node.is_root()).cloned().collect();
+        let notices = report.notices.iter().filter(|line| !line.path.is_root()).cloned().collect();
         RecordedStatus {
             at: Timestamp::now(),
             report: Report { steps: Vec::new(), notices, ..report.clone().without_evidence() },
@@ -66,7 +66,7 @@ pub fn update(round: &LastRound, report: Option<&Report>) -> StateUpdate {
             RunMode::Takeoff => state.destroyed.clear(),
             RunMode::Daemon => {
                 let remaining = state.destroyed.iter().filter(|(_, commit)| !request.is_newer_than(commit, state));
-                state.destroyed = remaining.map(|(node, commit)| (node.clone(), commit.clone())).collect();
+                state.destroyed = remaining.map(|(path, commit)| (path.clone(), commit.clone())).collect();
             }
         }
         if !matches!(request.mode, RunMode::Destroy(_)) {
@@ -100,10 +100,10 @@ pub fn start_message(round: &LastRound, steps: &[StepLine], trials: &Trials) -> 
 
 fn ended_trials<'a>(before: &'a Trials, after: &'a Trials) -> impl Iterator<Item = String> {
     let proven = after.proven.iter().filter(|(id, _)| !before.proven.contains_key(*id));
-    let proven = proven.map(|(_, it)| format!("proven: {} {}: {}", it.node, it.machine, it.change.subject));
+    let proven = proven.map(|(_, it)| format!("proven: {} {}: {}", it.path, it.machine, it.change.subject));
     let failed = after.failed.iter().filter(|failed| before.failed.iter().all(|known| known.id != failed.id));
     proven.chain(failed.flat_map(|failed| {
-        let line = |change: &Change| format!("rejected: {} {}: {}", failed.node, failed.machine, change.subject);
+        let line = |change: &Change| format!("rejected: {} {}: {}", failed.path, failed.machine, change.subject);
         failed.changes.iter().map(line).chain([format!("  cause: {}", failed.cause)]).collect::<Vec<_>>()
     }))
 }
@@ -129,12 +129,12 @@ fn describe_finished(step: &FinishedStep) -> Vec<String> {
 
 pub fn status_message(request: &RunRequest, report: &Report) -> String {
     let commit = request.short_commit();
-    let errors = report.errors.iter().map(|line| format!("error: {} {}: {}", line.node, line.target, line.message));
+    let errors = report.errors.iter().map(|line| format!("error: {} {}: {}", line.path, line.target, line.message));
     message(request, format!("Record {commit} as {}", report.state.as_str()), errors.collect())
 }
 
 fn describe(outcome: &str, line: &StepLine) -> String {
-    format!("{outcome}: {}: {}", format!("{} {}", line.node, line.target).trim_end(), line.action)
+    format!("{outcome}: {}: {}", format!("{} {}", line.path, line.target).trim_end(), line.action)
 }
 
 fn message(request: &RunRequest, subject: String, lines: Vec<String>) -> String {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::disruption::trial::TrialReport;
 use crate::names::TreePath;
 use crate::plan::{Goal, Plan, Target, TargetMessage, Wait, WaitKind};
-use crate::report::{MessageLine, NodeLine, Report, State, StepLine, WaitingLine};
+use crate::report::{EntryLine, MessageLine, Report, State, StepLine, WaitingLine};
 use crate::round::RoundInput;
 use crate::secret::scrub;
 
@@ -21,7 +21,7 @@ pub fn report(
     let is_active = is_active || !steps.is_empty();
     let waiting = plan.waiting.iter().map(
         |Wait { message, code, wait_kind, on, is_outage, service, step, diagnosis, .. }| WaitingLine {
-            node: message.node.clone(),
+            path: message.path.clone(),
             target: message.target.to_string(),
             reason: scrub(&message.text),
             // If nothing is active, a wait for other work will never end.
@@ -46,24 +46,24 @@ pub fn report(
     };
 
     let mut states: BTreeMap<&TreePath, State> = BTreeMap::new();
-    let lines = (report.steps.iter().map(|line| (&line.node, State::Pending)))
-        .chain(report.waiting.iter().map(|line| (&line.node, line.state())))
-        .chain(report.errors.iter().map(|line| (&line.node, State::Failed)));
+    let lines = (report.steps.iter().map(|line| (&line.path, State::Pending)))
+        .chain(report.waiting.iter().map(|line| (&line.path, line.state())))
+        .chain(report.errors.iter().map(|line| (&line.path, State::Failed)));
     for (path, state) in lines {
         states.entry(path).and_modify(|worst| *worst = state.max(*worst)).or_insert(state);
     }
     let summaries: BTreeMap<_, _> = plan.summaries.iter().map(|(path, text)| (path, text)).collect();
-    let nodes = input.orb().outline.iter().map(|entry| {
+    let entries = input.orb().outline.iter().map(|entry| {
         let state = states.get(&entry.path).copied().unwrap_or(State::Converged);
         let summary = match (input.goal(&entry.path), state) {
             (Goal::Absent, State::Converged) => "destroyed".to_owned(),
             (_, State::Converged) if entry.flags.detach => "detached".to_owned(),
             _ => summaries.get(&entry.path).map(|text| scrub(text)).unwrap_or_default(),
         };
-        NodeLine { node: entry.path.clone(), kind: entry.kind.clone(), state, summary }
+        EntryLine { path: entry.path.clone(), kind: entry.kind.clone(), state, summary }
     });
     let least = if is_active { State::Pending } else { State::Converged };
-    (report.nodes, report.state) = (nodes.collect(), states.values().copied().fold(least, State::max));
+    (report.entries, report.state) = (entries.collect(), states.values().copied().fold(least, State::max));
     report.find_causes();
     report
 }

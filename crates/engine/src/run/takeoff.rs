@@ -81,7 +81,7 @@ impl Engine {
         done.extend(self.stop(GRACE).await);
         for step in std::mem::take(&mut report.steps).into_iter().filter(|step| !done.contains(step)) {
             let reason = format!("{}: stopped before it had finished", step.action);
-            report.waiting.push(WaitingLine::new(step.node, step.target, Code::Stopped.as_ref(), reason, false));
+            report.waiting.push(WaitingLine::new(step.path, step.target, Code::Stopped.as_ref(), reason, false));
         }
         if end != TakeoffEnd::AtRest {
             report.state = report.state.max(State::Pending);

@@ -59,7 +59,7 @@ pub struct Adapt<'a> {
 impl<'a> Adapt<'a> {
     /// Follows includes and reads what every entry has: kind, version and flags.
     pub(super) fn open(context: &'a mut LoadContext, path: TreePath, node: &YamlNode, flags: Flags) -> Option<Self> {
-        let entry = Entry { path, kind: String::new(), place: node.place.clone(), flags, node: () };
+        let entry = Entry { path, kind: String::new(), place: node.place.clone(), flags, adapted: () };
         let files = RecordingFiles::new(&context.source.files);
         let mut this = Self { context, entry, whole: true, node: node.clone(), keys: BTreeSet::new(), files };
         this.follow_includes()?;

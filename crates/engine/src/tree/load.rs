@@ -138,8 +138,8 @@ fn adapt_orb<W: fmt::Display>(
     let mut providers = BTreeMap::new();
     for (name, node) in provider_nodes {
         let opened = Adapt::open(context, TreePath::provider(&name), &node, flags);
-        let adapted = opened.and_then(|node| adapt_entry(&registry.providers, node));
-        let offer = adapted.as_ref().filter(|(_, whole)| *whole).map(|(entry, _)| entry.node.offer());
+        let adapted = opened.and_then(|adapt| adapt_entry(&registry.providers, adapt));
+        let offer = adapted.as_ref().filter(|(_, whole)| *whole).map(|(entry, _)| entry.adapted.offer());
         context.offers.insert(name.clone(), offer);
         providers.extend(adapted.map(|(entry, _)| (name, entry)));
     }
@@ -158,8 +158,8 @@ fn adapt_orb<W: fmt::Display>(
     }
 
     let networks: Vec<_> = context.offers.values().flatten().flat_map(|offer| offer.networks.clone()).collect();
-    let of_clusters = clusters.values().flat_map(|entry| entry.node.addresses());
-    let summary = |entry: &Entry<Arc<W>>| entry.with(entry.node.to_string());
+    let of_clusters = clusters.values().flat_map(|entry| entry.adapted.addresses());
+    let summary = |entry: &Entry<Arc<W>>| entry.with(entry.adapted.to_string());
     let orb = Orb {
         name: name?.value,
         flags,
@@ -184,18 +184,18 @@ fn adapt_orb<W: fmt::Display>(
 }
 
 /// Also tells whether the whole spec could be read.
-fn adapt_entry<T: ?Sized>(kinds: &Kinds<T>, mut node: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
-    let Some(adapter) = kinds.get(node.entry.kind.as_str()) else {
-        node.report(Mistake::unknown(&node.entry.place, "kind", &node.entry.kind, kinds.keys()));
+fn adapt_entry<T: ?Sized>(kinds: &Kinds<T>, mut adapt: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
+    let Some(adapter) = kinds.get(adapt.entry.kind.as_str()) else {
+        adapt.report(Mistake::unknown(&adapt.entry.place, "kind", &adapt.entry.kind, kinds.keys()));
         return None;
     };
-    node.context.outline.push(node.entry.clone());
-    let adapted = adapter(&mut node);
-    if adapted.is_none() && node.context.mistakes.is_empty() {
+    adapt.context.outline.push(adapt.entry.clone());
+    let adapted = adapter(&mut adapt);
+    if adapted.is_none() && adapt.context.mistakes.is_empty() {
         // An entry that was dropped without a mistake would look like one that left the tree.
-        node.mistake(&node.place(), format!("cannot read {}", node.path()), "check its spec");
+        adapt.mistake(&adapt.place(), format!("cannot read {}", adapt.path()), "check its spec");
     }
-    let whole = node.whole;
-    let Entry { path, kind, place, flags, node: () } = node.close();
-    Some((Entry { path, kind, place, flags, node: adapted? }, whole))
+    let whole = adapt.whole;
+    let Entry { path, kind, place, flags, adapted: () } = adapt.close();
+    Some((Entry { path, kind, place, flags, adapted: adapted? }, whole))
 }

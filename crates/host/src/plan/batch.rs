@@ -149,14 +149,16 @@ impl HostPlanner<'_> {
     fn ties(&self, operation: &Operation) -> Vec<HostResource> {
         let inventory = &self.observed.inventory;
         let tree_paths = match operation {
-            Operation::File { path, entry, .. } => entry.as_ref().or(inventory.files.get(path)).map(|it| &it.nodes),
+            Operation::File { path, entry, .. } => {
+                entry.as_ref().or(inventory.files.get(path)).map(|it| &it.tree_paths)
+            }
             other => other.unit().and_then(|unit| {
                 let desired = self.desired.services.get(unit).map(|service| &service.tree_paths);
-                desired.or(inventory.services.get(unit).map(|entry| &entry.nodes))
+                desired.or(inventory.services.get(unit).map(|entry| &entry.tree_paths))
             }),
         };
         let desired = self.desired.services.iter().map(|(unit, it)| (unit, it.value.graceful, &it.tree_paths));
-        let recorded = inventory.services.iter().map(|(unit, it)| (unit, it.graceful, &it.nodes));
+        let recorded = inventory.services.iter().map(|(unit, it)| (unit, it.graceful, &it.tree_paths));
         let siblings = desired.chain(recorded).filter(|(_, graceful, theirs)| *graceful && Some(*theirs) == tree_paths);
         let siblings = siblings.map(|(unit, ..)| HostResource::Service(unit.clone()));
         let is_managed = |path: &&str| inventory.files.contains_key(*path) || self.desired.files.contains_key(*path);

@@ -16,7 +16,7 @@ impl HostPlanner<'_> {
             !self.desired.files.contains_key(*path)
                 && !self.desired.withheld.contains(&HostResource::of_file(path))
                 && resource::is_file(path)
-                && self.all_known(&entry.nodes)
+                && self.all_known(&entry.tree_paths)
         });
         let undone =
             left.map(|(path, _)| Operation::File { path: path.clone(), edit: FileEdit::RestoreOriginal, entry: None });
@@ -25,7 +25,7 @@ impl HostPlanner<'_> {
             let original = self.original(path, file);
             let lacks_original = original.is_none() && file.inherits != InheritedAttributes::default();
             let entry = FileEntry {
-                nodes: self.paths_to_record(tree_paths, old.map(|old| &old.nodes)),
+                tree_paths: self.paths_to_record(tree_paths, old.map(|old| &old.tree_paths)),
                 readers: self.desired.readers(path).cloned().collect(),
                 original,
                 was_absent: lacks_original && old.is_none_or(|old| old.was_absent),

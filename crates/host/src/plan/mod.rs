@@ -229,11 +229,11 @@ impl HostPlanner<'_> {
             let (entry, account) = (observed.inventory.users.get(name)?, observed.accounts.get(name)?.as_ref()?);
             let sudo = account.sudo && *name == observed.login.user;
             let has_more = entry.keys || sudo != account.sudo;
-            if !has_more || self.desired.users.contains_key(name) || !self.all_known(&entry.nodes) {
+            if !has_more || self.desired.users.contains_key(name) || !self.all_known(&entry.tree_paths) {
                 return None;
             }
             let value = DesiredUser { groups: entry.groups.clone(), sudo, ..DesiredUser::default() };
-            Some((name.clone(), MergedResource { value, tree_paths: entry.nodes.clone() }))
+            Some((name.clone(), MergedResource { value, tree_paths: entry.tree_paths.clone() }))
         });
         removed.collect()
     }
@@ -247,7 +247,7 @@ impl HostPlanner<'_> {
     fn kept_users(&self) -> impl Iterator<Item = (&String, UserOutcome)> {
         self.desired.users.iter().map(|(name, merged)| {
             let user = self.user(name);
-            let tree_paths = self.paths_to_record(&merged.tree_paths, user.recorded.map(|entry| &entry.nodes));
+            let tree_paths = self.paths_to_record(&merged.tree_paths, user.recorded.map(|entry| &entry.tree_paths));
             (name, user.keep(&merged.value, tree_paths))
         })
     }
@@ -256,7 +256,7 @@ impl HostPlanner<'_> {
         let mut operations = Vec::new();
         for (name, entry) in &self.observed.inventory.users {
             let is_withheld = self.desired.withheld.contains(&HostResource::User(name.clone()));
-            let has_left = !self.desired.users.contains_key(name) && self.all_known(&entry.nodes);
+            let has_left = !self.desired.users.contains_key(name) && self.all_known(&entry.tree_paths);
             if has_left && !is_withheld && resource::is_account(name) {
                 let edit = self.user(name).leave(entry);
                 operations.push(Operation::User { name: name.clone(), edit, entry: None });

@@ -38,7 +38,7 @@ impl HostPlanner<'_> {
                 triggers.entry(reader).or_default().insert(path.clone());
             }
         }
-        let is_known = |unit: &str| inventory.services.get(unit).is_none_or(|entry| self.all_known(&entry.nodes));
+        let is_known = |unit: &str| inventory.services.get(unit).is_none_or(|entry| self.all_known(&entry.tree_paths));
         for unit in notes.restarts_due().chain(notes.reloads_due()).filter(|unit| is_known(unit)) {
             triggers.entry(unit).or_default();
         }
@@ -137,11 +137,11 @@ impl HostPlanner<'_> {
             let old = recorded.get(unit);
             let entry = match self.desired.services.get(unit) {
                 Some(service) => service.value.running.then(|| ServiceEntry {
-                    nodes: self.paths_to_record(&service.tree_paths, old.map(|entry| &entry.nodes)),
+                    tree_paths: self.paths_to_record(&service.tree_paths, old.map(|entry| &entry.tree_paths)),
                     graceful: service.value.graceful,
                 }),
                 None if self.desired.withheld.contains(&HostResource::Service(unit.clone())) => old.cloned(),
-                None => old.filter(|entry| !self.all_known(&entry.nodes)).cloned(),
+                None => old.filter(|entry| !self.all_known(&entry.tree_paths)).cloned(),
             };
             (entry.as_ref() != old).then(|| Operation::TrackService { unit: unit.clone(), entry })
         })

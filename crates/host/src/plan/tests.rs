@@ -40,15 +40,15 @@ fn marked_host(owner: &TreePath, units: &[(&str, ObservedUnit)]) -> HostObservat
     let packages = [("vim".to_owned(), Some("1".to_owned()))].into();
     let facts = Arc::new(Facts { mark, systemd: true, packages, ..Facts::default() });
     let (mut files, mut inventory) = (ObservedFiles::new(), HostInventory::default());
-    let nodes = BTreeSet::from([owner.clone()]);
+    let tree_paths = BTreeSet::from([owner.clone()]);
     for path in ["/a", "/b", "/c"] {
         let (owner, group) = ("root".to_owned(), "root".to_owned());
         let facts = FileFacts { sha256: sha256(b"old"), mode: 0o644, owner, group, content: None };
         files.insert(path.to_owned(), PathEntry::File(ObservedFile { facts, ..ObservedFile::default() }));
-        inventory.files.insert(path.to_owned(), FileEntry { nodes: nodes.clone(), ..FileEntry::default() });
+        inventory.files.insert(path.to_owned(), FileEntry { tree_paths: tree_paths.clone(), ..FileEntry::default() });
     }
     for (name, _) in units {
-        inventory.services.insert(name.to_string(), ServiceEntry { nodes: nodes.clone(), graceful: false });
+        inventory.services.insert(name.to_string(), ServiceEntry { tree_paths: tree_paths.clone(), graceful: false });
     }
     let (files, inventory) = (Arc::new(files), Arc::new(inventory));
     let units = units.iter().map(|(name, unit)| (name.to_string(), *unit)).collect();
@@ -121,7 +121,7 @@ fn a_shared_file_stays_while_one_of_its_tree_entries_may_want_it() {
     let mut host = marked_host(&cluster(), &[]);
     let batch = decide_for(&host, Goal::Present, &[(&provider(), &with_files(&[("/a", "old")]))]).batches.remove(0);
     batch.operations.iter().for_each(|operation| operation.record(Arc::make_mut(&mut host.inventory)));
-    assert_eq!(host.inventory.files["/a"].nodes, [provider(), cluster()].into());
+    assert_eq!(host.inventory.files["/a"].tree_paths, [provider(), cluster()].into());
     assert!(steps(&host, &[(&provider(), &DesiredHost::default())]).is_empty());
 }
 

@@ -93,7 +93,7 @@ impl UserPlan<'_> {
         let blank = Account { shell: desired.shell.clone().unwrap_or_default(), ..Account::default() };
         let account = self.account.unwrap_or(&blank);
         let recorded = self.recorded.cloned().unwrap_or_default();
-        let entry = UserEntry { nodes: tree_paths, keys: desired.keys.is_some(), ..recorded };
+        let entry = UserEntry { tree_paths, keys: desired.keys.is_some(), ..recorded };
         let mut outcome = UserOutcome { entry, ..UserOutcome::default() };
         outcome.entry.made |= self.account.is_none() || account.is_closed;
         if self.account.is_none() {

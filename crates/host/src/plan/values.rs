@@ -65,9 +65,9 @@ impl HostPlanner<'_> {
     fn may_stay(&self, resource: &HostResource) -> bool {
         let inventory = &self.observed.inventory;
         let tree_paths = match resource {
-            HostResource::User(name) => inventory.users.get(name).map(|entry| &entry.nodes),
-            HostResource::Service(unit) => inventory.services.get(unit).map(|entry| &entry.nodes),
-            other => other.path().and_then(|path| inventory.files.get(&path)).map(|entry| &entry.nodes),
+            HostResource::User(name) => inventory.users.get(name).map(|entry| &entry.tree_paths),
+            HostResource::Service(unit) => inventory.services.get(unit).map(|entry| &entry.tree_paths),
+            other => other.path().and_then(|path| inventory.files.get(&path)).map(|entry| &entry.tree_paths),
         };
         let provider = [self.input.provider.clone()].into();
         self.desired.withheld.contains(resource) || !self.all_known(tree_paths.unwrap_or(&provider))

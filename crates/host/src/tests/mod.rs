@@ -144,7 +144,7 @@ pub fn plan_host(
     let host = &Host { machine: Arc::new(machine), probe_result, shell, goal, busy: false, paused: false };
     let provider = &TreePath::provider(&host.machine.pool.provider);
     let (fleet, desired) = (&Default::default(), BTreeMap::from([(provider, &*host.machine.desired)]));
-    observed.plan(&HostInput { env, node: provider, host, fleet, goal, demand, desired, probed: &[] })
+    observed.plan(&HostInput { env, path: provider, host, fleet, goal, demand, desired, probed: &[] })
 }
 
 pub fn machine(name: &str, ssh: SshAccess, desired: &DesiredHost) -> Machine {

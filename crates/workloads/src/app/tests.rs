@@ -11,7 +11,7 @@ const CATALOGUE: &str = include_str!("fixtures/catalogue.yml");
 fn apps(templates: &str, specs: &[&str]) -> Result<Vec<Blueprint>, String> {
     let apps = specs.iter().enumerate().map(|(index, spec)| format!("app{index}: {{kind: App, spec: {{{spec}}}}}"));
     let set = load(templates, &apps.collect::<Vec<_>>().join(", "), Default::default())?;
-    Ok(set.entries.iter().map(|entry| entry.node.blueprint.clone()).collect())
+    Ok(set.entries.iter().map(|entry| entry.adapted.blueprint.clone()).collect())
 }
 
 fn objects(spec: &str) -> Vec<Arc<Value>> {

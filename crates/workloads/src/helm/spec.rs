@@ -69,20 +69,20 @@ pub struct Login {
     pub password: SecretRef,
 }
 
-pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
-    let spec: Spec = node.spec()?;
-    let mut blueprint = spec.blueprint(node);
-    let (values, secret_texts) = values(node, &spec);
-    let name = own_name(node, spec.release_name.as_ref(), "releaseName");
+pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<Workload>> {
+    let spec: Spec = adapt.spec()?;
+    let mut blueprint = spec.blueprint(adapt);
+    let (values, secret_texts) = values(adapt, &spec);
+    let name = own_name(adapt, spec.release_name.as_ref(), "releaseName");
     if name.as_ref().is_some_and(|name| name.len() > LONGEST_NAME) {
         let message = format!("Helm allows a release's name {LONGEST_NAME} characters");
-        node.mistake(&node.place(), message, "set a shorter `releaseName`");
+        adapt.mistake(&adapt.place(), message, "set a shorter `releaseName`");
     }
     let (summary, chart) = match &spec.chart.value {
         ScalarOr::Scalar(path) => {
-            (format!("chart {path}"), local_chart(node, &At { value: path.clone(), place: spec.chart.place.clone() })?)
+            (format!("chart {path}"), local_chart(adapt, &At { value: path.clone(), place: spec.chart.place.clone() })?)
         }
-        ScalarOr::Full(chart) => (format!("chart {} {}", chart.name, chart.version), remote_chart(node, chart)?),
+        ScalarOr::Full(chart) => (format!("chart {} {}", chart.name, chart.version), remote_chart(adapt, chart)?),
     };
     let timeout = spec.timeout.map_or(Duration::from_mins(5), |span| span.0);
     let release = HelmRelease {
@@ -98,63 +98,63 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
     Some(workload(summary, blueprint))
 }
 
-fn local_chart(node: &mut Adapt<'_>, named: &At<String>) -> Option<Chart> {
+fn local_chart(adapt: &mut Adapt<'_>, named: &At<String>) -> Option<Chart> {
     if named.contains("://") {
         let suggestion = "write {repository: URL, name: NAME, version: X.Y.Z}";
-        node.mistake(&named.place, "a chart from elsewhere needs three keys", suggestion);
+        adapt.mistake(&named.place, "a chart from elsewhere needs three keys", suggestion);
         return None;
     }
     if named.ends_with(".tgz") || named.ends_with(".tar.gz") {
-        let archive = node.read(named)?.1;
-        check(node, named, "chart.tgz", &archive);
+        let archive = adapt.read(named)?.1;
+        check(adapt, named, "chart.tgz", &archive);
         return Some(Chart::Archive(archive.into()));
     }
-    let folder = node.resolve(named)?;
+    let folder = adapt.resolve(named)?;
     let mut files = BTreeMap::new();
-    for file in node.found(&named.place, node.files().list(&folder))? {
-        let bytes = node.found(&named.place, node.files().read(&file))?;
+    for file in adapt.found(&named.place, adapt.files().list(&folder))? {
+        let bytes = adapt.found(&named.place, adapt.files().read(&file))?;
         files.extend(file.below(&folder).map(|name| (name.to_owned(), bytes)));
     }
-    files.iter().for_each(|(name, bytes)| check(node, named, name, bytes));
+    files.iter().for_each(|(name, bytes)| check(adapt, named, name, bytes));
     if !files.contains_key("Chart.yaml") {
-        node.mistake(&named.place, format!("{folder} has no Chart.yaml"), "name a chart's folder or its .tgz archive");
+        adapt.mistake(&named.place, format!("{folder} has no Chart.yaml"), "name a chart's folder or its .tgz archive");
     }
     Some(Chart::Folder(Arc::new(files)))
 }
 
-fn check(node: &mut Adapt<'_>, chart: &At<String>, name: &str, bytes: &[u8]) {
+fn check(adapt: &mut Adapt<'_>, chart: &At<String>, name: &str, bytes: &[u8]) {
     if let Err(error) = schema::check(name, bytes) {
-        node.report(Mistake::from_error(&chart.place, error));
+        adapt.report(Mistake::from_error(&chart.place, error));
     }
 }
 
-fn remote_chart(node: &mut Adapt<'_>, spec: &ChartSpec) -> Option<Chart> {
+fn remote_chart(adapt: &mut Adapt<'_>, spec: &ChartSpec) -> Option<Chart> {
     let ChartSpec { repository, name, version, plain_http, login } = spec;
     match repository.split_once("://") {
         Some((_, rest)) if rest.split('/').next().is_some_and(|host| host.contains('@')) => {
-            node.mistake(&repository.place, "the URL holds credentials", "move them to `login`");
+            adapt.mistake(&repository.place, "the URL holds credentials", "move them to `login`");
         }
         Some(("http" | "https", rest)) if !rest.is_empty() && *plain_http => {
-            node.mistake(&repository.place, "`plainHttp` is for oci:// only", "remove it");
+            adapt.mistake(&repository.place, "`plainHttp` is for oci:// only", "remove it");
         }
         Some(("http" | "https" | "oci", rest)) if !rest.is_empty() => {}
-        _ => node.mistake(&repository.place, "not a repository's URL", "start it with https:// or oci://"),
+        _ => adapt.mistake(&repository.place, "not a repository's URL", "start it with https:// or oci://"),
     }
     let is_word = |text: &str| {
         text.starts_with(|c: char| c.is_ascii_alphanumeric())
             && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._+".contains(&b))
     };
     if !is_word(name) {
-        node.mistake(&name.place, "not a chart's name", "give the name alone, and any path in `repository`");
+        adapt.mistake(&name.place, "not a chart's name", "give the name alone, and any path in `repository`");
     }
     let numbers: Vec<_> =
         version.trim_start_matches('v').split(['-', '+']).next().unwrap_or_default().split('.').collect();
     if !is_word(version) || numbers.len() != 3 || numbers.iter().any(|number| number.parse::<u64>().is_err()) {
         let suggestion = "write one such as 1.4.2, so that a commit means one chart";
-        node.mistake(&version.place, "not an exact version", suggestion);
+        adapt.mistake(&version.place, "not an exact version", suggestion);
     }
     let login = match login {
-        Some(login) => Some((login.username.clone(), node.secret(&login.password)?.decoded())),
+        Some(login) => Some((login.username.clone(), adapt.secret(&login.password)?.decoded())),
         None => None,
     };
     let [repository, name, version] = [repository.trim_end_matches('/'), name, version].map(str::to_owned);
@@ -164,21 +164,21 @@ fn remote_chart(node: &mut Adapt<'_>, spec: &ChartSpec) -> Option<Chart> {
         version,
         plain_http: *plain_http,
         login,
-        egress: node.bastion_egress(),
+        egress: adapt.bastion_egress(),
     }))
 }
 
-fn values(node: &mut Adapt<'_>, spec: &Spec) -> (Content, Vec<Secret>) {
+fn values(adapt: &mut Adapt<'_>, spec: &Spec) -> (Content, Vec<Secret>) {
     let (mut merged, mut is_secret, mut mistakes) = (json!({}), false, Vec::new());
     let (mut layers, mut secret_texts) = (Vec::new(), Vec::new());
     for source in &spec.values_files {
         let (name, content) = match source {
-            ScalarOr::Scalar(path) => (path.value.clone(), content(node, path)),
-            ScalarOr::Full(it) => (format!("secret {}", it.secret), node.secret(it).map(Content::Secret)),
+            ScalarOr::Scalar(path) => (path.value.clone(), content(adapt, path)),
+            ScalarOr::Full(it) => (format!("secret {}", it.secret), adapt.secret(it).map(Content::Secret)),
         };
         is_secret |= content.as_ref().is_some_and(Content::is_secret);
         // Offline, a secret is a placeholder that holds no YAML.
-        if node.is_offline() && matches!(source, ScalarOr::Full(_)) {
+        if adapt.is_offline() && matches!(source, ScalarOr::Full(_)) {
             continue;
         }
         let Some(root) = content.and_then(|it| yaml::parse_as_kubernetes(&name, it.expose(), &mut mistakes)) else {
@@ -191,37 +191,37 @@ fn values(node: &mut Adapt<'_>, spec: &Spec) -> (Content, Vec<Secret>) {
         layers.push((read::json(&root, &mut mistakes), root.place));
     }
     if let Some(inline) = &spec.values {
-        let opened = open_secrets(node, inline, &mut is_secret);
+        let opened = open_secrets(adapt, inline, &mut is_secret);
         layers.push((read::json(&opened, &mut mistakes), opened.place));
     }
     for (layer, place) in layers {
         match layer {
             Value::Object(_) => merge(&mut merged, layer),
             Value::Null => {}
-            _ => node.mistake(&place, "values must be a map", "write `key: value` pairs"),
+            _ => adapt.mistake(&place, "values must be a map", "write `key: value` pairs"),
         }
     }
-    mistakes.into_iter().for_each(|mistake| node.report(mistake));
+    mistakes.into_iter().for_each(|mistake| adapt.report(mistake));
     let text = yaml::escaped_json(&merged);
     (if is_secret { Content::Secret(Secret::derived(text)) } else { Content::plain(text) }, secret_texts)
 }
 
 /// Puts each secret's text in the place of its `{secret: NAME}`.
-fn open_secrets(node: &mut Adapt<'_>, values: &YamlNode, found: &mut bool) -> YamlNode {
+fn open_secrets(adapt: &mut Adapt<'_>, values: &YamlNode, found: &mut bool) -> YamlNode {
     let value = match &values.value {
         Yaml::Map(entries) if entries.len() == 1 && values.get("secret").is_some_and(|name| name.text().is_some()) => {
             *found = true;
-            let secret = node.decode(values).and_then(|reference| node.secret(&reference));
+            let secret = adapt.decode(values).and_then(|reference| adapt.secret(&reference));
             let text = secret.as_ref().map_or(Ok(""), Secret::expose_text).unwrap_or_else(|error| {
-                node.mistake(&values.place, error.to_string(), "store it in base64, or put it under `secrets`");
+                adapt.mistake(&values.place, error.to_string(), "store it in base64, or put it under `secrets`");
                 ""
             });
             Yaml::Scalar { text: text.into(), plain: false }
         }
         Yaml::Map(entries) => {
-            Yaml::Map(entries.iter().map(|(key, it)| (key.clone(), open_secrets(node, it, found))).collect())
+            Yaml::Map(entries.iter().map(|(key, it)| (key.clone(), open_secrets(adapt, it, found))).collect())
         }
-        Yaml::List(items) => Yaml::List(items.iter().map(|item| open_secrets(node, item, found)).collect()),
+        Yaml::List(items) => Yaml::List(items.iter().map(|item| open_secrets(adapt, item, found)).collect()),
         scalar => scalar.clone(),
     };
     YamlNode { place: values.place.clone(), value }

@@ -28,15 +28,15 @@ pub fn is_kustomization_of(file: &RepoPath, folder: &RepoPath) -> bool {
 }
 
 /// Every file that the kustomization in `root` can reach: those of its folder, and of the folders that it names.
-pub fn gather(node: &mut Adapt<'_>, root: &RepoPath, place: &Place) -> FileSet {
+pub fn gather(adapt: &mut Adapt<'_>, root: &RepoPath, place: &Place) -> FileSet {
     let (mut files, mut visited, mut parsed) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
     let mut pending = vec![(root.clone(), place.clone())];
     while let Some((path, place)) = pending.pop() {
         if !visited.insert(path.clone()) {
             continue;
         }
-        for file in node.found(&place, node.files().list(&path)).into_iter().flatten() {
-            let Some(mut bytes) = node.found(&place, node.files().read(&file)) else { continue };
+        for file in adapt.found(&place, adapt.files().list(&path)).into_iter().flatten() {
+            let Some(mut bytes) = adapt.found(&place, adapt.files().read(&file)) else { continue };
             if is_kustomization_of(&file, &path) {
                 let mut mistakes = Vec::new();
                 let root = yaml::parse_as_kubernetes(file.as_str(), &bytes, &mut mistakes).unwrap_or_default();
@@ -44,7 +44,7 @@ pub fn gather(node: &mut Adapt<'_>, root: &RepoPath, place: &Place) -> FileSet {
                 parsed.extend(parsed_files(&path, &root));
                 // Kustomize gets JSON, so that it cannot read the file differently from how it was checked.
                 bytes = yaml::escaped_json(&read::json(&root, &mut mistakes)).into();
-                mistakes.into_iter().for_each(|mistake| node.report(mistake));
+                mistakes.into_iter().for_each(|mistake| adapt.report(mistake));
             }
             // A parent folder may list a kustomization again, and must not replace its JSON.
             if is_kustomization_of(&file, &path) || !files.contains_key(file.as_str()) {
@@ -54,7 +54,7 @@ pub fn gather(node: &mut Adapt<'_>, root: &RepoPath, place: &Place) -> FileSet {
     }
     for (file, is_yaml) in parsed {
         if let Some(bytes) = files.get_mut(file.as_str()) {
-            prepare(&file, bytes, is_yaml).unwrap_or_else(|mistake| node.report(mistake));
+            prepare(&file, bytes, is_yaml).unwrap_or_else(|mistake| adapt.report(mistake));
         }
     }
     Arc::new(files)

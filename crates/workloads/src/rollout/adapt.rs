@@ -25,7 +25,7 @@ const MOST_MEASUREMENTS: u128 = 100;
 
 /// `written` is the YAML that `spec` was read from, and `service` is the app's Service.
 pub fn strategy(
-    node: &mut Adapt<'_>,
+    adapt: &mut Adapt<'_>,
     spec: &Spec,
     written: &YamlNode,
     service: Option<&Value>,
@@ -34,26 +34,26 @@ pub fn strategy(
     let style = match (&spec.canary, &spec.blue_green) {
         (Some(_), None) => RolloutStyle::Canary,
         (None, Some(it)) => RolloutStyle::BlueGreen { preview_replicas: it.preview_replicas.map(|it| it.get().into()) },
-        _ => return refuse(node, place, "a rollout needs one strategy", "set either `canary` or `blueGreen`"),
+        _ => return refuse(adapt, place, "a rollout needs one strategy", "set either `canary` or `blueGreen`"),
     };
     let Some(service) = service else {
-        return refuse(node, place, "an app with no port has no traffic to shift", "set `runtime.port`");
+        return refuse(adapt, place, "an app with no port has no traffic to shift", "set `runtime.port`");
     };
     let copy = format!("{}-{}", service["metadata"]["name"].text(), style.track());
     if copy.len() > LONGEST_NAME {
-        node.mistake(place, format!("{copy} is too long a name for a Service"), "shorten the app's name");
+        adapt.mistake(place, format!("{copy} is too long a name for a Service"), "shorten the app's name");
     }
     if style == RolloutStyle::Canary && spec.route.is_none() {
-        node.mistake(place, "a canary has no route to shift traffic on", "set `route`, or use `blueGreen`");
+        adapt.mistake(place, "a canary has no route to shift traffic on", "set `route`, or use `blueGreen`");
     }
     if let Some(deadline) = spec.deadline.as_ref().filter(|it| it.0.is_zero()) {
-        node.mistake(&deadline.place, "every revision would miss this deadline", "give it some time, such as 10m");
+        adapt.mistake(&deadline.place, "every revision would miss this deadline", "give it some time, such as 10m");
     }
-    let route = spec.route.as_ref().and_then(|route| selector(node, route));
+    let route = spec.route.as_ref().and_then(|route| selector(adapt, route));
 
     let mut body = read::json(written, &mut Vec::new());
     let mut reader = RolloutReader {
-        node,
+        adapt,
         service: format!("http://{copy}:{}", service["spec"]["ports"][0]["port"]),
         has_route: spec.route.is_some(),
         headers: BTreeSet::new(),
@@ -86,8 +86,8 @@ pub fn strategy(
     }))
 }
 
-fn refuse<T>(node: &mut Adapt<'_>, place: &Place, message: impl Into<String>, suggestion: &str) -> Option<T> {
-    node.mistake(place, message, suggestion);
+fn refuse<T>(adapt: &mut Adapt<'_>, place: &Place, message: impl Into<String>, suggestion: &str) -> Option<T> {
+    adapt.mistake(place, message, suggestion);
     None
 }
 
@@ -95,9 +95,9 @@ fn implied(action: StepAction, name: &str) -> RolloutStep {
     RolloutStep { action, number: None, digest: name.to_owned() }
 }
 
-fn selector(node: &mut Adapt<'_>, route: &At<spec::Route>) -> Option<Selector> {
+fn selector(adapt: &mut Adapt<'_>, route: &At<spec::Route>) -> Option<Selector> {
     if route.kind == RouteKind::HttpRoute && (!route.rule_labels.is_empty() || route.cluster.is_some()) {
-        node.mistake(&route.place, "`ruleLabels` and `cluster` are for a RouteTable", "remove them, or use `rule`");
+        adapt.mistake(&route.place, "`ruleLabels` and `cluster` are for a RouteTable", "remove them, or use `rule`");
     }
     let is_plain = |text: &str| text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._/".contains(&b));
     let is_label = |(key, value): (&String, &String)| !key.is_empty() && is_plain(key) && is_plain(value);
@@ -106,8 +106,8 @@ fn selector(node: &mut Adapt<'_>, route: &At<spec::Route>) -> Option<Selector> {
         (None, Some(labels)) if labels.iter().all(is_label) => RouteChoice::Labels(
             labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","),
         ),
-        (None, Some(_)) => return refuse(node, &route.place, "not a valid label", "use letters, digits and `-._/`"),
-        _ => return refuse(node, &route.place, "this does not say which routes", "set either `name` or `labels`"),
+        (None, Some(_)) => return refuse(adapt, &route.place, "not a valid label", "use letters, digits and `-._/`"),
+        _ => return refuse(adapt, &route.place, "this does not say which routes", "set either `name` or `labels`"),
     };
     let (name, labels, cluster) = (route.rule.clone(), route.rule_labels.clone(), route.cluster.clone());
     let namespace = route.namespace.as_ref().map(|it| it.0.clone());
@@ -122,7 +122,7 @@ enum StepPosition {
 }
 
 struct RolloutReader<'a, 'n> {
-    node: &'a mut Adapt<'n>,
+    adapt: &'a mut Adapt<'n>,
     /// The URL of the new revision's Service.
     service: String,
     has_route: bool,
@@ -147,7 +147,7 @@ impl RolloutReader<'_, '_> {
         let (message, suggestion) = match (value, part) {
             (Step::Weight(weight @ 0..=100), Canary) => return u8::try_from(*weight).ok().map(StepAction::Weight),
             (Step::Weight(weight), Canary) => {
-                return refuse(self.node, place, format!("{weight} is no percentage"), "use 0 to 100");
+                return refuse(self.adapt, place, format!("{weight} is no percentage"), "use 0 to 100");
             }
             (Step::Weight(_), _) => ("blue-green switches all traffic at once", "remove the step, or use `canary`"),
             (Step::Header(_), After) => ("the new revision has all traffic by now", "move the step to `before`"),
@@ -157,7 +157,7 @@ impl RolloutReader<'_, '_> {
             (Step::Pause(Pause::For(length)), _) => return Some(StepAction::Pause(length.0)),
             (Step::Pause(Pause::Manual), _) => return Some(StepAction::Approval),
         };
-        refuse(self.node, place, message, suggestion)
+        refuse(self.adapt, place, message, suggestion)
     }
 
     fn header(&mut self, header: &spec::Header, place: &Place) -> Option<HeaderRoute> {
@@ -165,18 +165,18 @@ impl RolloutReader<'_, '_> {
         match &header.r#match {
             None if self.headers.remove(&name) => {}
             Some(given) if !given.is_empty() => drop(self.headers.insert(name.clone())),
-            _ => return refuse(self.node, place, format!("`{name}` matches no header"), "add one under `match`"),
+            _ => return refuse(self.adapt, place, format!("`{name}` matches no header"), "add one under `match`"),
         }
         for (key, pattern) in header.r#match.iter().flatten() {
             let (Pattern::Exact(text) | Pattern::Prefix(text) | Pattern::Regex(text)) = &pattern.value;
             if http::HeaderName::try_from(key.as_str()).is_err() {
-                self.node.mistake(&key.place, "not the name of a header", "use letters, digits and `-`");
+                self.adapt.mistake(&key.place, "not the name of a header", "use letters, digits and `-`");
             }
             if text.is_empty() || text.contains(char::is_control) {
-                self.node.mistake(&pattern.place, "not the value of a header", "write one line that is not empty");
+                self.adapt.mistake(&pattern.place, "not the value of a header", "write one line that is not empty");
             }
             if matches!(pattern.value, Pattern::Regex(_)) && regex::Regex::new(text).is_err() {
-                self.node.mistake(&pattern.place, "not a regular expression", "write it in the syntax of RE2");
+                self.adapt.mistake(&pattern.place, "not a regular expression", "write it in the syntax of RE2");
             }
             let found = match &pattern.value {
                 Pattern::Exact(_) => Match::Exact(text.clone()),
@@ -185,7 +185,7 @@ impl RolloutReader<'_, '_> {
                 Pattern::Regex(_) => Match::Regex(text.clone()),
             };
             if matches.insert(key.to_lowercase(), found).is_some() {
-                self.node.mistake(&key.place, "this header is matched twice", "keep one; case does not count");
+                self.adapt.mistake(&key.place, "this header is matched twice", "keep one; case does not count");
             }
         }
         Some(HeaderRoute { name, matches })
@@ -197,38 +197,38 @@ impl RolloutReader<'_, '_> {
             (Some(http), None, None) => CheckKind::Http(self.http(http)?),
             (None, Some(prometheus), None) => CheckKind::Prometheus(self.prometheus(prometheus, place)?),
             (None, None, Some(_)) if check.r#for.is_some() || check.every.is_some() => {
-                return refuse(self.node, place, "a Job runs once", "remove `for` and `every`");
+                return refuse(self.adapt, place, "a Job runs once", "remove `for` and `every`");
             }
             (None, None, Some(job)) => {
                 let kind = CheckKind::Job(self.job_pod(job, place));
                 let client = KeptClient::default();
                 return Some(RolloutCheck { kind, count: 1, every: Duration::ZERO, failures, client });
             }
-            _ => return refuse(self.node, place, "a check needs one probe", "set `http`, `prometheus` or `job`"),
+            _ => return refuse(self.adapt, place, "a check needs one probe", "set `http`, `prometheus` or `job`"),
         };
         let window = check.r#for.map_or(Duration::ZERO, |it| it.0);
         let every = check.every.map_or(window / 5, |it| it.0).max(Duration::from_secs(1));
         let count = window.as_nanos().div_ceil(every.as_nanos()) + 1;
         if check.every.is_some() && check.r#for.is_none() {
-            return refuse(self.node, place, "`every` has no meaning without `for`", "set `for`");
+            return refuse(self.adapt, place, "`every` has no meaning without `for`", "set `for`");
         }
         if count > MOST_MEASUREMENTS {
             let message = format!("these are {count} measurements, and {MOST_MEASUREMENTS} is the most");
-            return refuse(self.node, place, message, "raise `every`");
+            return refuse(self.adapt, place, message, "raise `every`");
         }
         if u128::from(failures) >= count {
             let message = format!("with {count} in all, every measurement may fail");
-            return refuse(self.node, place, message, "lower `failures`, or raise `for`");
+            return refuse(self.adapt, place, message, "lower `failures`, or raise `for`");
         }
         let count = u32::try_from(count).ok()?;
-        Some(RolloutCheck { kind, count, every, failures, client: KeptClient::new(self.node.bastion_egress()) })
+        Some(RolloutCheck { kind, count, every, failures, client: KeptClient::new(self.adapt.bastion_egress()) })
     }
 
     fn url(&mut self, text: &str, place: &Place) -> Option<Url> {
         match Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https")) {
-            None => refuse(self.node, place, "not an HTTP address", "write one such as http://prometheus:9090"),
+            None => refuse(self.adapt, place, "not an HTTP address", "write one such as http://prometheus:9090"),
             Some(url) if !url.username().is_empty() || url.password().is_some() => {
-                refuse(self.node, place, "the address holds a credential", "remove it; a query takes a `token`")
+                refuse(self.adapt, place, "the address holds a credential", "remove it; a query takes a `token`")
             }
             url => url,
         }
@@ -236,14 +236,14 @@ impl RolloutReader<'_, '_> {
 
     fn http(&mut self, http: &spec::Http) -> Option<HttpProbe> {
         if let Some(status) = http.status.as_ref().filter(|status| !(200..600).contains(&status.value)) {
-            self.node.mistake(&status.place, "not the status of a reply", "use 200 to 599");
+            self.adapt.mistake(&status.place, "not the status of a reply", "use 200 to 599");
         }
         let url = match (&http.url, &http.path) {
-            (Some(url), Some(_)) => refuse(self.node, &url.place, "`url` and `path` are both set", "keep one"),
+            (Some(url), Some(_)) => refuse(self.adapt, &url.place, "`url` and `path` are both set", "keep one"),
             (Some(url), None) => self.url(url, &url.place),
             (None, Some(path)) if path.starts_with('/') => self.url(&format!("{}{path}", self.service), &path.place),
-            (None, Some(path)) => refuse(self.node, &path.place, "not a path", "start it with `/`"),
-            (None, None) => self.url(&self.service.clone(), &self.node.place()),
+            (None, Some(path)) => refuse(self.adapt, &path.place, "not a path", "start it with `/`"),
+            (None, None) => self.url(&self.service.clone(), &self.adapt.place()),
         };
         Some(HttpProbe { url: url?, status: http.status.as_ref().map(|it| it.value), contains: http.contains.clone() })
     }
@@ -251,19 +251,19 @@ impl RolloutReader<'_, '_> {
     fn prometheus(&mut self, given: &spec::Prometheus, place: &Place) -> Option<PrometheusQuery> {
         let bounds = given.min.unwrap_or(f64::NEG_INFINITY)..=given.max.unwrap_or(f64::INFINITY);
         if bounds.is_empty() || !bounds.start().is_finite() && !bounds.end().is_finite() {
-            self.node.mistake(place, "these bounds tell no good value from a bad one", "set `max`, or a lower `min`");
+            self.adapt.mistake(place, "these bounds tell no good value from a bad one", "set `max`, or a lower `min`");
         }
         if given.query.trim().is_empty() {
-            self.node.mistake(&given.query.place, "the query is empty", "write it in PromQL");
+            self.adapt.mistake(&given.query.place, "the query is empty", "write it in PromQL");
         }
         let mut url = self.url(&given.url, &given.url.place)?;
         if given.token.is_some() && request::is_service(&url) {
             let message = "a token cannot pass the API server on the way to a Service";
-            self.node.mistake(&given.url.place, message, "name an address that the bastion reaches");
+            self.adapt.mistake(&given.url.place, message, "name an address that the bastion reaches");
         }
         url.path_segments_mut().ok()?.pop_if_empty().extend(["api", "v1", "query"]);
         url.query_pairs_mut().append_pair("query", &given.query);
-        let token = given.token.as_ref().and_then(|token| Some(self.node.secret(token)?.decoded()));
+        let token = given.token.as_ref().and_then(|token| Some(self.adapt.secret(token)?.decoded()));
         Some(PrometheusQuery { url, bounds, token })
     }
 
@@ -278,12 +278,12 @@ impl RolloutReader<'_, '_> {
             "resources": passed(&job.resources),
         });
         let pod = json!({"serviceAccountName": job.service_account_name, "containers": [without_nulls(container)]});
-        mistakes.into_iter().for_each(|mistake| self.node.report(mistake));
+        mistakes.into_iter().for_each(|mistake| self.adapt.report(mistake));
         for fault in quota::faults("Pod", &json!({"spec": pod})) {
-            self.node.report(Mistake::from_error(place, fault));
+            self.adapt.report(Mistake::from_error(place, fault));
         }
         if job.image.is_none() && job.command.is_none() {
-            self.node.mistake(place, "the Job would run the app itself, and never end", "set `command` or `image`");
+            self.adapt.mistake(place, "the Job would run the app itself, and never end", "set `command` or `image`");
         }
         without_nulls(pod)
     }

@@ -27,7 +27,7 @@ impl<'a> WorkloadPlanner<'a> {
             self.plan.wait(path, Target::part(key.to_string()), &WorkloadWait::HeldBack(key.clone()));
         }
         let notices = workload.decision.iter().flat_map(|decision| &decision.notices);
-        for notice in workload.entry.node.blueprint.warnings.iter().chain(&workload.notices).chain(notices) {
+        for notice in workload.entry.adapted.blueprint.warnings.iter().chain(&workload.notices).chain(notices) {
             self.plan.notice(path, Target::whole(), notice);
         }
         for field in workload.release.iter().flat_map(|release| &release.ceded) {
@@ -110,7 +110,7 @@ impl<'a> WorkloadPlanner<'a> {
     pub(super) fn empty_step(&self, workload: &WorkloadState) -> WorkloadStep {
         let mut record = self.records.get(workload.name()).cloned().unwrap_or_default();
         record.objects.extend(workload.objects().filter(|it| it.role == ObjectRole::Own).map(|it| it.key.clone()));
-        record.network = workload.entry.node.blueprint.network;
+        record.network = workload.entry.adapted.blueprint.network;
         record.has_strategy = workload.decision.is_some();
         record.strategy_state = workload.decision.as_ref().map(|decision| decision.state.clone()).unwrap_or_default();
         WorkloadStep::new(workload.name(), record)
@@ -233,7 +233,7 @@ impl<'a> WorkloadPlanner<'a> {
             _ if workload.outage.is_some() => return,
             (_, ObjectHealth::Failed(cause)) if !self.is_on_trial(workload) => WorkloadWait::Failed(cause),
             (_, ObjectHealth::Failed(cause) | ObjectHealth::Progressing(cause)) => WorkloadWait::Unready { cause },
-            (_, ObjectHealth::Ready) if entry.node.blueprint.announce => return self.announce(workload),
+            (_, ObjectHealth::Ready) if entry.adapted.blueprint.announce => return self.announce(workload),
             (_, ObjectHealth::Ready) => return,
         };
         self.wait(&entry.path, &reason);

@@ -27,7 +27,7 @@ impl WorkloadStage {
         let mut found = ChartFetches::default();
         let managed = order::managed(set);
         for entry in &managed {
-            let Some((_, release)) = release_of(&entry.node.blueprint) else { continue };
+            let Some((_, release)) = release_of(&entry.adapted.blueprint) else { continue };
             let Chart::Remote(remote) = &release.chart else { continue };
             let file = self.renderer.helm.cache(remote, cache_dir).await.with_context(|| entry.path.clone())?;
             found.charts.push((format!("chart {} {}", remote.name, remote.version), file));

@@ -35,7 +35,7 @@ impl WorkloadPlanner<'_> {
 
     /// Labels the namespaces of the pod network's pods as privileged, unless someone has given them a level.
     pub(super) fn exemption_step(&self, workload: &WorkloadState) -> Option<WorkloadStep> {
-        if !self.set.rules.exempts_pod_network || !workload.entry.node.blueprint.network {
+        if !self.set.rules.exempts_pod_network || !workload.entry.adapted.blueprint.network {
             return None;
         }
         let with_pods = workload.objects().filter(|object| pod_spec(&object.key.kind, &object.body).is_some());

@@ -148,7 +148,7 @@ pub struct Comparer<'a> {
 
 impl Comparer<'_> {
     pub fn compare(&self, entry: &WorkloadEntry, mut objects: Vec<Object>) -> WorkloadResult<WorkloadState> {
-        let (waits, orb) = (entry.node.blueprint.wait, &self.env.owner.id);
+        let (waits, orb) = (entry.adapted.blueprint.wait, &self.env.owner.id);
         restart::stamp(&mut objects, self.live, self.env.now);
         let (mut items, mut health) = (Vec::with_capacity(objects.len()), ObjectHealth::Ready);
         let mut holds_dependents = false;
@@ -162,7 +162,7 @@ impl Comparer<'_> {
                 let message = format!("cannot read {key}: {cause}; check the cluster and the kubeconfig's rights");
                 // The other objects of a chart can be repaired, but Helm cannot upgrade what it cannot read.
                 let may_go_on = match object.role {
-                    ObjectRole::Own => entry.node.strategy.is_none(),
+                    ObjectRole::Own => entry.adapted.strategy.is_none(),
                     ObjectRole::Chart => self.is_settled_release(entry),
                     ObjectRole::Hook | ObjectRole::Definition => false,
                 };
@@ -217,7 +217,7 @@ impl Comparer<'_> {
 
     /// Whether the workload's release has become ready with the tree's chart and values.
     fn is_settled_release(&self, entry: &WorkloadEntry) -> bool {
-        let Some((id, release)) = release_of(&entry.node.blueprint) else { return false };
+        let Some((id, release)) = release_of(&entry.adapted.blueprint) else { return false };
         self.releases[&id].as_ref().is_ok_and(|it| it.progress.is_settled(&inputs(release), &it.history))
     }
 
@@ -266,7 +266,7 @@ impl Comparer<'_> {
     }
 
     fn release(&self, entry: &WorkloadEntry, items: &[ObjectState]) -> WorkloadResult<Option<ReleaseState>> {
-        let Some((id, release)) = release_of(&entry.node.blueprint) else { return Ok(None) };
+        let Some((id, release)) = release_of(&entry.adapted.blueprint) else { return Ok(None) };
         let installed = self.releases[&id].as_ref().map_err(WorkloadError::clone)?;
         if !entry.flags.adopt
             && let Some(owner) = installed.history.other_owner(&self.env.owner.id)

@@ -30,7 +30,7 @@ impl WorkloadStage {
     ) {
         let mut searches = Vec::new();
         for entry in managed.iter().filter(|entry| entry.flags.adopt) {
-            if let Some((id, release)) = release_of(&entry.node.blueprint)
+            if let Some((id, release)) = release_of(&entry.adapted.blueprint)
                 && let Some(Ok(own)) = releases.get(&id)
                 && own.progress.attempt.is_none()
                 && own.history.latest().is_none_or(|latest| latest.owner.is_none())
@@ -91,7 +91,7 @@ impl WorkloadPlanner<'_> {
             // The record comes first, since nothing shows afterwards that the release came from Flux.
             None => {
                 step.record = self.records.get(workload.name()).cloned().unwrap_or_default();
-                step.record.network = workload.entry.node.blueprint.network;
+                step.record.network = workload.entry.adapted.blueprint.network;
                 step.record.releases.insert(id.clone(), progress.clone());
                 step.tasks.push(WorkloadTask::Record);
             }

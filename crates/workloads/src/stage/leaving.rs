@@ -139,7 +139,8 @@ impl<'a> WorkloadPlanner<'a> {
             let mut keys = blueprint.manifests.iter().map(|it| ObjectKey::listed(&kind_of(&it.body), &it.body));
             (key.kind != CRD && blueprint.namespace == key.name) || keys.any(|other| is_inside(&other))
         };
-        if let Some(entry) = self.set.entries.iter().find(|entry| entry.flags.detach && uses(&entry.node.blueprint)) {
+        if let Some(entry) = self.set.entries.iter().find(|entry| entry.flags.detach && uses(&entry.adapted.blueprint))
+        {
             return Some(needed(format!("the detached workload {}", entry.path.name()), false));
         }
         self.records.iter().filter(|(name, _)| Some(name.as_str()) != except).find_map(|(name, record)| {

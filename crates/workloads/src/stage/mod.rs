@@ -110,7 +110,7 @@ impl TreeWorkloads {
         let specs = self.specs.get(set.cluster.name()).into_iter().flatten();
         let join = |(entry, spec): (&Entry<String>, &WorkloadEntry)| {
             assert_eq!(entry.path, spec.path, "the engine and the stage hold the same tree");
-            entry.with(spec.node.clone())
+            entry.with(spec.adapted.clone())
         };
         WorkloadSet {
             cluster: set.cluster.clone(),

@@ -122,7 +122,7 @@ impl WorkloadStage {
         records: &Records,
     ) -> anyhow::Result<Releases> {
         let owners: BTreeMap<_, _> =
-            managed.iter().filter_map(|it| Some((release_of(&it.node.blueprint)?.0, it.path.name()))).collect();
+            managed.iter().filter_map(|it| Some((release_of(&it.adapted.blueprint)?.0, it.path.name()))).collect();
         let ids = owners.keys().chain(records.values().flat_map(|record| record.releases.keys())).cloned().collect();
         let mut loads = Vec::new();
         for (id, history) in revisions(cluster, &ids).await? {
@@ -146,8 +146,8 @@ impl WorkloadStage {
         releases: &Releases,
         entry: &'a WorkloadEntry,
     ) -> GeneratedWorkload<'a> {
-        let Some((id, release)) = release_of(&entry.node.blueprint) else {
-            return (entry, self.renderer.kustomize(&entry.node.blueprint).await);
+        let Some((id, release)) = release_of(&entry.adapted.blueprint) else {
+            return (entry, self.renderer.kustomize(&entry.adapted.blueprint).await);
         };
         let target = ReleaseTarget { id: &id, release, cache_dir: &env.cache_dir };
         let generated = match &releases[&id] {
@@ -175,7 +175,7 @@ async fn choose_secret_versions(
     let (mut apps, mut running) = (Vec::new(), Vec::new());
     for (name, objects) in rendered {
         if let Ok(objects) = objects
-            && order::entry(set, name).is_some_and(|entry| entry.node.blueprint.versions_secrets)
+            && order::entry(set, name).is_some_and(|entry| entry.adapted.blueprint.versions_secrets)
         {
             running.extend(secret_versions::running(objects, live).into_iter().map(ObjectLookup::own));
             apps.push((name, objects));
@@ -203,7 +203,7 @@ fn lookups<'a>(rendered: &'a RenderedObjects, releases: &'a Releases, records: &
 }
 
 fn announces_node_port(declared: &Declared<'_>) -> bool {
-    let mut objects = declared.iter().filter(|(entry, _)| entry.node.blueprint.announce).flat_map(|(_, it)| it);
+    let mut objects = declared.iter().filter(|(entry, _)| entry.adapted.blueprint.announce).flat_map(|(_, it)| it);
     objects.any(|it| it.key.kind == "Service" && matches!(it.body["spec"]["type"].text(), "NodePort" | "LoadBalancer"))
 }
 
@@ -231,7 +231,8 @@ fn release_objects_at_risk(live: &LiveObjects, releases: &Releases, declared: &D
     let mut keys = Vec::new();
     for (id, installed) in releases {
         let Ok(installed) = installed else { continue };
-        let owner = declared.iter().find(|(it, _)| release_of(&it.node.blueprint).is_some_and(|(own, _)| own == *id));
+        let owner =
+            declared.iter().find(|(it, _)| release_of(&it.adapted.blueprint).is_some_and(|(own, _)| own == *id));
         keys.extend(installed.dropped_by(owner.map(|(_, objects)| &objects[..]).unwrap_or_default()));
         let failed = installed.progress.attempt.as_ref().filter(|attempt| attempt.failure.is_some());
         if let Some(objects) = failed.and_then(|attempt| installed.objects.get(&attempt.fallback?)) {

@@ -14,7 +14,7 @@ use crate::object::{CRD, Json, Object, ObjectKey, ObjectRole, defined_kind, pod_
 
 impl WorkloadPlanner<'_> {
     pub fn obstacle(&self, workload: &WorkloadState) -> Option<WorkloadWait> {
-        let (name, blueprint) = (workload.name(), &workload.entry.node.blueprint);
+        let (name, blueprint) = (workload.name(), &workload.entry.adapted.blueprint);
         let changing: Vec<_> = workload.changes().map(|(object, _)| object).collect();
         let release = if workload.upgrades() { workload.release.as_ref().map(|it| &it.id.namespace) } else { None };
         let namespaces: BTreeSet<_> =
@@ -147,7 +147,7 @@ impl WorkloadPlanner<'_> {
 
     /// Only the network's first installation holds others up, and not those that the network itself needs.
     fn network_obstacle(&self, name: &str) -> Option<WorkloadWait> {
-        let mut networks = order::managed(self.set).into_iter().filter(|entry| entry.node.blueprint.network);
+        let mut networks = order::managed(self.set).into_iter().filter(|entry| entry.adapted.blueprint.network);
         let network = networks.find(|entry| {
             let (network, state) = (entry.path.name(), self.workloads.get(entry.path.name()));
             let is_new = !self.records.contains_key(network)

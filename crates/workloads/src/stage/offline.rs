@@ -70,7 +70,7 @@ impl WorkloadStage {
         let mut objects = Vec::new();
         for entry in managed {
             let name = entry.path.name();
-            found.notices.extend(entry.node.blueprint.warnings.iter().cloned());
+            found.notices.extend(entry.adapted.blueprint.warnings.iter().cloned());
             match &rendered[name] {
                 Ok(own) => objects.extend(own.iter().map(|object| (name, object))),
                 Err(error) if is_mistake(entry, error) => found.mistakes.push(Mistake::from_error(&entry.place, error)),
@@ -94,7 +94,8 @@ impl WorkloadStage {
         cache_dir: &Path,
     ) -> anyhow::Result<RenderedWorkload> {
         // Other workloads may define its kinds, but that is not worth running helm or kustomize for.
-        let is_of_use = |other: &&WorkloadEntry| other.path == entry.path || other.node.blueprint.generator.is_none();
+        let is_of_use =
+            |other: &&WorkloadEntry| other.path == entry.path || other.adapted.blueprint.generator.is_none();
         let entries: Vec<_> = set.entries.iter().filter(is_of_use).collect();
         let objects = self.render_offline(&entries, cache_dir).await.remove(entry.path.name());
         let objects = objects.context("the workload is not in its cluster")??;
@@ -113,8 +114,8 @@ impl WorkloadStage {
     }
 
     async fn generate_offline<'a>(&self, entry: &'a WorkloadEntry, cache_dir: &Path) -> GeneratedWorkload<'a> {
-        let Some((id, release)) = release_of(&entry.node.blueprint) else {
-            return (entry, self.renderer.kustomize(&entry.node.blueprint).await);
+        let Some((id, release)) = release_of(&entry.adapted.blueprint) else {
+            return (entry, self.renderer.kustomize(&entry.adapted.blueprint).await);
         };
         if matches!(&release.chart, Chart::Remote(remote) if cache::read(remote, cache_dir).is_none()) {
             let message =
@@ -132,7 +133,7 @@ fn is_mistake(entry: &WorkloadEntry, error: &WorkloadError) -> bool {
         let text = String::from_utf8_lossy(bytes);
         name.ends_with(".tgz") || ["lookup", ".Capabilities", "kubeVersion"].iter().any(|word| text.contains(word))
     };
-    match (error.kind, release_of(&entry.node.blueprint)) {
+    match (error.kind, release_of(&entry.adapted.blueprint)) {
         (ErrorKind::ProgramMissing, _) => false,
         (ErrorKind::TemplateSyntax, _) | (_, None) => true,
         (_, Some((_, release))) if release.values.is_secret() => false,

@@ -34,7 +34,7 @@ pub async fn read(
     let (mut needed, mut replica_sets) = (BTreeMap::new(), BTreeMap::new());
     // A strategy retains what its old pods need.
     for workload in workloads.iter().filter(|it| it.decision.is_none()) {
-        let blueprint = &workload.entry.node.blueprint;
+        let blueprint = &workload.entry.adapted.blueprint;
         let counts = |object: &&Object| object.key.kind == DEPLOYMENT && (blueprint.wait || blueprint.versions_secrets);
         for Object { key, body, .. } in workload.objects().filter(counts) {
             let Some(leaving) = by_namespace.get(key.namespace.as_str()) else { continue };

@@ -27,7 +27,7 @@ pub fn managed(set: &WorkloadSet) -> Vec<&WorkloadEntry> {
 pub fn dependencies<'a>(set: &'a WorkloadSet, name: &'a str) -> BTreeSet<&'a str> {
     let (mut found, mut pending) = (BTreeSet::new(), vec![name]);
     while let Some(name) = pending.pop() {
-        let direct = entry(set, name).into_iter().flat_map(|entry| &entry.node.blueprint.depends_on);
+        let direct = entry(set, name).into_iter().flat_map(|entry| &entry.adapted.blueprint.depends_on);
         pending.extend(direct.map(|name| name.as_str()).filter(|name| found.insert(*name)));
     }
     found
@@ -38,7 +38,7 @@ pub fn mistakes<'a>(set: &'a WorkloadSet, objects: &[(&'a str, &Object)]) -> Vec
     let mut found = Vec::new();
     let mut releases = BTreeMap::new();
     for this in &set.entries {
-        let (name, blueprint) = (this.path.name(), &this.node.blueprint);
+        let (name, blueprint) = (this.path.name(), &this.adapted.blueprint);
         for other in &blueprint.depends_on {
             if entry(set, other.as_str()).is_none() {
                 let known = set.entries.iter().map(|entry| entry.path.name()).filter(|known| *known != name);

@@ -77,7 +77,7 @@ pub fn plan(env: &Env, observed: &ObservedObjects, set: &WorkloadSet, executor: 
     for entry in managed {
         let (name, path) = (entry.path.name(), &entry.path);
         let progress = planner.workloads.get(name).and_then(|it| it.decision.as_ref()?.progress.as_ref());
-        let summary = entry.node.summary.clone();
+        let summary = entry.adapted.summary.clone();
         planner.plan.summary(path, progress.map_or(summary.clone(), |progress| format!("{summary}; {progress}")));
         match (states.get(name), mistakes.iter().find(|(workload, _)| *workload == name)) {
             (None, _) => planner.wait(path, &WorkloadWait::NotObserved),

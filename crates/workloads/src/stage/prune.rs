@@ -50,7 +50,7 @@ impl Removals {
 impl<'a> WorkloadPlanner<'a> {
     /// `idle` are the workloads that are fully applied and have no step, whose records are free to change.
     pub fn prune(&mut self, idle: &BTreeSet<&str>) {
-        let has_step = |name: &str| self.plan.steps.iter().any(|step| step.node.name() == name);
+        let has_step = |name: &str| self.plan.steps.iter().any(|step| step.path.name() == name);
         let is_applying = self.workloads.keys().any(|name| !self.is_paused(name) && has_step(name));
         for (workload, record) in self.records {
             match order::entry(self.set, workload) {
@@ -187,7 +187,8 @@ impl<'a> WorkloadPlanner<'a> {
             let has_more = !record.releases.is_empty()
                 || record.has_strategy
                 || record.objects.iter().any(|key| !key.has_contents());
-            let depends = has_more && other.node.blueprint.depends_on.iter().any(|it| it.as_str() == source.workload);
+            let depends =
+                has_more && other.adapted.blueprint.depends_on.iter().any(|it| it.as_str() == source.workload);
             let (what, by) = (source.workload.to_owned(), name.to_owned());
             (depends || uses_network).then_some(WorkloadWait::StillNeeded { what, by, is_leaving })
         })

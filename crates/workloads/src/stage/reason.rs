@@ -135,7 +135,7 @@ impl WaitReason for WorkloadWait {
             Self::Dependency(path)
             | Self::DependencyDestroyed(path)
             | Self::Network(path)
-            | Self::Provider { workload: path, .. } => vec![WaitSubject::Node(path.clone())],
+            | Self::Provider { workload: path, .. } => vec![WaitSubject::Entry(path.clone())],
             _ => Vec::new(),
         }
     }

@@ -56,7 +56,7 @@ impl WorkloadPlanner<'_> {
 
     /// The strategy's stored state says how far a rollout has come and which revision has failed, so it must move too.
     fn continues_rollout(&self, workload: &WorkloadState, record: &WorkloadRecord) -> bool {
-        let blueprint = &workload.entry.node.blueprint;
+        let blueprint = &workload.entry.adapted.blueprint;
         let deployments = blueprint.manifests.iter().filter(|it| kind_of(&it.body) == DEPLOYMENT);
         let mut keys = deployments
             .map(|it| ObjectKey { namespace: blueprint.namespace.clone(), ..ObjectKey::listed(DEPLOYMENT, &it.body) });

@@ -162,11 +162,11 @@ pub fn release_of(blueprint: &Blueprint) -> Option<(ReleaseId, &Arc<HelmRelease>
 
 /// Gives each manifest its namespace. A definition in one workload can tell the scope of a kind in another.
 pub fn objects(workloads: Vec<GeneratedWorkload<'_>>, catalog: &Discovery) -> RenderedObjects {
-    let own = workloads.iter().flat_map(|(entry, _)| &entry.node.blueprint.manifests);
+    let own = workloads.iter().flat_map(|(entry, _)| &entry.adapted.blueprint.manifests);
     let generated = workloads.iter().flat_map(|(_, it)| it.iter().flat_map(|it| it.iter()));
     let scopes = Scopes::new(catalog, own.chain(generated));
     let objects = |entry: &WorkloadEntry, generated: &[Manifest]| -> Vec<Object> {
-        let blueprint = &entry.node.blueprint;
+        let blueprint = &entry.adapted.blueprint;
         let own = |manifest: &Manifest| Object::new(manifest, ObjectRole::Own, &blueprint.namespace, &scopes);
         let generated = generated.iter().map(|manifest| match release_of(blueprint) {
             None => Object { place: entry.place.clone(), ..own(manifest) },

@@ -27,7 +27,7 @@ impl WorkloadStage {
         new: Option<&WorkloadEntry>,
         cache_dir: &Path,
     ) -> Option<Action> {
-        let blueprint = &old.node.blueprint;
+        let blueprint = &old.adapted.blueprint;
         let is_it = |it: &Manifest| it.body["kind"] == body["kind"] && it.body["metadata"]["name"] == key.name;
         let release = release_of(blueprint).map(|(_, it)| it).filter(|_| !blueprint.manifests.iter().any(is_it));
         if new.is_some_and(|entry| entry.flags.detach) || release.is_some() && body.annotation(HOOK).is_some() {
@@ -58,7 +58,8 @@ impl WorkloadStage {
 
     /// The reason why `new` is blocked, if it is the release of `old` under another name.
     pub fn refusal_of_rename(old: &WorkloadEntry, new: &WorkloadEntry) -> Option<String> {
-        let ((old_id, before), (new_id, after)) = (release_of(&old.node.blueprint)?, release_of(&new.node.blueprint)?);
+        let ((old_id, before), (new_id, after)) =
+            (release_of(&old.adapted.blueprint)?, release_of(&new.adapted.blueprint)?);
         let is_copy = is_same_but_for_name((old.path.name(), &old_id), (new.path.name(), &new_id))
             && match (&before.chart, &after.chart) {
                 (Chart::Remote(before), Chart::Remote(after)) => before.name == after.name,

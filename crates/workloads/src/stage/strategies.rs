@@ -36,7 +36,7 @@ impl StrategyObserver<'_> {
             catalog: self.catalog,
             orb: &self.env.owner.id,
             now: self.env.now,
-            namespace: order::entry(self.set, name).map_or("", |entry| &entry.node.blueprint.namespace),
+            namespace: order::entry(self.set, name).map_or("", |entry| &entry.adapted.blueprint.namespace),
             state: self.records.get(name).map_or(&Value::Null, |record| &record.strategy_state),
         }
     }
@@ -53,7 +53,7 @@ impl StrategyObserver<'_> {
         objects: &mut WorkloadResult<Vec<Object>>,
     ) -> Option<(String, StrategyDecision)> {
         let (entry, input) = (order::entry(self.set, name)?, self.input(name));
-        let strategy: Arc<dyn Strategy> = match entry.node.strategy.clone() {
+        let strategy: Arc<dyn Strategy> = match entry.adapted.strategy.clone() {
             Some(strategy) => strategy,
             None if rollout::is_under_way(input.state) => Arc::new(RolloutCleanup),
             None => return None,
@@ -72,7 +72,7 @@ impl StrategyObserver<'_> {
             let entry = order::entry(self.set, name);
             if record.has_strategy && entry.is_none_or(|entry| entry.flags.destroy) {
                 let strategy =
-                    entry.and_then(|it| it.node.strategy.clone()).unwrap_or_else(|| Arc::new(RolloutCleanup));
+                    entry.and_then(|it| it.adapted.strategy.clone()).unwrap_or_else(|| Arc::new(RolloutCleanup));
                 reads.push(async move {
                     let input = self.input(name);
                     let observed = strategy.observe_teardown(&input).await;

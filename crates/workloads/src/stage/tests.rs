@@ -51,7 +51,7 @@ pub fn load_app<W: Display>(spec: &str, adapt: Adapter<W>) -> Result<Arc<W>, Str
         TreeWorkloads::new(&Arc::default(), WorkloadSpecs::new())
     };
     tree::load_with_workloads(&registry(), &[("App", adapt)].into(), &source, stage).map_err(|it| it.to_string())?;
-    Ok(adapted.unwrap().node)
+    Ok(adapted.unwrap().adapted)
 }
 
 fn load_tree(spec: &str, workloads: &str, files: MemoryFiles) -> Result<(Orb, Arc<TreeWorkloads>), String> {

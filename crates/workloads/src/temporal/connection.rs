@@ -38,32 +38,32 @@ pub struct TemporalConnection {
 }
 
 impl TemporalConnection {
-    pub fn adapt(node: &mut Adapt<'_>, spec: &Temporal) -> Option<Self> {
+    pub fn adapt(adapt: &mut Adapt<'_>, spec: &Temporal) -> Option<Self> {
         let tls = spec.tls.as_ref();
         let has_tls = tls.is_some() || spec.api_key.is_some();
-        if let Some(tls) = tls.filter(|tls| tls.cert.is_some() != tls.key.is_some() && node.is_whole()) {
-            node.mistake(&tls.place, "`cert` and `key` work only together", "set both, or neither");
+        if let Some(tls) = tls.filter(|tls| tls.cert.is_some() != tls.key.is_some() && adapt.is_whole()) {
+            adapt.mistake(&tls.place, "`cert` and `key` work only together", "set both, or neither");
         }
         let server_name = tls.and_then(|tls| tls.server_name.as_ref());
         if let Some(name) = server_name.filter(|name| !matches!(Host::parse(name), Ok(Host::Domain(_)))) {
-            node.mistake(&name.place, "not a host name", "write a DNS name of the server's certificate");
+            adapt.mistake(&name.place, "not a host name", "write a DNS name of the server's certificate");
         }
         let namespace = spec.namespace.as_ref();
         if let Some(name) = namespace.filter(|it| matches!(it.as_str(), "" | "." | "..") || it.contains('/')) {
-            node.mistake(&name.place, "Temporal's HTTP API cannot name this namespace", "use a name without `/`");
+            adapt.mistake(&name.place, "Temporal's HTTP API cannot name this namespace", "use a name without `/`");
         }
         let mut references = vec![(API_KEY, &spec.api_key)];
         references.extend(tls.into_iter().flat_map(|tls| [(CA, &tls.ca), (CERT, &tls.cert), (KEY, &tls.key)]));
         let opened = |(variable, reference): (_, &Option<SecretRef>)| {
-            Some((variable, credential(node, variable, reference.as_ref()?)?))
+            Some((variable, credential(adapt, variable, reference.as_ref()?)?))
         };
         let credentials: BTreeMap<_, _> = references.into_iter().filter_map(opened).collect();
-        if let (Some(tls), Some(Err(_)), false) = (tls, identity(&credentials), node.is_offline()) {
-            node.mistake(&tls.place, "`cert` and `key` are not a certificate and its key", "set both secrets in PEM");
+        if let (Some(tls), Some(Err(_)), false) = (tls, identity(&credentials), adapt.is_offline()) {
+            adapt.mistake(&tls.place, "`cert` and `key` are not a certificate and its key", "set both secrets in PEM");
         }
         Some(Self {
-            egress: node.bastion_egress(),
-            http: http_url(node, spec, has_tls)?,
+            egress: adapt.bastion_egress(),
+            http: http_url(adapt, spec, has_tls)?,
             address: spec.address.value.clone(),
             namespace: namespace.map_or("default", |name| name).to_owned(),
             has_tls,
@@ -103,15 +103,15 @@ pub fn identity(credentials: &BTreeMap<&str, Secret>) -> Option<reqwest::Result<
     Some(Identity::from_pem(both.expose()))
 }
 
-fn credential(node: &mut Adapt<'_>, variable: &str, reference: &SecretRef) -> Option<Secret> {
-    let saved = node.secret(reference)?;
+fn credential(adapt: &mut Adapt<'_>, variable: &str, reference: &SecretRef) -> Option<Secret> {
+    let saved = adapt.secret(reference)?;
     // PEM works with any line ends, and other bytes in the workers' Secret would restart them.
     let saved = if text::needs_decoding(saved.expose()) { saved.decoded() } else { saved };
     // `echo KEY | orbiter secret set` leaves a line break, which no header can hold.
     let secret = Secret::new(saved.expose().trim_ascii());
     let bytes = secret.expose();
     let lack = match variable {
-        _ if node.is_offline() => None,
+        _ if adapt.is_offline() => None,
         API_KEY if bytes.is_empty() || !bytes.iter().all(u8::is_ascii_graphic) => Some("is not an API key of one word"),
         CA if !Certificate::from_pem_bundle(bytes).is_ok_and(|all| !all.is_empty()) => {
             Some("holds no certificate in PEM")
@@ -120,15 +120,15 @@ fn credential(node: &mut Adapt<'_>, variable: &str, reference: &SecretRef) -> Op
     };
     if let Some(lack) = lack {
         let name = &reference.secret;
-        node.mistake(&name.place, format!("the secret {name} {lack}"), format!("run `orbiter secret set {name}`"));
+        adapt.mistake(&name.place, format!("the secret {name} {lack}"), format!("run `orbiter secret set {name}`"));
     }
     Some(secret)
 }
 
-fn http_url(node: &mut Adapt<'_>, spec: &Temporal, has_tls: bool) -> Option<Url> {
+fn http_url(adapt: &mut Adapt<'_>, spec: &Temporal, has_tls: bool) -> Option<Url> {
     let parts = spec.address.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok_and(|port| port > 0));
     let Some(host) = parts.and_then(|(host, _)| Host::parse(host).ok()) else {
-        node.mistake(&spec.address.place, "not a host and a port", "write it like temporal.example.org:7233");
+        adapt.mistake(&spec.address.place, "not a host and a port", "write it like temporal.example.org:7233");
         return None;
     };
     let scheme = if has_tls { "https" } else { "http" };
@@ -140,6 +140,6 @@ fn http_url(node: &mut Adapt<'_>, spec: &Temporal, has_tls: bool) -> Option<Url>
         Some(url) if url.scheme() == "http" => ("with `tls` or `apiKey` nothing is sent in clear", "use an https URL"),
         _ => ("not an HTTP URL, or one with a login or a query", "write it like https://temporal.example.org:7243"),
     };
-    node.mistake(&given.place, message, suggestion);
+    adapt.mistake(&given.place, message, suggestion);
     None
 }

@@ -25,9 +25,9 @@ pub enum GateInput {
 }
 
 impl GateWorkflow {
-    pub fn adapt(node: &mut Adapt<'_>, spec: &At<spec::Gate>, namespace: &str) -> Self {
+    pub fn adapt(adapt: &mut Adapt<'_>, spec: &At<spec::Gate>, namespace: &str) -> Self {
         if spec.workflow.is_empty() {
-            node.mistake(&spec.workflow.place, "the gate names no workflow", "write the workflow's type");
+            adapt.mistake(&spec.workflow.place, "the gate names no workflow", "write the workflow's type");
         }
         let from = |kind, it: &KeyRef| GateInput::From {
             object: ObjectKey::new(kind, namespace, it.name.as_str()),
@@ -39,14 +39,14 @@ impl GateWorkflow {
             (Some(given), None) => GateInput::Given(read::json(given, &mut mistakes)),
             (None, Some(InputFrom { config_map_key_ref: Some(it), secret_key_ref: None })) => from("ConfigMap", it),
             (None, Some(InputFrom { config_map_key_ref: None, secret_key_ref: Some(it) })) => from("Secret", it),
-            _ if !node.is_whole() => GateInput::None,
+            _ if !adapt.is_whole() => GateInput::None,
             _ => {
                 let choices = "set just one of `input`, `inputFrom.configMapKeyRef` and `inputFrom.secretKeyRef`";
-                node.mistake(&spec.place, "the gate's input needs one source", choices);
+                adapt.mistake(&spec.place, "the gate's input needs one source", choices);
                 GateInput::None
             }
         };
-        mistakes.into_iter().for_each(|mistake| node.report(mistake));
+        mistakes.into_iter().for_each(|mistake| adapt.report(mistake));
         Self { workflow: spec.workflow.value.clone(), input, retry_after: spec.retry_after.map(|moment| moment.0) }
     }
 

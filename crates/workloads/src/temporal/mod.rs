@@ -47,31 +47,31 @@ struct TemporalWorker {
     waits: bool,
 }
 
-pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
-    let layer: YamlNode = node.spec()?;
-    let spec: Spec = node.decode(&layer)?;
-    let mut blueprint = spec.blueprint(node);
-    spec.rollout.check(node);
-    let gate = spec.rollout.gate.as_ref().map(|gate| GateWorkflow::adapt(node, gate, &blueprint.namespace));
-    let connection = TemporalConnection::adapt(node, &spec.temporal);
-    let name = own_name(node, spec.name.as_ref(), "name");
-    let pods = app::pods(node, &layer, spec.template.as_ref(), &Spec::OWN_KEYS, &mut blueprint)?;
+pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<Workload>> {
+    let layer: YamlNode = adapt.spec()?;
+    let spec: Spec = adapt.decode(&layer)?;
+    let mut blueprint = spec.blueprint(adapt);
+    spec.rollout.check(adapt);
+    let gate = spec.rollout.gate.as_ref().map(|gate| GateWorkflow::adapt(adapt, gate, &blueprint.namespace));
+    let connection = TemporalConnection::adapt(adapt, &spec.temporal);
+    let name = own_name(adapt, spec.name.as_ref(), "name");
+    let pods = app::pods(adapt, &layer, spec.template.as_ref(), &Spec::OWN_KEYS, &mut blueprint)?;
     for origin in &blueprint.origins {
         if origin.setting.strip_prefix("runtime.env.").is_some_and(objects::is_set_by_orbiter) {
-            node.mistake(&origin.place, "Orbiter sets this variable", "remove it, and use the keys under `temporal`");
+            adapt.mistake(&origin.place, "Orbiter sets this variable", "remove it, and use the keys under `temporal`");
         }
     }
     let (name, connection, replicas) = (name?, connection?, spec.replicas.map(NonZeroU16::get));
 
     let in_temporal = format!("{}_{name}", blueprint.namespace);
-    let names = Names { worker: name, in_temporal, workload: node.path().to_string() };
+    let names = Names { worker: name, in_temporal, workload: adapt.path().to_string() };
     let plain = pods.deployment(&names.worker, replicas);
     let (target, deployment) = objects::build(plain, &names, &connection, spec.unsafe_build_id.as_ref());
     if let Some(body) = connection.secret(&names.worker) {
-        blueprint.manifests.push(Manifest { sensitive: true, ..manifest(body, &node.place()) });
+        blueprint.manifests.push(Manifest { sensitive: true, ..manifest(body, &adapt.place()) });
     }
     blueprint.manifests.iter_mut().for_each(|secret| objects::guard(Arc::make_mut(&mut secret.body)));
-    blueprint.manifests.push(manifest(deployment, &node.place()));
+    blueprint.manifests.push(manifest(deployment, &adapt.place()));
 
     let policy = WorkerPolicy {
         target,
@@ -82,7 +82,7 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
         sunset: spec.sunset,
     };
     let worker = TemporalWorker {
-        cluster: node.path().as_str().split('/').nth(1).unwrap_or_default().to_owned(),
+        cluster: adapt.path().as_str().split('/').nth(1).unwrap_or_default().to_owned(),
         transport: TemporalTransport::new(connection, &blueprint.namespace),
         // The planner judges health itself, since an unhealthy old build must not make the workload wait.
         waits: std::mem::take(&mut blueprint.wait),

@@ -168,31 +168,37 @@ impl Rollout {
         self.strategy.as_deref().copied().unwrap_or(implied)
     }
 
-    pub(super) fn check(&self, node: &mut Adapt<'_>) {
+    pub(super) fn check(&self, adapt: &mut Adapt<'_>) {
         match &self.strategy {
-            Some(given) if given.value == TemporalStrategy::Progressive && self.steps.is_empty() && node.is_whole() => {
-                node.mistake(&given.place, "Progressive needs steps", "add `steps: [{ramp: 10, pause: 5m}]`");
+            Some(given)
+                if given.value == TemporalStrategy::Progressive && self.steps.is_empty() && adapt.is_whole() =>
+            {
+                adapt.mistake(&given.place, "Progressive needs steps", "add `steps: [{ramp: 10, pause: 5m}]`");
             }
             // Manual may keep them, for the day on which Orbiter gets the routing back.
             Some(given) if given.value == TemporalStrategy::AllAtOnce && !self.steps.is_empty() => {
-                node.mistake(&given.place, "AllAtOnce takes no steps", "remove `steps`, or choose Progressive");
+                adapt.mistake(&given.place, "AllAtOnce takes no steps", "remove `steps`, or choose Progressive");
             }
             _ => {}
         }
         let mut before = 0;
         for step in &self.steps {
             if !(1..100).contains(&step.ramp) {
-                node.mistake(&step.place, "a ramp is from 1 to 99", "after the last step the build gets all by itself");
+                adapt.mistake(
+                    &step.place,
+                    "a ramp is from 1 to 99",
+                    "after the last step the build gets all by itself",
+                );
             } else if step.ramp <= before {
-                node.mistake(&step.place, format!("the ramp does not rise from {before}"), "sort the steps");
+                adapt.mistake(&step.place, format!("the ramp does not rise from {before}"), "sort the steps");
             }
             if step.pause < SHORTEST_PAUSE {
-                node.mistake(&step.place, "the pause is too short", format!("make it {SHORTEST_PAUSE} or more"));
+                adapt.mistake(&step.place, "the pause is too short", format!("make it {SHORTEST_PAUSE} or more"));
             }
             before = step.ramp;
         }
         if let Some(extra) = self.steps.get(MOST_STEPS) {
-            node.mistake(&extra.place, format!("there are more than {MOST_STEPS} steps"), "remove some");
+            adapt.mistake(&extra.place, format!("there are more than {MOST_STEPS} steps"), "remove some");
         }
     }
 }

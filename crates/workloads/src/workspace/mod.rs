@@ -42,12 +42,12 @@ pub struct Spec {
     pub default_requests: Quantities,
 }
 
-pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
-    let spec: Spec = node.spec()?;
-    let (hard, requests) = (hard(node, &spec.quota), default_requests(node, &spec.default_requests));
-    let namespace = own_name(node, spec.namespace.as_ref(), "namespace")?;
+pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<Workload>> {
+    let spec: Spec = adapt.spec()?;
+    let (hard, requests) = (hard(adapt, &spec.quota), default_requests(adapt, &spec.default_requests));
+    let namespace = own_name(adapt, spec.namespace.as_ref(), "namespace")?;
     let body = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace, "labels": spec.labels}});
-    let mut manifests = vec![manifest(body, &node.place())];
+    let mut manifests = vec![manifest(body, &adapt.place())];
     for (kind, given, spec) in [
         ("ResourceQuota", &spec.quota, json!({"hard": hard})),
         ("LimitRange", &spec.default_requests, json!({"limits": [{"type": "Container", "defaultRequest": requests}]})),
@@ -59,7 +59,7 @@ pub fn adapt(node: &mut Adapt<'_>) -> Option<Arc<Workload>> {
     Some(workload(summary, Blueprint { namespace, manifests, wait: true, ..Blueprint::default() }))
 }
 
-fn hard(node: &mut Adapt<'_>, quota: &Quantities) -> Map<String, Value> {
+fn hard(adapt: &mut Adapt<'_>, quota: &Quantities) -> Map<String, Value> {
     let mut hard = Map::new();
     for (key, text) in quota {
         let name = match key.as_str() {
@@ -68,7 +68,7 @@ fn hard(node: &mut Adapt<'_>, quota: &Quantities) -> Map<String, Value> {
             other => canonical(other),
         };
         let Some(name) = name else {
-            node.report(if key.contains('/') {
+            adapt.report(if key.contains('/') {
                 Mistake::new(&key.place, "a quota would never charge this", "write it as requests.DOMAIN/NAME")
             } else {
                 Mistake::unknown(&key.place, "resource", key, COMMON_LIMITS.split_whitespace())
@@ -76,9 +76,9 @@ fn hard(node: &mut Adapt<'_>, quota: &Quantities) -> Map<String, Value> {
             continue;
         };
         match limit(&name, text) {
-            Err(error) => node.report(Mistake::from_error(&text.place, error)),
+            Err(error) => adapt.report(Mistake::from_error(&text.place, error)),
             Ok(_) if hard.contains_key(&name) => {
-                node.mistake(&key.place, format!("{name} is limited twice"), "keep one")
+                adapt.mistake(&key.place, format!("{name} is limited twice"), "keep one")
             }
             Ok(limit) => drop(hard.insert(name, limit.into())),
         }
@@ -100,14 +100,14 @@ fn limit(name: &str, text: &str) -> Result<String, String> {
     Ok(amount.show(name))
 }
 
-fn default_requests(node: &mut Adapt<'_>, requests: &Quantities) -> Map<String, Value> {
+fn default_requests(adapt: &mut Adapt<'_>, requests: &Quantities) -> Map<String, Value> {
     let read = |(key, text): (&At<String>, &At<String>)| {
         let amount = if COMPUTE.contains(&key.as_str()) {
             limit(&format!("requests.{key}"), text).map_err(|error| Mistake::from_error(&text.place, error))
         } else {
             Err(Mistake::unknown(&key.place, "resource", key, COMPUTE))
         };
-        Some((key.value.clone(), amount.map_err(|mistake| node.report(mistake)).ok()?.into()))
+        Some((key.value.clone(), amount.map_err(|mistake| adapt.report(mistake)).ok()?.into()))
     };
     requests.iter().filter_map(read).collect()
 }

@@ -62,7 +62,7 @@ pub async fn connect(
     };
     let mut ssh = SshAccess { address: to.host.clone(), ..SshAccess::default() };
     for provider in tree.iter().flat_map(|orb| orb.providers.values()).filter(|it| it.kind == "StaticProvider") {
-        let machines = provider.node.query(&env).await?.inventory().machines;
+        let machines = provider.adapted.query(&env).await?.inventory().machines;
         let has_port = |it: &SshAccess| to.port.is_none_or(|port| it.port.unwrap_or(22) == port);
         let mut listed = machines.iter().map(|machine| &machine.ssh);
         ssh = listed.find(|it| it.address == to.host && has_port(it)).cloned().unwrap_or(ssh);

@@ -10,17 +10,17 @@ use crate::cli::naming::{first_free, name_for};
 /// The transport that ORBOS takes for the cluster's API.
 pub const API: &str = "kubeapi";
 
-pub fn translate(translation: &mut Translation, node: &Field<'_>, is_static: bool) -> Value {
-    if !node.is_present() {
+pub fn translate(translation: &mut Translation, entry: &Field<'_>, is_static: bool) -> Value {
+    if !entry.is_present() {
         return Value::Null;
     }
-    let version = version_of(node);
-    if kind_of(node) != "DynamicLoadBalancer" || !["v0", "v1", "v2"].contains(&version) {
-        node.mistake("this is not a DynamicLoadBalancer of version v0, v1 or v2", "mend its kind or version");
+    let version = version_of(entry);
+    if kind_of(entry) != "DynamicLoadBalancer" || !["v0", "v1", "v2"].contains(&version) {
+        entry.mistake("this is not a DynamicLoadBalancer of version v0, v1 or v2", "mend its kind or version");
         return Value::Null;
     }
     let mut endpoints = Map::new();
-    for (pool, addresses) in node.at("spec").entries() {
+    for (pool, addresses) in entry.at("spec").entries() {
         for (index, address) in addresses.items().iter().enumerate() {
             if version == "v0" && index > 0 && address.at("whitelist").is_present() {
                 translation

@@ -14,12 +14,12 @@ const OLD_TAINT: &str = "node-role.kubernetes.io/master";
 const NEW_TAINT: &str = "node-role.kubernetes.io/control-plane";
 
 /// `providers` are translated already.
-pub fn translate(translation: &mut Translation, name: &str, node: &Field<'_>, providers: &Value) -> Value {
-    if kind_of(node) != "KubernetesCluster" {
-        node.at("kind").mistake("ORBOS has no such cluster", "remove it");
+pub fn translate(translation: &mut Translation, name: &str, entry: &Field<'_>, providers: &Value) -> Value {
+    if kind_of(entry) != "KubernetesCluster" {
+        entry.at("kind").mistake("ORBOS has no such cluster", "remove it");
         return Value::Null;
     }
-    let spec = node.at("spec");
+    let spec = entry.at("spec");
     let kubeconfig = spec.at("kubeconfig");
     if Translation::has_secret(&kubeconfig) {
         if translation.has_key() {

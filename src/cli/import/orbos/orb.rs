@@ -41,8 +41,8 @@ pub fn translate(source: &YamlNode, name: &Name, key: Option<MasterKey>) -> Comm
     if kind_of(&root) == "Orb" {
         tree["providers"] = translation.named(&root.at("providers"), providers::translate);
         let providers = tree["providers"].clone();
-        tree["clusters"] = translation.named(&root.at("clusters"), |translation, name, node| {
-            cluster::translate(translation, name, node, &providers)
+        tree["clusters"] = translation.named(&root.at("clusters"), |translation, name, entry| {
+            cluster::translate(translation, name, entry, &providers)
         });
     } else {
         root.at("kind").mistake("this is not an orbiter.caos.ch/Orb", "name the orbiter.yml of an ORBOS repository");

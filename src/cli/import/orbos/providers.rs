@@ -13,22 +13,22 @@ const GCE_IMAGE: &str = "projects/debian-cloud/global/images/family/debian-12";
 const NEW_MACHINES: &str = "Orbiter makes new machines, a new network and new addresses, and leaves those of ORBOS \
     alone; move your workloads and DNS records, then run `orbctl teardown`";
 
-pub fn translate(translation: &mut Translation, name: &str, node: &Field<'_>) -> Value {
-    let fields = node.at("spec");
-    let (kind, spec) = match kind_of(node) {
+pub fn translate(translation: &mut Translation, name: &str, entry: &Field<'_>) -> Value {
+    let fields = entry.at("spec");
+    let (kind, spec) = match kind_of(entry) {
         "StaticProvider" => ("StaticProvider", static_spec(translation, name, &fields)),
         "GCEProvider" => ("GceProvider", gce_spec(translation, name, &fields)),
         "CloudScaleProvider" => ("CloudscaleProvider", cloudscale_spec(translation, name, &fields)),
         _ => {
-            node.at("kind").mistake("ORBOS has no such provider", "remove it");
+            entry.at("kind").mistake("ORBOS has no such provider", "remove it");
             return Value::Null;
         }
     };
     let is_static = kind == "StaticProvider";
     if !is_static {
-        translation.note(node, NEW_MACHINES);
+        translation.note(entry, NEW_MACHINES);
     }
-    json!({"kind": kind, "spec": spec, "loadBalancer": balancer::translate(translation, &node.at("loadbalancing"), is_static)})
+    json!({"kind": kind, "spec": spec, "loadBalancer": balancer::translate(translation, &entry.at("loadbalancing"), is_static)})
 }
 
 fn static_spec(translation: &mut Translation, name: &str, spec: &Field<'_>) -> Value {

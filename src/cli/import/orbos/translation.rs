@@ -19,15 +19,15 @@ pub struct Translation {
     pub zones: BTreeMap<(String, String), usize>,
 }
 
-/// The kind of a node, without its group.
-pub fn kind_of<'a>(node: &Field<'a>) -> &'a str {
+/// The kind of an entry, without its group.
+pub fn kind_of<'a>(entry: &Field<'a>) -> &'a str {
     // Marks the version as read, or it would be noted as a key that is not carried over.
-    version_of(node);
-    node.at("kind").text().strip_prefix("orbiter.caos.ch/").unwrap_or_default()
+    version_of(entry);
+    entry.at("kind").text().strip_prefix("orbiter.caos.ch/").unwrap_or_default()
 }
 
-pub fn version_of<'a>(node: &Field<'a>) -> &'a str {
-    let (older, newer) = (node.at("version").text(), node.at("apiVersion").text());
+pub fn version_of<'a>(entry: &Field<'a>) -> &'a str {
+    let (older, newer) = (entry.at("version").text(), entry.at("apiVersion").text());
     if newer.is_empty() { older } else { newer }
 }
 

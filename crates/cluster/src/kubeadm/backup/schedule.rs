@@ -38,7 +38,7 @@ impl<'a> BackupSteps<'a> {
         let last = policy.last(listing, self.last_recorded().as_ref(), &series, now);
         let is_overdue = policy.schedule.is_overdue(last.as_ref(), now);
         let status = BackupStatus {
-            node: path.clone(),
+            path: path.clone(),
             last: last.as_ref().map(|last| last.taken),
             is_overdue,
             is_only_on_bastion: policy.is_only_on_bastion(),
@@ -71,10 +71,10 @@ impl<'a> BackupSteps<'a> {
     fn report(&mut self, status: BackupStatus) {
         let plan = &mut self.planned.plan;
         if let Some(last) = status.last.filter(|_| status.is_overdue) {
-            plan.notice(&status.node, queue(), format!("is overdue: the last was taken at {last}"));
+            plan.notice(&status.path, queue(), format!("is overdue: the last was taken at {last}"));
         }
         if status.is_only_on_bastion {
-            plan.notice(&status.node, queue(), "lies only on the bastion; set `backup.s3` to keep it elsewhere");
+            plan.notice(&status.path, queue(), "lies only on the bastion; set `backup.s3` to keep it elsewhere");
         }
         plan.backups.push(status);
     }

@@ -148,7 +148,7 @@ impl StepBuilder<'_> {
                 (one("reset"), self.rechecked(recheck, work(|_| async move { machine.reset().await }))?)
             }
         };
-        Ok(Step { node: config.path.clone(), target: self.target.clone(), actions, note: None, work })
+        Ok(Step { path: config.path.clone(), target: self.target.clone(), actions, note: None, work })
     }
 
     pub fn record(&self) -> anyhow::Result<&ClusterRecord> {

@@ -77,11 +77,11 @@ impl ClusterDecisions {
     /// What a reason waits on, where its variant does not name that.
     fn awaited_by(&self, reason: &ClusterWait, cluster: &TreePath) -> Vec<WaitSubject> {
         let control_planes = self.status.control_planes.iter().cloned().map(WaitSubject::Machine);
-        let balancer = self.balancer.clone().map(WaitSubject::Node);
+        let balancer = self.balancer.clone().map(WaitSubject::Entry);
         match reason {
             ClusterWait::NoApi(_) => control_planes.chain(balancer).collect(),
             ClusterWait::ControlPlaneLost | ClusterWait::Membership => control_planes.collect(),
-            ClusterWait::ControlPlane => control_planes.chain([WaitSubject::Node(cluster.clone())]).collect(),
+            ClusterWait::ControlPlane => control_planes.chain([WaitSubject::Entry(cluster.clone())]).collect(),
             ClusterWait::Endpoint | ClusterWait::Withdrawal => balancer.into_iter().collect(),
             _ => Vec::new(),
         }

@@ -208,7 +208,7 @@ impl WaitReason for ClusterWait {
                 vec![WaitSubject::Machine(machine.clone())]
             }
             Self::Unlisted(pool) | Self::Machines { pool, .. } | Self::NoSpare { pool, .. } => {
-                vec![WaitSubject::Node(TreePath::provider(&pool.provider))]
+                vec![WaitSubject::Entry(TreePath::provider(&pool.provider))]
             }
             _ => Vec::new(),
         }

@@ -109,7 +109,7 @@ impl Admission<'_> {
         let not_a_node = machine.filter(|machine| machine.node.is_none()).map(|_| NOT_A_NODE.to_owned());
         let attempt = self.trials.attempts.entry(name.clone()).or_insert_with(|| Attempt {
             id: hex::encode(&Sha256::digest(format!("{name} {}", self.now))[..6]),
-            node: step.node.clone(),
+            path: step.path.clone(),
             machine_id: machine.and_then(|machine| machine.id.clone()),
             changes: Vec::new(),
             is_trial: false,

@@ -45,7 +45,7 @@ impl TrialEvaluator<'_> {
             let has_subject = |change: &Change| change.subject == subject;
             let is_open = self.trials.has_attempt_at(&path, &subject);
             let has_failed =
-                self.trials.failed.iter().any(|it| path.contains(&it.node) && it.changes.iter().any(has_subject));
+                self.trials.failed.iter().any(|it| path.contains(&it.path) && it.changes.iter().any(has_subject));
             if !is_open && !has_failed {
                 let old = self.trials.last_good.entry(path).or_default().insert(subject, value.clone());
                 has_changed |= old != Some(value);

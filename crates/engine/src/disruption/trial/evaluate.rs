@@ -212,7 +212,7 @@ impl TrialEvaluator<'_> {
 
     /// Whether a healthy Node's step ended before its restart, as when a drain times out. It must be admitted anew.
     fn is_untouched(&self, name: &Name, machine: &MachineState, attempt: &Attempt) -> bool {
-        let is_by_cluster = self.availability.control_planes.contains_key(&attempt.node);
+        let is_by_cluster = self.availability.control_planes.contains_key(&attempt.path);
         let is_idle = machine.is_observed && !machine.is_busy && !machine.is_drained() && machine.is_healthy();
         is_by_cluster
             && attempt.kind == AttemptKind::Restart
@@ -261,7 +261,7 @@ impl TrialEvaluator<'_> {
             }
             if attempt.is_trial && (is_pending || attempt.commit == self.commit) {
                 self.trials.proven.entry(change.id.clone()).or_insert_with(|| Proof {
-                    node: attempt.node.clone(),
+                    path: attempt.path.clone(),
                     change: change.clone(),
                     machine: name.clone(),
                     commit: self.commit.to_owned(),
@@ -290,7 +290,7 @@ impl TrialEvaluator<'_> {
         }
         self.trials.failed.push(FailedAttempt {
             id: attempt.id.clone(),
-            node: attempt.node.clone(),
+            path: attempt.path.clone(),
             machine: name.clone(),
             changes,
             cause: crate::secret::scrub(&failed.cause),
@@ -298,7 +298,7 @@ impl TrialEvaluator<'_> {
             at: self.now,
         });
         self.timers.attempts.remove(&attempt.id);
-        self.plan.wait(&attempt.node, name, &TrialWait::Unobserved);
+        self.plan.wait(&attempt.path, name, &TrialWait::Unobserved);
         Attempt { phase: failed.log.clone().map_or(AttemptPhase::Undoing, AttemptPhase::SavingLog), ..attempt }
     }
 
@@ -325,7 +325,7 @@ impl TrialEvaluator<'_> {
 
     /// Keeps the attempt, and reports what it waits for.
     fn wait(&mut self, name: &Name, attempt: Attempt, reason: TrialWait) -> Option<Attempt> {
-        self.plan.wait(&attempt.node, name, &reason);
+        self.plan.wait(&attempt.path, name, &reason);
         Some(attempt)
     }
 }

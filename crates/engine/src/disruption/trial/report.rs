@@ -63,9 +63,9 @@ pub fn report(
             .sort_by_key(|(_, name)| (availability.control_plane_of(name).is_none(), !availability.is_healthy(name)));
     }
     for attempt in trials.attempts.values() {
-        changes.extend(attempt.changes.iter().map(|change| (change.id.as_str(), (&attempt.node, change))));
+        changes.extend(attempt.changes.iter().map(|change| (change.id.as_str(), (&attempt.path, change))));
     }
-    changes.extend(trials.proven.iter().map(|(id, proof)| (id.as_str(), (&proof.node, &proof.change))));
+    changes.extend(trials.proven.iter().map(|(id, proof)| (id.as_str(), (&proof.path, &proof.change))));
 
     let mut report = TrialReport::default();
     for failed in &trials.failed {
@@ -83,10 +83,10 @@ pub fn report(
         );
         let facts = fleet.hosts.get(&failed.machine).and_then(|host| host.facts());
         let log = facts.and_then(|facts| facts.scripts.get(&script_name(&failed.id))).map(|log| scrub(log.trim()));
-        let line = MessageLine::error(failed.node.clone(), failed.machine.as_str(), Code::TrialFailed, scrub(&message));
+        let line = MessageLine::error(failed.path.clone(), failed.machine.as_str(), Code::TrialFailed, scrub(&message));
         report.errors.push(MessageLine { evidence: log.filter(|log| !log.is_empty()), ..line });
         report.lines.push(TrialLine {
-            node: failed.node.clone(),
+            path: failed.path.clone(),
             change: scrub(&subjects),
             state: TrialState::Failed,
             machine: failed.machine.to_string(),
@@ -124,8 +124,8 @@ pub fn report(
     }
     for ((path, state, machine, then, detail), mut subjects) in groups {
         subjects.sort_unstable();
-        let (node, change, machine) = (path.clone(), scrub(&list(&subjects)), machine.to_string());
-        report.lines.push(TrialLine { node, change, state, machine, then, detail });
+        let (path, change, machine) = (path.clone(), scrub(&list(&subjects)), machine.to_string());
+        report.lines.push(TrialLine { path, change, state, machine, then, detail });
     }
     report
 }

@@ -19,7 +19,7 @@ const LOG_PREFIX: &str = "/var/lib/orbiter/host/trial-log.";
 pub(super) fn confirm_login(plan: &mut Plan, attempt: &Attempt, host: &Host, subjects: &str) {
     let (shell, id) = (host.shell.clone(), attempt.id.clone());
     let action = Action::safe(format!("confirm the trial of {subjects}"));
-    let step = Step::new(&attempt.node, host.name(), [action], |context| async move {
+    let step = Step::new(&attempt.path, host.name(), [action], |context| async move {
         let log_in = || shell.run(ShellCommand::new(":").new_connection().timeout(Duration::from_secs(20)));
         // A link that is cut for a moment is not the change's fault.
         let backoff = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(10);
@@ -36,7 +36,7 @@ pub(super) fn confirm_login(plan: &mut Plan, attempt: &Attempt, host: &Host, sub
 pub(super) fn save_log(plan: &mut Plan, attempt: &Attempt, host: &Host, script: String) {
     let (shell, id) = (host.shell.clone(), attempt.id.clone());
     let action = Action::safe("save the log of the failed change");
-    let step = Step::new(&attempt.node, host.name(), [action], |context| async move {
+    let step = Step::new(&attempt.path, host.name(), [action], |context| async move {
         let command = ShellCommand::new(include_str!("save-log.sh")).var("script", script).var("prefix", LOG_PREFIX);
         // The undo must not wait for a log that cannot be saved.
         if let Err(error) = shell.run(command.var("id", &id).timeout(Duration::from_secs(20))).await {

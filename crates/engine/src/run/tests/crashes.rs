@@ -114,7 +114,7 @@ impl ObservedHost for Faulty<Arc<dyn ObservedHost>> {
         let mut planned = self.0.plan(input);
         for step in std::mem::take(&mut planned.plan.steps) {
             let injector = self.1.clone();
-            planned.plan.change_step(&step.node, step.target, step.actions, |context| async move {
+            planned.plan.change_step(&step.path, step.target, step.actions, |context| async move {
                 injector.around(Fault::SshCut, (step.work)(context)).await
             });
         }

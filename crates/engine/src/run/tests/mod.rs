@@ -343,7 +343,7 @@ async fn what_vanishes_is_an_orphan_and_an_orphaned_cluster_keeps_its_machines()
     let orb = TestOrb::new().await;
     orb.takeoff(&request("spec: {machines: [a, b, c], setting: one}", CLUSTER)).await;
     let report = orb.takeoff(&request("destroy: true, spec: {machines: [a, b], setting: one}", "")).await;
-    let orphans: Vec<_> = report.notices.iter().map(|line| format!("{} {}", line.node, line.target)).collect();
+    let orphans: Vec<_> = report.notices.iter().map(|line| format!("{} {}", line.path, line.target)).collect();
     assert_eq!(orphans, ["clusters/main ", "providers/dc c"]);
     assert_eq!((report.state, report.steps.len()), (State::Blocked, 0));
 }

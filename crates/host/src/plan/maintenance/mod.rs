@@ -101,7 +101,7 @@ pub fn decide(
         ("its replacement", &requests.replace_after),
     ];
     for (what, time) in announced.into_iter().filter_map(|(what, times)| Some((what, times.next(now)?))) {
-        plan.notice(input.node, host.name(), format!("{what} is due after {time}"));
+        plan.notice(input.path, host.name(), format!("{what} is due after {time}"));
     }
     let state = host.maintenance_state(now)?;
     let outcome = next_action(observed, input, state, decision.problems.is_empty());
@@ -111,7 +111,7 @@ pub fn decide(
     if matches!(state, MaintenanceState::GoingDown | MaintenanceState::Returning) {
         decision.waiting.retain(|waiting| !matches!(waiting, HostWait::CheckFails { .. }));
     }
-    outcome.map_err(|wait| plan.wait(input.node, host.name(), &wait)).ok()
+    outcome.map_err(|wait| plan.wait(input.path, host.name(), &wait)).ok()
 }
 
 fn next_action(

@@ -46,7 +46,7 @@ impl fmt::Display for CheckedApp {
 impl LoadedApp {
     /// `spec` is that of the App `shop`, in flow YAML.
     pub fn load(spec: &str) -> Result<Self, String> {
-        let checked = load_app::<CheckedApp>(spec, |node| app::read(node).map(Arc::new))?;
+        let checked = load_app::<CheckedApp>(spec, |adapt| app::read(adapt).map(Arc::new))?;
         let catalog = Discovery::default();
         let scopes = Scopes::new(&catalog, std::iter::empty());
         let mut objects =

@@ -15,7 +15,7 @@ fn manifests(spec: &str) -> Result<Vec<Value>, String> {
     let orb = "{templates: {small: {resources: {requests: {cpu: 100m}}}}}";
     let workload = format!("orders: {{kind: TemporalWorker, spec: {{namespace: shop, {spec}}}}}");
     let set = load(orb, &workload, MemoryFiles::default().with("secrets/s.age", SECRET))?;
-    Ok(set.entries[0].node.blueprint.manifests.iter().map(|it| Value::clone(&it.body)).collect())
+    Ok(set.entries[0].adapted.blueprint.manifests.iter().map(|it| Value::clone(&it.body)).collect())
 }
 
 fn deployment(spec: &str) -> Value {

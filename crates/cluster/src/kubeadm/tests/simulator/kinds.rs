@@ -78,9 +78,9 @@ impl Link {
         self.0.lock().snapshots.last_key_value().map(|(number, it)| (*number, it.clone())).unwrap()
     }
 
-    fn add_step(&self, plan: &mut Plan, node: &TreePath, target: Target, action: Action, work: Work) {
+    fn add_step(&self, plan: &mut Plan, path: &TreePath, target: Target, action: Action, work: Work) {
         let link = self.clone();
-        plan.change_step(node, target.clone(), [action], async move |context| link.run(target, work, &context).await);
+        plan.change_step(path, target.clone(), [action], async move |context| link.run(target, work, &context).await);
     }
 
     async fn run(&self, target: Target, work: Work, context: &StepContext) -> StepResult {
@@ -105,10 +105,10 @@ impl Tree {
         let files = Arc::new(MemoryFiles::default().with("orb.yml", "kind: Orb\nname: test"));
         let mut orb =
             tree::load(&Registry::default(), &TreeSource { files, dir: Default::default(), vault: None }).unwrap();
-        fn entry<T>(path: TreePath, destroy: bool, node: T) -> Entry<T> {
+        fn entry<T>(path: TreePath, destroy: bool, adapted: T) -> Entry<T> {
             let (place, flags) =
                 (orbiter_engine::mistake::Place::start_of("orb.yml"), model::Flags { destroy, ..Default::default() });
-            Entry { path, kind: String::new(), place, flags, node }
+            Entry { path, kind: String::new(), place, flags, adapted }
         }
         let (provider, cluster, destroy) =
             (TreePath::provider(&name("dc")), &self.config.path, self.goal == Goal::Absent);
@@ -219,22 +219,22 @@ impl ObservedHost for Probed {
     }
 
     fn plan(&self, input: &HostInput<'_>) -> HostPlan {
-        let (mut plan, node, own, env) = (Plan::default(), input.node, input.host.name(), input.env);
+        let (mut plan, path, own, env) = (Plan::default(), input.path, input.host.name(), input.env);
         let HostState { setting, saved_attempt, is_broken, .. } = &self.host_state;
         let problem = is_broken.then(|| Problem::new(Severity::Failing, "service", "the service is down"));
         let (trials, wanted) = (&env.stored.trials, &input.host.machine.desired.sysctl[""]);
         if saved_attempt.is_some() && saved_attempt.as_deref() == trials.undo_due(own) {
             let action = Action::safe("undo").disrupting(Disruption::Undo);
-            self.link.add_step(&mut plan, node, own.into(), action, Work::UndoSet);
+            self.link.add_step(&mut plan, path, own.into(), action, Work::UndoSet);
         }
         if setting != wanted && input.goal == Goal::Present {
             let change = Change::new("the host's setting", wanted).replacing(setting);
-            plan.lacks(node, own, change.clone());
+            plan.lacks(path, own, change.clone());
             if !trials.has_failed(&change) {
                 // The hosts stage changes some things in place, and restarts a service for others.
                 let disrupts = if wanted.len().is_multiple_of(2) { Disruption::Restart } else { Disruption::InPlace };
                 let action = Action::safe(format!("set {wanted}")).disrupting(disrupts).carrying([change]);
-                self.link.add_step(&mut plan, node, own.into(), action, Work::Set(wanted.clone()));
+                self.link.add_step(&mut plan, path, own.into(), action, Work::Set(wanted.clone()));
             }
         }
         let (link, machine, now) = (self.link.clone(), input.host.machine.clone(), env.now);
@@ -244,13 +244,13 @@ impl ObservedHost for Probed {
         };
         if self.must_reboot && may_go_down {
             let action = Action::safe("reboot").disrupting(Disruption::Maintenance);
-            plan.change_step(node, own, [action], async move |context| {
+            plan.change_step(path, own, [action], async move |context| {
                 let target = Target::from(&machine.name);
                 context.update_state("", move |stored| stored.note_reboot(&machine, true, now)).await?;
                 link.run(target, Work::Reboot, &context).await
             });
         } else if !self.must_reboot && env.stored.awaits_reboot(&machine, now) {
-            let step = Step::new(node, own, [Action::safe("record that it is back")], async move |context| {
+            let step = Step::new(path, own, [Action::safe("record that it is back")], async move |context| {
                 context.update_state("", move |stored| stored.note_reboot(&machine, false, now)).await
             });
             plan.steps.insert(0, step);
