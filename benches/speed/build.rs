@@ -9,7 +9,7 @@ use std::process::Command;
 use orbiter_testkit::project::finish;
 use tempfile::TempDir;
 
-use crate::figures::{Figure, Target};
+use crate::figures::{Figure, FigureTarget};
 
 /// Release 0.1.0, whose quick start made a release build.
 const PREVIOUS: &str = "ad78e6b";
@@ -23,7 +23,12 @@ pub fn run() -> Vec<Figure> {
     finish(as_owner("tar", source.path()).arg("-xf").arg(&archive), b"").exits(0);
     let today = cold_build(CHECKOUT.as_ref(), &[], "debug");
     let previous = cold_build(source.path(), &["--release"], "release");
-    vec![Figure::ratio("processor time of the quick start's build, over 0.1.0's", today, previous, Target::AtMost(0.6))]
+    vec![Figure::ratio(
+        "processor time of the quick start's build, over 0.1.0's",
+        today,
+        previous,
+        FigureTarget::AtMost(0.6),
+    )]
 }
 
 /// The processor seconds of `cargo build` in an empty target folder. The binary lands in its folder `output`.

@@ -8,26 +8,27 @@ use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use crate::daemon::Repo;
-use crate::figures::{Figure, Target, medians};
-use crate::fleet::{Fleet, files};
+use crate::figures::{Figure, FigureTarget, medians};
+use crate::fleet::{BenchFleet, files};
 use crate::hosts::{converged_takeoff, round, start_daemon, takeoff};
 
 const ONE_WAY: Duration = Duration::from_millis(25);
 static IS_SLOW: AtomicBool = AtomicBool::new(false);
 
 pub fn run() -> Vec<Figure> {
-    let fleet = Fleet::start(1);
+    let fleet = BenchFleet::start(1);
     let link = [relay(fleet.hosts[0])];
-    let mut figures = vec![Figure::plain("round trips of ssh true", trips(|| fleet.ssh_true(&link)), Target::None)];
+    let mut figures =
+        vec![Figure::plain("round trips of ssh true", trips(|| fleet.ssh_true(&link)), FigureTarget::None)];
     for count in [20, 500] {
         fleet.wipe();
         let repo = Repo::new(&fleet.tree(&link, &files(count, 0)).to_string());
         takeoff(&repo);
         fleet.assert_done(1, &files(count, 0));
         let work = |what: &str| format!("round trips of a converged {what}, {count} files");
-        figures.push(Figure::plain(&work("takeoff"), trips(|| converged_takeoff(&repo)), Target::None));
+        figures.push(Figure::plain(&work("takeoff"), trips(|| converged_takeoff(&repo)), FigureTarget::None));
         let daemon = start_daemon(&repo);
-        figures.push(Figure::plain(&work("daemon round"), trips(|| round(&daemon)), Target::AtMost(1.0)));
+        figures.push(Figure::plain(&work("daemon round"), trips(|| round(&daemon)), FigureTarget::AtMost(1.0)));
         daemon.stop();
     }
     figures

@@ -11,30 +11,30 @@ pub struct Figure {
     value: f64,
     /// What the value was worked out from.
     basis: String,
-    target: Target,
+    target: FigureTarget,
 }
 
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum FigureTarget {
     AtMost(f64),
     AtLeast(f64),
     None,
 }
 
 impl Figure {
-    pub fn plain(work: &str, value: f64, target: Target) -> Self {
+    pub fn plain(work: &str, value: f64, target: FigureTarget) -> Self {
         Self { work: work.to_owned(), value, basis: String::new(), target }
     }
 
-    pub fn ratio(work: &str, seconds: f64, over: f64, target: Target) -> Self {
+    pub fn ratio(work: &str, seconds: f64, over: f64, target: FigureTarget) -> Self {
         Self { basis: format!(" ({seconds:.3} s / {over:.3} s)"), ..Self::plain(work, seconds / over, target) }
     }
 
     pub fn holds(&self) -> bool {
         match self.target {
-            Target::AtMost(most) => self.value <= most,
-            Target::AtLeast(least) => self.value >= least,
-            Target::None => true,
+            FigureTarget::AtMost(most) => self.value <= most,
+            FigureTarget::AtLeast(least) => self.value >= least,
+            FigureTarget::None => true,
         }
     }
 }
@@ -44,9 +44,9 @@ impl fmt::Display for Figure {
         write!(f, "{}: {:.2}{}", self.work, self.value, self.basis)?;
         let verdict = if self.holds() { "met" } else { "MISSED" };
         match self.target {
-            Target::AtMost(most) => write!(f, "; at most {most}: {verdict}"),
-            Target::AtLeast(least) => write!(f, "; at least {least}: {verdict}"),
-            Target::None => Ok(()),
+            FigureTarget::AtMost(most) => write!(f, "; at most {most}: {verdict}"),
+            FigureTarget::AtLeast(least) => write!(f, "; at least {least}: {verdict}"),
+            FigureTarget::None => Ok(()),
         }
     }
 }

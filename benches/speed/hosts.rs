@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use orbiter_testkit::project::Project;
 
 use crate::daemon::{Daemon, Repo};
-use crate::figures::{Figure, Target, medians, timed, with_peak_memory};
-use crate::fleet::{Fleet, files};
+use crate::figures::{Figure, FigureTarget, medians, timed, with_peak_memory};
+use crate::fleet::{BenchFleet, files};
 
 const WEBHOOK_SECRET: &str = "a-secret-for-benchmarks";
 /// Longer than the least time between two of the daemon's fetches.
@@ -15,7 +15,7 @@ pub const REST: Duration = Duration::from_millis(700);
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub fn few() -> Vec<Figure> {
-    let fleet = Fleet::start(20);
+    let fleet = BenchFleet::start(20);
     let tree = |revision| fleet.tree(&fleet.hosts, &files(20, revision)).to_string();
     let [ssh_before_first, first] = medians(7, |_| {
         fleet.wipe();
@@ -44,14 +44,14 @@ pub fn few() -> Vec<Figure> {
     });
     daemon.stop();
     vec![
-        Figure::ratio("converged takeoff on 20 hosts / ssh true", converged, ssh, Target::AtMost(1.1)),
-        Figure::ratio("first takeoff on 20 hosts / ssh true", first, ssh_before_first, Target::None),
-        Figure::ratio("push until changed on 20 hosts / ssh true", push, ssh_before_push, Target::AtMost(1.0)),
+        Figure::ratio("converged takeoff on 20 hosts / ssh true", converged, ssh, FigureTarget::AtMost(1.1)),
+        Figure::ratio("first takeoff on 20 hosts / ssh true", first, ssh_before_first, FigureTarget::None),
+        Figure::ratio("push until changed on 20 hosts / ssh true", push, ssh_before_push, FigureTarget::AtMost(1.0)),
     ]
 }
 
 pub fn many() -> Vec<Figure> {
-    let fleet = Fleet::start(220);
+    let fleet = BenchFleet::start(220);
     let (many, few) = fleet.hosts.split_at(200);
     let [large, small] = [many, few].map(|hosts| Repo::new(&fleet.tree(hosts, &files(20, 0)).to_string()));
     takeoff(&large);
@@ -72,10 +72,14 @@ pub fn many() -> Vec<Figure> {
     });
     daemon.stop();
     vec![
-        Figure::ratio("converged takeoff on 200 hosts / on 20", on_many, on_few, Target::AtMost(11.0)),
-        Figure::plain("its peak memory in MB", memory, Target::AtMost(60.0)),
-        Figure::ratio("converged daemon round on 200 hosts / ssh true", round, ssh, Target::AtMost(0.25)),
-        Figure::plain("the daemon's own processor time per host and round, in ms", own * 1e3 / 200.0, Target::None),
+        Figure::ratio("converged takeoff on 200 hosts / on 20", on_many, on_few, FigureTarget::AtMost(11.0)),
+        Figure::plain("its peak memory in MB", memory, FigureTarget::AtMost(60.0)),
+        Figure::ratio("converged daemon round on 200 hosts / ssh true", round, ssh, FigureTarget::AtMost(0.25)),
+        Figure::plain(
+            "the daemon's own processor time per host and round, in ms",
+            own * 1e3 / 200.0,
+            FigureTarget::None,
+        ),
     ]
 }
 

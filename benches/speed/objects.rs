@@ -4,7 +4,7 @@ use orbiter_testkit::control_plane::ControlPlane;
 use orbiter_testkit::project::Project;
 use serde_json::{Value, json};
 
-use crate::figures::{Figure, Target, medians, seconds};
+use crate::figures::{Figure, FigureTarget, medians, seconds};
 use crate::hosts::{converged_takeoff, takeoff};
 
 const COUNT: usize = 1000;
@@ -34,8 +34,8 @@ pub fn run() -> Vec<Figure> {
         times
     });
     vec![
-        Figure::ratio("kubectl / converged takeoff, 1,000 objects", kubectl_again, again, Target::AtLeast(10.0)),
-        Figure::ratio("kubectl / first takeoff, 1,000 objects", kubectl_first, first, Target::AtLeast(2.0)),
+        Figure::ratio("kubectl / converged takeoff, 1,000 objects", kubectl_again, again, FigureTarget::AtLeast(10.0)),
+        Figure::ratio("kubectl / first takeoff, 1,000 objects", kubectl_first, first, FigureTarget::AtLeast(2.0)),
     ]
 }
 

@@ -3,7 +3,7 @@
 use orbiter_testkit::project::Project;
 use serde_json::{Map, Value, json};
 
-use crate::figures::{Figure, Target, medians, timed, with_peak_memory};
+use crate::figures::{Figure, FigureTarget, medians, timed, with_peak_memory};
 use crate::fleet::files;
 
 const FILES: usize = 200;
@@ -27,8 +27,8 @@ fn measure(work: &str, prepare: fn(usize) -> Edited, count: usize) -> [Figure; 2
     let [at_a_tenth, whole] = medians(7, |_| [plan(&small), plan(&large)]);
     let (memory, _) = with_peak_memory(&large.0.command(&PLAN));
     [
-        Figure::ratio(&format!("plan --offline for {work} / a tenth"), whole, at_a_tenth, Target::AtMost(10.0)),
-        Figure::plain("its peak memory in MB", memory, Target::AtMost(250.0)),
+        Figure::ratio(&format!("plan --offline for {work} / a tenth"), whole, at_a_tenth, FigureTarget::AtMost(10.0)),
+        Figure::plain("its peak memory in MB", memory, FigureTarget::AtMost(250.0)),
     ]
 }
 

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::daemon::{DEADLINE, Daemon, Repo};
-use crate::figures::{Figure, Target, medians};
-use crate::fleet::{FOLDER, Fleet, MACHINE, files};
+use crate::figures::{Figure, FigureTarget, medians};
+use crate::fleet::{BenchFleet, FOLDER, MACHINE, files};
 use crate::hosts::{REST, post_webhook, start_daemon, takeoff};
 
 /// A daemon on some of the fleet's hosts, of which the first is the one that changes.
 struct Site<'a> {
-    fleet: &'a Fleet,
+    fleet: &'a BenchFleet,
     hosts: &'a [SocketAddr],
     /// The first host's number in the fleet, counted from 1.
     first: usize,
@@ -22,17 +22,17 @@ struct Site<'a> {
 }
 
 pub fn run() -> Vec<Figure> {
-    let fleet = Fleet::start(220);
+    let fleet = BenchFleet::start(220);
     let (many, few) = fleet.hosts.split_at(200);
     let sites = [Site::start(&fleet, many, 1), Site::start(&fleet, few, 201)];
     let [in_many, in_few] = medians(9, |run| sites.each_ref().map(|site| site.change(run + 1)));
     for site in sites {
         site.daemon.stop();
     }
-    vec![Figure::ratio("one machine's change among 200 hosts / among 20", in_many, in_few, Target::AtMost(2.0))]
+    vec![Figure::ratio("one machine's change among 200 hosts / among 20", in_many, in_few, FigureTarget::AtMost(2.0))]
 }
 
-fn tree(fleet: &Fleet, hosts: &[SocketAddr], revision: usize) -> String {
+fn tree(fleet: &BenchFleet, hosts: &[SocketAddr], revision: usize) -> String {
     let mut tree = fleet.tree(hosts, &files(20, 0));
     let own = json!({"files": {format!("{FOLDER}/own.conf"): {"content": format!("revision {revision}")}}});
     tree["providers"]["dc"]["spec"]["pools"]["all"]["machines"][0]["host"] = own;
@@ -40,7 +40,7 @@ fn tree(fleet: &Fleet, hosts: &[SocketAddr], revision: usize) -> String {
 }
 
 impl<'a> Site<'a> {
-    fn start(fleet: &'a Fleet, hosts: &'a [SocketAddr], first: usize) -> Self {
+    fn start(fleet: &'a BenchFleet, hosts: &'a [SocketAddr], first: usize) -> Self {
         let repo = Repo::new(&tree(fleet, hosts, 0));
         println!("the first takeoff on {} hosts took {:.1} s", hosts.len(), takeoff(&repo));
         let daemon = start_daemon(&repo);

@@ -4,7 +4,7 @@ use orbiter_testkit::control_plane::ControlPlane;
 use orbiter_testkit::project::Project;
 use serde_json::{Map, json};
 
-use crate::figures::{Figure, Target, medians, seconds, timed};
+use crate::figures::{Figure, FigureTarget, medians, seconds, timed};
 use crate::hosts::converged_takeoff;
 
 const COUNT: usize = 30;
@@ -48,9 +48,14 @@ pub fn run() -> Vec<Figure> {
         [seconds(helm), converged_takeoff(&project), converged_takeoff(&project), converged_plan(&project)]
     });
     vec![
-        Figure::ratio("helm / converged takeoff, 30 releases", by_helm, takeoff, Target::AtLeast(10.0)),
-        Figure::ratio("helm / plan, 30 releases", by_helm, plan, Target::AtLeast(10.0)),
-        Figure::ratio("helm / the first takeoff after an edit that changes no release", by_helm, edited, Target::None),
+        Figure::ratio("helm / converged takeoff, 30 releases", by_helm, takeoff, FigureTarget::AtLeast(10.0)),
+        Figure::ratio("helm / plan, 30 releases", by_helm, plan, FigureTarget::AtLeast(10.0)),
+        Figure::ratio(
+            "helm / the first takeoff after an edit that changes no release",
+            by_helm,
+            edited,
+            FigureTarget::None,
+        ),
     ]
 }
 

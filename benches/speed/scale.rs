@@ -21,15 +21,15 @@ use orbiter_repo::{Identity, Repository, RepositoryOptions, StateBranch, StateOp
 use orbiter_testkit::project::Project;
 use tokio::sync::Mutex;
 
-use crate::figures::{Figure, Target, medians, seconds, timed, with_peak_memory};
-use crate::fleet::{Fleet, files};
+use crate::figures::{Figure, FigureTarget, medians, seconds, timed, with_peak_memory};
+use crate::fleet::{BenchFleet, files};
 use crate::hosts::takeoff;
 
 /// Names a checkout. The benchmark then only plans it, in a process whose memory holds nothing else.
 pub const PLANNER: &str = "PLAN_SIMULATED";
 
 pub fn run() -> Vec<Figure> {
-    let fleet = Fleet::start(2);
+    let fleet = BenchFleet::start(2);
     let (small, large) = (prepare(&fleet, 0, 500), prepare(&fleet, 1, 5000));
     let validate = |project: &Project| timed(&mut project.command(&["validate"])).0;
     let [validate_small, validate_large] = medians(7, |_| [validate(&small), validate(&large)]);
@@ -40,15 +40,15 @@ pub fn run() -> Vec<Figure> {
         (memory, run.stdout.trim().parse().expect("a time"))
     });
     vec![
-        Figure::ratio("validate / a tenth", validate_large, validate_small, Target::AtMost(12.0)),
-        Figure::plain("its peak memory in MB", validate_memory, Target::AtMost(250.0)),
-        Figure::ratio("a round of planning / a tenth", plan_large, plan_small, Target::AtMost(12.0)),
-        Figure::plain("its peak memory in MB", plan_memory, Target::AtMost(250.0)),
+        Figure::ratio("validate / a tenth", validate_large, validate_small, FigureTarget::AtMost(12.0)),
+        Figure::plain("its peak memory in MB", validate_memory, FigureTarget::AtMost(250.0)),
+        Figure::ratio("a round of planning / a tenth", plan_large, plan_small, FigureTarget::AtMost(12.0)),
+        Figure::plain("its peak memory in MB", plan_memory, FigureTarget::AtMost(250.0)),
     ]
 }
 
 /// Converges one host and the objects for real, then lists the other machines, at addresses that are never called.
-fn prepare(fleet: &Fleet, host: usize, machines: u32) -> Project {
+fn prepare(fleet: &BenchFleet, host: usize, machines: u32) -> Project {
     let (real, files) = (fleet.hosts[host], files(20, 0));
     let project =
         crate::objects::project(&fleet.tree(&[real], &files), &format!("scale-{host}"), 2 * machines as usize);

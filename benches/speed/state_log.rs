@@ -9,7 +9,7 @@ use orbiter_testkit::project::{Run, finish};
 use serde_json::Value;
 
 use crate::daemon::{DEADLINE, EMPTY, Repo, request};
-use crate::figures::{Figure, Target, medians, timed};
+use crate::figures::{Figure, FigureTarget, medians, timed};
 
 const BRANCH: &str = "refs/heads/orbiter/state/test";
 const MACHINES: usize = 20;
@@ -23,7 +23,12 @@ pub fn run() -> Vec<Figure> {
     let commands =
         [("status", is_converged), ("why", is_converged), ("history", has_repairs), ("history w1", has_repairs)];
     let figure = |work: &str, [long, short]: [f64; 2]| {
-        Figure::ratio(&format!("{work} after 100,000 state commits / after 100"), long, short, Target::AtMost(2.0))
+        Figure::ratio(
+            &format!("{work} after 100,000 state commits / after 100"),
+            long,
+            short,
+            FigureTarget::AtMost(2.0),
+        )
     };
     let mut figures = Vec::new();
     for (words, is_right) in commands {

@@ -20,20 +20,20 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::daemon::{RUNTIME, Repo};
-use crate::figures::{Figure, Target, medians, seconds, with_peak_memory};
-use crate::fleet::{FOLDER, Fleet, MACHINE};
+use crate::figures::{Figure, FigureTarget, medians, seconds, with_peak_memory};
+use crate::fleet::{BenchFleet, FOLDER, MACHINE};
 
 const FILE_SIZE: usize = 16 << 20;
 const ARTIFACTS_SIZE: u64 = 500_000_000;
 
 pub fn run() -> Vec<Figure> {
-    let fleet = Fleet::start(20);
+    let fleet = BenchFleet::start(20);
     let mut figures = file(&fleet);
     figures.push(artifacts(&fleet));
     figures
 }
 
-fn file(fleet: &Fleet) -> Vec<Figure> {
+fn file(fleet: &BenchFleet) -> Vec<Figure> {
     let mut content = vec![0; FILE_SIZE];
     File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut content)).expect("Linux");
     let (path, digest) = (format!("{FOLDER}/tool"), sha256(&content));
@@ -61,15 +61,15 @@ fn file(fleet: &Fleet) -> Vec<Figure> {
         [cat, safe_cat, takeoff, megabytes]
     });
     vec![
-        Figure::ratio("takeoff with 16 MiB on 20 hosts / ssh cat", takeoff, cat, Target::AtMost(1.3)),
-        Figure::ratio("the same / ssh cat with sync, rename and hash", takeoff, safe_cat, Target::None),
+        Figure::ratio("takeoff with 16 MiB on 20 hosts / ssh cat", takeoff, cat, FigureTarget::AtMost(1.3)),
+        Figure::ratio("the same / ssh cat with sync, rename and hash", takeoff, safe_cat, FigureTarget::None),
         // A copy for each host would take 335 MB.
-        Figure::plain("its peak memory in MB", megabytes, Target::AtMost(150.0)),
+        Figure::plain("its peak memory in MB", megabytes, FigureTarget::AtMost(150.0)),
     ]
 }
 
 /// The hosts only count the bytes, since 10 GB on one disk would measure that disk.
-fn artifacts(fleet: &Fleet) -> Figure {
+fn artifacts(fleet: &BenchFleet) -> Figure {
     let archive = NamedTempFile::new().expect("a temp file");
     // Neither client compresses, so zeros cost as much as any bytes.
     archive.as_file().set_len(ARTIFACTS_SIZE).expect("a sparse file");
@@ -80,11 +80,11 @@ fn artifacts(fleet: &Fleet) -> Figure {
         eprintln!("500 MB: ssh {ssh:.1} s, Orbiter {ours:.1} s");
         [ssh, ours]
     });
-    Figure::ratio("500 MB to each of 20 hosts / ssh", ours, ssh, Target::AtMost(1.3))
+    Figure::ratio("500 MB to each of 20 hosts / ssh", ours, ssh, FigureTarget::AtMost(1.3))
 }
 
 /// Sends the file to all hosts as a cluster sends its artifacts. Each must print `output`.
-async fn stream(fleet: &Fleet, script: &str, input: &Path, output: &str) {
+async fn stream(fleet: &BenchFleet, script: &str, input: &Path, output: &str) {
     let ssh_config = fleet.machines.key_file().with_file_name("ssh_config");
     fs::write(&ssh_config, "").expect("a writable folder");
     let hosts = SshHosts::new(Some(ssh_config));

@@ -1,8 +1,8 @@
 //! Commands in a repository with large files that the tree never names, against the same repository without them.
 
 use crate::daemon::Repo;
-use crate::figures::{Figure, Target, medians, timed};
-use crate::fleet::{Fleet, files};
+use crate::figures::{Figure, FigureTarget, medians, timed};
+use crate::fleet::{BenchFleet, files};
 use crate::hosts::{converged_takeoff, takeoff};
 
 /// Each is small enough for a tree to name it.
@@ -10,7 +10,7 @@ const LARGE_FILES: usize = 6;
 const LARGE_FILE_SIZE: usize = 8 << 20;
 
 pub fn run() -> Vec<Figure> {
-    let fleet = Fleet::start(2);
+    let fleet = BenchFleet::start(2);
     let [plain, large] =
         [0, 1].map(|host| Repo::new(&fleet.tree(&fleet.hosts[host..=host], &files(20, 0)).to_string()));
     println!("adding {LARGE_FILES} files of {} MiB", LARGE_FILE_SIZE >> 20);
@@ -36,7 +36,7 @@ pub fn run() -> Vec<Figure> {
         fleet.assert_done(2, &files(20, run + 1));
         times
     });
-    let target = Target::AtMost(1.5);
+    let target = FigureTarget::AtMost(1.5);
     vec![
         Figure::ratio("converged takeoff with 50 MB of unnamed files / without", with, without, target),
         Figure::ratio("takeoff of a new commit, the same", change_with, change_without, target),

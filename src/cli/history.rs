@@ -14,7 +14,7 @@ use serde_json::json;
 use super::Exit;
 use crate::bastion::Bastion;
 use crate::error::{CommandResult, Usage};
-use crate::history::{self, DEFAULT_LIMIT, Entry, EntryKind, Event, History, Outcome, Query};
+use crate::history::{self, DEFAULT_LIMIT, EntryKind, History, HistoryEntry, HistoryEvent, Outcome, Query};
 use crate::output::{print_result, printable, shorten};
 
 const LONGEST_LINE: usize = 400;
@@ -95,7 +95,7 @@ fn sign_and_style(outcome: Outcome) -> (char, Style) {
     }
 }
 
-fn entry_line(entry: &Entry) -> String {
+fn entry_line(entry: &HistoryEntry) -> String {
     let cause = match (&entry.commit, &entry.by) {
         (Some(commit), _) => describe_commit(commit),
         (None, Some(by)) => format!("{} by {}", word(entry.kind), printable(by)),
@@ -106,7 +106,7 @@ fn entry_line(entry: &Entry) -> String {
     format!("{:.0}  {cause}{}", entry.at, if is_obvious { String::new() } else { format!("  {outcome}") })
 }
 
-fn event_line(event: &Event, entry_at: Timestamp) -> String {
+fn event_line(event: &HistoryEvent, entry_at: Timestamp) -> String {
     let day = |time: Timestamp| time.strftime("%F").to_string();
     let time = |time: Timestamp| match day(time) == day(entry_at) {
         true => time.strftime("%T").to_string(),

@@ -10,7 +10,7 @@ use orbiter_repo::CommitSummary;
 use super::blame::{self, Candidate, Commits};
 use super::message::{RecordedAction, RecordedStep, StepKind};
 use super::scan::{Occurrence, Origin, Scan};
-use super::{Entry, EntryKind, Event, Outcome};
+use super::{EntryKind, HistoryEntry, HistoryEvent, Outcome};
 
 /// The daemon's rate limit can delay the record of an error by this much.
 const LONGEST_RECORDING_DELAY: SignedDuration = SignedDuration::from_mins(11);
@@ -23,7 +23,7 @@ struct EntryParts {
 }
 
 /// Returns the entries, newest first.
-pub fn build(mut scan: Scan, commits: &mut impl Commits) -> anyhow::Result<Vec<Entry>> {
+pub fn build(mut scan: Scan, commits: &mut impl Commits) -> anyhow::Result<Vec<HistoryEntry>> {
     let mut by_cause: BTreeMap<(EntryKind, String), EntryParts> = BTreeMap::new();
     let mut occurrences = with_causes(std::mem::take(&mut scan.occurrences));
     occurrences.sort_by_key(|occurrence| (occurrence.last, occurrence.position));
@@ -53,7 +53,8 @@ pub fn build(mut scan: Scan, commits: &mut impl Commits) -> anyhow::Result<Vec<E
         if !by_cause.contains_key(&(EntryKind::Commit, id.clone())) {
             let (kind, commit) = (EntryKind::Commit, Some(commits.summary(id)));
             let outcome = scan.statuses.get(id).map_or(Outcome::Done, |status| status.state.into());
-            entries.push(((*position, 0), Entry { kind, at: *at, outcome, commit, by: None, events: Vec::new() }));
+            entries
+                .push(((*position, 0), HistoryEntry { kind, at: *at, outcome, commit, by: None, events: Vec::new() }));
         }
     }
     for ((kind, _), EntryParts { commit, by, occurrences }) in by_cause {
@@ -64,7 +65,7 @@ pub fn build(mut scan: Scan, commits: &mut impl Commits) -> anyhow::Result<Vec<E
         };
         let outcome = outcome(&occurrences, status.map(|status| &**status));
         let events = events(&occurrences, kind);
-        entries.push((newest.position, Entry { kind, at: newest.last, outcome, commit, by, events }));
+        entries.push((newest.position, HistoryEntry { kind, at: newest.last, outcome, commit, by, events }));
     }
     entries.sort_by_key(|(position, entry)| std::cmp::Reverse((entry.at, *position)));
     Ok(entries.into_iter().map(|(_, entry)| entry).collect())
@@ -158,8 +159,8 @@ fn outcome(occurrences: &[Occurrence], status: Option<&Report>) -> Outcome {
 }
 
 /// Targets on which the same happened share an event.
-fn events(occurrences: &[Occurrence], kind: EntryKind) -> Vec<Event> {
-    let (mut events, mut indexes) = (Vec::<Event>::new(), BTreeMap::new());
+fn events(occurrences: &[Occurrence], kind: EntryKind) -> Vec<HistoryEvent> {
+    let (mut events, mut indexes) = (Vec::<HistoryEvent>::new(), BTreeMap::new());
     for Occurrence { step, first, last, times, .. } in occurrences {
         let text = |action: &RecordedAction| match (step.kind, &action.differed) {
             (StepKind::Trial, _) => format!("try {}", action.text),
@@ -171,7 +172,7 @@ fn events(occurrences: &[Occurrence], kind: EntryKind) -> Vec<Event> {
         let index = *indexes.entry((&step.path, step.outcome, actions.clone(), &step.cause)).or_insert(events.len());
         if index == events.len() {
             let (path, cause, outcome) = (step.path.clone(), step.cause.clone(), step.outcome);
-            events.push(Event {
+            events.push(HistoryEvent {
                 path,
                 targets: Vec::new(),
                 outcome,

@@ -40,7 +40,7 @@ pub struct Query {
 #[serde(rename_all = "camelCase")]
 pub struct History {
     /// Newest first.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<HistoryEntry>,
     /// There are no older entries.
     pub is_complete: bool,
     /// The commit that last changed the query's subject, whether or not that has led to a step.
@@ -52,7 +52,7 @@ pub struct History {
 
 /// One cause, and all that came of it.
 #[derive(Debug, Serialize)]
-pub struct Entry {
+pub struct HistoryEntry {
     pub kind: EntryKind,
     /// The time of the newest event.
     pub at: Timestamp,
@@ -61,7 +61,7 @@ pub struct Entry {
     /// Who ran the command, as `USER@HOST`.
     pub by: Option<String>,
     /// Oldest first.
-    pub events: Vec<Event>,
+    pub events: Vec<HistoryEvent>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -115,7 +115,7 @@ impl From<State> for Outcome {
 
 /// The same actions with the same outcome, on some targets of one tree entry.
 #[derive(Debug, Serialize)]
-pub struct Event {
+pub struct HistoryEvent {
     /// Empty for the pause of a machine.
     #[serde(rename = "node")]
     pub path: String,

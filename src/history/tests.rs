@@ -89,8 +89,8 @@ impl Log {
     /// One line for each entry, newest first.
     fn show(self, subject: Option<&str>) -> Vec<String> {
         let Ok(scan) = Scan::run(self.0.into_iter().rev().map(Ok::<_, Infallible>), &Query::of(subject));
-        let line = |entry: Entry| {
-            let event = |it: &Event| {
+        let line = |entry: HistoryEntry| {
+            let event = |it: &HistoryEvent| {
                 let cause = it.cause.as_ref().map(|cause| format!(" [{cause}]")).unwrap_or_default();
                 format!("{}: {} {:?} x{}{cause}", it.targets.join(","), it.actions.join(", "), it.outcome, it.times)
             };

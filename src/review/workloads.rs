@@ -6,7 +6,7 @@ use std::path::Path;
 use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::plan::{Action, Impact};
 use orbiter_workloads::{
-    Chart, Generator, ObjectKey, TreeWorkloads, Usage, WorkloadEntry, WorkloadStage, kind_of, pod_spec, usage,
+    Chart, Generator, LimitUsage, ObjectKey, TreeWorkloads, WorkloadEntry, WorkloadStage, kind_of, pod_spec, usage,
 };
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use super::fields::{self, FieldDifference, Fields, SpecFields};
 use super::{Review, changed, is_leaving, pairs};
 
 /// The use of each quota, by namespace and resource.
-type QuotaUsage = BTreeMap<(String, String), Usage>;
+type QuotaUsage = BTreeMap<(String, String), LimitUsage>;
 
 /// The workloads of one cluster in one of the two trees.
 #[derive(Default)]
@@ -201,8 +201,9 @@ impl Review<'_> {
     }
 
     fn quota(&mut self, cluster: &TreePath, old: &QuotaUsage, new: &QuotaUsage) {
-        let text =
-            |usage: Option<&Usage>| usage.map_or("no limit".to_owned(), |it| format!("{} of {}", it.needed, it.limit));
+        let text = |usage: Option<&LimitUsage>| {
+            usage.map_or("no limit".to_owned(), |it| format!("{} of {}", it.needed, it.limit))
+        };
         for ((namespace, resource), old, new) in changed(old, new) {
             let message = format!("{resource}: {} → {}", text(old), text(new));
             self.notice(cluster, &format!("quota of {namespace}"), message);

@@ -16,7 +16,7 @@ use rand::rngs::StdRng;
 
 use self::deck::Deck;
 use self::events::{EVENTS, Events};
-use self::memory::{Usage, assert_flat};
+use self::memory::{ProcessUsage, assert_flat};
 use self::orb::Orb;
 use crate::trials::NODES;
 
@@ -39,7 +39,7 @@ fn two_daemons_keep_a_cluster_and_its_records_through_commits_and_faults() {
         events.play(event, number, &mut orb, &mut random);
         orb.wait_until_converged();
         orb.records.assert_none_is_lost(&orb.cluster);
-        let usage = Usage::of(orb.standby.process.id());
+        let usage = ProcessUsage::of(orb.standby.process.id());
         orb.cluster.note(&format!("converged; longest gaps: {}; the standby has {usage}", orb.records.longest_gaps()));
         usages.push(usage);
     }

@@ -10,7 +10,7 @@ use orbiter_testkit::cluster::{Cluster, orb};
 use orbiter_testkit::project::Project;
 use serde_json::{Value, json};
 
-use crate::figures::{Figure, Target, medians, timed};
+use crate::figures::{Figure, FigureTarget, medians, timed};
 
 /// As in kubeadm.yml.
 const VERSION: &str = "1.33.4";
@@ -27,7 +27,7 @@ pub fn run() -> Vec<Figure> {
             seconds
         })
     });
-    vec![Figure::ratio("a cluster of three by takeoff / by a plain script", orbiter, plain, Target::AtMost(0.8))]
+    vec![Figure::ratio("a cluster of three by takeoff / by a plain script", orbiter, plain, FigureTarget::AtMost(0.8))]
 }
 
 fn blank(machines: usize) -> Cluster {

@@ -8,7 +8,7 @@ use orbiter_testkit::cluster::{Cluster, orb, spec};
 use serde_json::{Value, json};
 
 use super::{blank, script, take_off};
-use crate::figures::{Figure, Target, medians};
+use crate::figures::{Figure, FigureTarget, medians};
 
 const OLD: &str = "1.34.0";
 const NEW: &str = "1.34.3";
@@ -31,7 +31,12 @@ pub fn run() -> Vec<Figure> {
         assert_runs(&cluster, OLD);
         [orbiter, plain]
     });
-    vec![Figure::ratio("a patch upgrade of six nodes by takeoff / by kubeadm", orbiter, plain, Target::AtMost(0.8))]
+    vec![Figure::ratio(
+        "a patch upgrade of six nodes by takeoff / by kubeadm",
+        orbiter,
+        plain,
+        FigureTarget::AtMost(0.8),
+    )]
 }
 
 fn first_tree(Cluster { machines, .. }: &Cluster) -> Value {

@@ -27,12 +27,12 @@ pub fn files(count: usize, revision: usize) -> Vec<(String, String)> {
     (0..count).map(|number| (format!("{number:04}.conf"), content(number))).collect()
 }
 
-pub struct Fleet {
+pub struct BenchFleet {
     pub machines: Machines,
     pub hosts: Vec<SocketAddr>,
 }
 
-impl Fleet {
+impl BenchFleet {
     pub fn start(count: u16) -> Self {
         let machines = Machines::boot(1);
         machines.run(MACHINE, &format!("count={count} first_port={FIRST_PORT}\n{}", include_str!("hosts.sh")));

@@ -10,12 +10,12 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::daemon::Repo;
-use crate::figures::{Figure, Target, medians, timed};
-use crate::fleet::{FOLDER, Fleet, MACHINE, MODE, PACKAGES, files};
+use crate::figures::{Figure, FigureTarget, medians, timed};
+use crate::fleet::{BenchFleet, FOLDER, MACHINE, MODE, PACKAGES, files};
 use crate::hosts::{converged_takeoff, takeoff};
 
 pub fn pyinfra() -> Vec<Figure> {
-    let fleet = Fleet::start(20);
+    let fleet = BenchFleet::start(20);
     let peers = Peers::set_up(&fleet);
     let [first, again, pyinfra_first, pyinfra] = medians(3, |_| {
         let [first, again] = orbiter(&fleet);
@@ -23,14 +23,14 @@ pub fn pyinfra() -> Vec<Figure> {
         [first, again, pyinfra_first, pyinfra]
     });
     vec![
-        Figure::ratio("converged: pyinfra / Orbiter", pyinfra, again, Target::AtLeast(10.0)),
-        Figure::ratio("first: pyinfra / Orbiter", pyinfra_first, first, Target::AtLeast(10.0)),
+        Figure::ratio("converged: pyinfra / Orbiter", pyinfra, again, FigureTarget::AtLeast(10.0)),
+        Figure::ratio("first: pyinfra / Orbiter", pyinfra_first, first, FigureTarget::AtLeast(10.0)),
     ]
 }
 
 /// Also draws the chart of all peers. Each peer runs only once: Ansible takes minutes, in which noise evens out.
 pub fn ansible() -> Vec<Figure> {
-    let fleet = Fleet::start(20);
+    let fleet = BenchFleet::start(20);
     install_python(&fleet);
     let peers = Peers::set_up(&fleet);
     let [ssh, first, again] = medians(3, |_| {
@@ -48,14 +48,14 @@ pub fn ansible() -> Vec<Figure> {
         ("Ansible with pipelining", ansible),
     ]);
     vec![
-        Figure::ratio("converged: Mitogen / Orbiter", mitogen, again, Target::AtLeast(10.0)),
-        Figure::ratio("converged: Ansible / Orbiter", ansible, again, Target::AtLeast(50.0)),
-        Figure::ratio("first: Mitogen / Orbiter", mitogen_first, first, Target::AtLeast(10.0)),
-        Figure::ratio("first: Ansible / Orbiter", ansible_first, first, Target::AtLeast(10.0)),
+        Figure::ratio("converged: Mitogen / Orbiter", mitogen, again, FigureTarget::AtLeast(10.0)),
+        Figure::ratio("converged: Ansible / Orbiter", ansible, again, FigureTarget::AtLeast(50.0)),
+        Figure::ratio("first: Mitogen / Orbiter", mitogen_first, first, FigureTarget::AtLeast(10.0)),
+        Figure::ratio("first: Ansible / Orbiter", ansible_first, first, FigureTarget::AtLeast(10.0)),
     ]
 }
 
-fn orbiter(fleet: &Fleet) -> [f64; 2] {
+fn orbiter(fleet: &BenchFleet) -> [f64; 2] {
     let repo = Repo::new(&fleet.tree(&fleet.hosts, &files(20, 0)).to_string());
     first_and_again(
         fleet,
@@ -65,7 +65,7 @@ fn orbiter(fleet: &Fleet) -> [f64; 2] {
 }
 
 /// The times of a tool on blank hosts, and then on converged ones. Its argument says which.
-fn first_and_again(fleet: &Fleet, name: &str, tool: impl Fn(bool) -> f64) -> [f64; 2] {
+fn first_and_again(fleet: &BenchFleet, name: &str, tool: impl Fn(bool) -> f64) -> [f64; 2] {
     fleet.wipe();
     let (first, written) = (tool(false), fleet.last_change());
     fleet.assert_done(20, &files(20, 0));
@@ -76,7 +76,7 @@ fn first_and_again(fleet: &Fleet, name: &str, tool: impl Fn(bool) -> f64) -> [f6
 }
 
 /// Only Ansible needs Python on the hosts.
-fn install_python(fleet: &Fleet) {
+fn install_python(fleet: &BenchFleet) {
     let python = fs::read(shared_cache_dir().expect("a cache").join("python.tar")).expect("scripts/bench fetches it");
     let install =
         "tar -x -C / --skip-old-files --keep-directory-symlink; python3 -m compileall -q -j 0 /usr/lib/python3*";
@@ -89,11 +89,11 @@ struct Peers<'a> {
     folder: TempDir,
     /// The Python environment in which the peers are installed.
     environment: PathBuf,
-    fleet: &'a Fleet,
+    fleet: &'a BenchFleet,
 }
 
 impl<'a> Peers<'a> {
-    fn set_up(fleet: &'a Fleet) -> Self {
+    fn set_up(fleet: &'a BenchFleet) -> Self {
         let folder = TempDir::new().expect("a temp folder");
         let write = |name: &str, content: &str| fs::write(folder.path().join(name), content).expect("a new file");
         fs::create_dir(folder.path().join("files")).expect("a new folder");

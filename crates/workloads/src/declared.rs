@@ -9,7 +9,7 @@ use crate::blueprint::Blueprint;
 use crate::strategy::Strategy;
 
 pub type WorkloadEntry = Entry<Arc<Workload>>;
-pub type WorkloadSet = kind::WorkloadSet<Arc<Workload>>;
+pub type AdaptedWorkloads = kind::WorkloadSet<Arc<Workload>>;
 
 pub struct Workload {
     /// The spec in a few words, shown while there is no API to compare it with.

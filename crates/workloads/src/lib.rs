@@ -25,8 +25,8 @@ mod tools;
 pub mod workspace;
 
 pub use blueprint::{Chart, Generator};
-pub use declared::{Workload, WorkloadEntry, WorkloadSet};
+pub use declared::{AdaptedWorkloads, Workload, WorkloadEntry};
 pub use object::read::json as kubernetes_json;
 pub use object::{Json, ObjectKey, kind_of, pod_spec};
-pub use quota::{Usage, usage};
+pub use quota::{LimitUsage, usage};
 pub use stage::{RenderedWorkload, TreeWorkloads, WorkloadStage};

@@ -12,7 +12,7 @@ use orbiter_engine::yaml::{At, OneOrMany};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::spec::{Ip, Network, Port, UrlPath, keep_null, known_pools, sources};
+use crate::spec::{Ip, IpNetwork, Port, UrlPath, keep_null, known_pools, sources};
 
 pub const API_PORT: u16 = 6443;
 
@@ -31,7 +31,7 @@ pub(super) struct EndpointSpec {
     health_check: Option<At<HealthCheck>>,
     /// The networks that may connect, beside the hosts, the back ends and their cluster. Default: all.
     #[serde(default, deserialize_with = "keep_null")]
-    allow: Option<At<OneOrMany<Network>>>,
+    allow: Option<At<OneOrMany<IpNetwork>>>,
     /// Tells the back ends the client's address, in a PROXY protocol v1 header.
     #[serde(default)]
     proxy_protocol: bool,

@@ -16,12 +16,12 @@ const SUBJECT: &str = "the endpoints that have been healthy";
 
 #[derive(Debug, thiserror::Error, strum::AsRefStr)]
 #[strum(serialize_all = "kebab-case")]
-enum HealthWait {
+enum CloudHealthWait {
     #[error("no back end is healthy; start what is to listen on port {port}, or correct `healthCheck`")]
     NoHealthyBackend { port: u16, was_up: bool, may_be_starting: bool, backends: Vec<Name> },
 }
 
-impl WaitReason for HealthWait {
+impl WaitReason for CloudHealthWait {
     fn wait_kind(&self) -> WaitKind {
         let Self::NoHealthyBackend { may_be_starting, .. } = self;
         if *may_be_starting { WaitKind::Soon } else { WaitKind::Blocked }
@@ -65,7 +65,7 @@ impl ObservedCloud {
                 has_worked.extend(endpoint);
             }
             if !is_up && (was_up || (is_built && !is_new_api(listener, input))) {
-                let reason = HealthWait::NoHealthyBackend {
+                let reason = CloudHealthWait::NoHealthyBackend {
                     port: listener.backend_port,
                     was_up,
                     may_be_starting: members.iter().any(|member| self.is_new_member(&member.key)),

@@ -19,7 +19,7 @@ use super::journal::{self, BOOT_TIME, Journal, RequestVerb};
 use super::listing::{CloudListing, ListingCache};
 use super::observed::ObservedCloud;
 use super::spec::Cloud;
-use super::template::Template;
+use super::template::ServerTemplate;
 use super::{CloudResource, Server, ServerState, TagScope, TargetHealth, account, nodes};
 use crate::keys::LOGIN_KEY;
 use crate::pools::PoolsRecord;
@@ -187,7 +187,8 @@ impl Provider for CloudProvider {
         });
         let requests = requests.collect();
         let has_other_orb_of_same_name = env.stored.is_blank() && self.has_namesake(&scope).await?;
-        let templates = cloud.shapes.iter().map(|(pool, it)| (pool.clone(), Template::new(&cloud, pool, it, env)));
+        let templates =
+            cloud.shapes.iter().map(|(pool, it)| (pool.clone(), ServerTemplate::new(&cloud, pool, it, env)));
         let accepted = Ingress::accepted(&cloud, &env.stored, &listing.resources);
         if let Some(accepted) = &accepted {
             accepted.check_privacy(&cloud)?;

@@ -15,7 +15,7 @@ use super::ingress::Ingress;
 use super::journal::{self, Journal, RecentRequests, RequestVerb};
 use super::listing::CloudListing;
 use super::spec::Cloud;
-use super::template::Template;
+use super::template::ServerTemplate;
 use super::{CloudResource, ResourceKey, Server, ServerState, Tier};
 
 pub struct ObservedCloud {
@@ -24,7 +24,7 @@ pub struct ObservedCloud {
     /// The maintenance requests of each machine, by server id.
     pub requests: BTreeMap<String, MaintenanceRequests>,
     /// By pool.
-    pub templates: BTreeMap<Name, Template>,
+    pub templates: BTreeMap<Name, ServerTemplate>,
     /// The last ingress settings that were not refused.
     pub accepted: Option<Ingress>,
     pub journal: Journal,

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::spec::Cloud;
 use super::{MachineShape, Server};
 
-pub struct Template {
+pub struct ServerTemplate {
     /// The change to the tree's shape.
     change: Change,
     desired: MachineShape,
@@ -17,7 +17,7 @@ pub struct Template {
     has_failed: bool,
 }
 
-impl Template {
+impl ServerTemplate {
     pub fn new(cloud: &Cloud, pool: &Name, desired: &MachineShape, env: &Env) -> Self {
         let (subject, trials) = (format!("the machine template of {}/{pool}", cloud.name), &env.stored.trials);
         let last_good: Option<MachineShape> = trials.last_good(&cloud.path, &subject);

@@ -8,7 +8,7 @@ use orbiter_engine::model::{OpenPort, PoolDemand};
 use orbiter_engine::names::Name;
 
 use super::policy::FirewallPolicy;
-use super::spec::Protocol::{self, Tcp, Udp};
+use super::spec::IpProtocol::{self, Tcp, Udp};
 use crate::balancer::Addresses;
 use crate::site::{Site, cluster_networks};
 
@@ -86,7 +86,7 @@ impl PoolRules {
     }
 }
 
-fn ports(protocol: Protocol, first: u16, last: u16) -> String {
+fn ports(protocol: IpProtocol, first: u16, last: u16) -> String {
     if first == last { format!("{protocol} dport {first} ") } else { format!("{protocol} dport {first}-{last} ") }
 }
 

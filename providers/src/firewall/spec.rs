@@ -14,7 +14,7 @@ use orbiter_engine::yaml::{At, OneOrMany, ScalarOr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{Network, Port, keep_null, known_pools, sources};
+use crate::spec::{IpNetwork, Port, keep_null, known_pools, sources};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -23,7 +23,7 @@ pub struct FirewallSpec {
     ports: Vec<ScalarOr<Ports, RuleSpec>>,
     /// The networks that may reach SSH. Default: all.
     #[serde(default, deserialize_with = "keep_null")]
-    ssh_from: Option<At<OneOrMany<Network>>>,
+    ssh_from: Option<At<OneOrMany<IpNetwork>>>,
     /// How long a host waits for a new SSH connection before it reverts a change. Default: 30s.
     pub revert_after: Option<At<HumanDuration>>,
 }
@@ -35,7 +35,7 @@ struct RuleSpec {
     port: Ports,
     /// The networks that may connect. Default: all.
     #[serde(default, deserialize_with = "keep_null")]
-    from: Option<At<OneOrMany<Network>>>,
+    from: Option<At<OneOrMany<IpNetwork>>>,
     /// The pools on which it is open. Default: all.
     #[serde(default, deserialize_with = "keep_null")]
     pools: Option<OneOrMany<At<Name>>>,
@@ -46,27 +46,27 @@ struct RuleSpec {
 #[serde(try_from = "String")]
 #[schemars(with = "ScalarOr<u16, String>")]
 pub struct Ports {
-    pub protocol: Protocol,
+    pub protocol: IpProtocol,
     pub first: u16,
     pub last: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Protocol {
+pub enum IpProtocol {
     Tcp,
     Udp,
 }
 
 impl Ports {
     pub fn tcp(port: u16) -> Self {
-        Self { protocol: Protocol::Tcp, first: port, last: port }
+        Self { protocol: IpProtocol::Tcp, first: port, last: port }
     }
 
     /// Whether a cluster opens any of these ports to everyone.
     pub fn overlaps_any<'a>(self, openings: impl IntoIterator<Item = &'a OpenPort>) -> bool {
         let mut openings = openings.into_iter();
-        self.protocol == Protocol::Tcp
+        self.protocol == IpProtocol::Tcp
             && openings
                 .any(|it| matches!(*it, OpenPort::Ports { first, last } if first <= self.last && self.first <= last))
     }
@@ -91,8 +91,8 @@ impl TryFrom<String> for Ports {
     fn try_from(text: String) -> Result<Self, String> {
         let parse = || {
             let (range, protocol) = match text.split_once('/').unwrap_or((&text, "tcp")) {
-                (range, "tcp") => (range, Protocol::Tcp),
-                (range, "udp") => (range, Protocol::Udp),
+                (range, "tcp") => (range, IpProtocol::Tcp),
+                (range, "udp") => (range, IpProtocol::Udp),
                 _ => return None,
             };
             let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -42,7 +42,7 @@ struct AccountKey {
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenGrant {
     access_token: String,
     expires_in: u32,
 }
@@ -114,7 +114,7 @@ impl AccountKey {
 
 /// The token in a reply, and how long to use it.
 fn granted(reply: &str) -> CloudResult<(Secret, Duration)> {
-    let grant: Grant = serde_json::from_str(reply).map_err(|_| garbled("an access token"))?;
+    let grant: TokenGrant = serde_json::from_str(reply).map_err(|_| garbled("an access token"))?;
     Ok((Secret::new(grant.access_token), Duration::from_secs(grant.expires_in.into()).saturating_sub(REFRESH_MARGIN)))
 }
 

@@ -16,14 +16,14 @@ use super::Local;
 use super::lab::{BENCHMARK_NETWORKS, LocalImage, MACHINE_HOSTS, SPARE_HOSTS, host_in};
 use crate::firewall::FirewallSpec;
 use crate::pools::{self, PoolSpec};
-use crate::spec::{HostSpec, Network, add_requests};
+use crate::spec::{HostSpec, IpNetwork, add_requests};
 use crate::traffic::Traffic;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct LocalSpec {
     /// The machines' network, a private /24. Default: a free one in 198.18.0.0/15.
-    network: Option<At<Network>>,
+    network: Option<At<IpNetwork>>,
     /// The system of new machines. Default: debian-12.
     #[serde(default)]
     image: LocalImage,
@@ -97,7 +97,7 @@ fn check_endpoint(adapt: &mut Adapt<'_>, network: Option<Ipv4Net>, address: &At<
 }
 
 /// The bastion gets a route to the network, so a public range would hide a part of the internet.
-fn check_network(adapt: &mut Adapt<'_>, network: &At<Network>) -> Option<Ipv4Net> {
+fn check_network(adapt: &mut Adapt<'_>, network: &At<IpNetwork>) -> Option<Ipv4Net> {
     let is_private =
         |net: Ipv4Net| net.addr().is_private() || net.addr().is_documentation() || BENCHMARK_NETWORKS.contains(&net);
     match network.0 {

@@ -25,7 +25,7 @@ const ANY_VERSION: &str = "any";
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct HostSpec {
     /// A list of `name` or `name=version`, or a map of names to a version, `any` or `null`.
-    packages: Option<Packages>,
+    packages: Option<PackagesSpec>,
     /// By absolute path.
     files: BTreeMap<At<FilePath>, Option<FileSpec>>,
     /// By systemd unit; `.service` may be left out.
@@ -39,9 +39,9 @@ pub struct HostSpec {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct Packages(YamlNode);
+struct PackagesSpec(YamlNode);
 
-impl JsonSchema for Packages {
+impl JsonSchema for PackagesSpec {
     fn schema_name() -> Cow<'static, str> {
         "Packages".into()
     }

@@ -47,9 +47,10 @@ impl RolloutSpec {
 /// A network, or one address.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-pub struct Network(#[schemars(with = "String")] pub IpNet);
+#[schemars(rename = "Network")]
+pub struct IpNetwork(#[schemars(with = "String")] pub IpNet);
 
-impl TryFrom<String> for Network {
+impl TryFrom<String> for IpNetwork {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -81,7 +82,7 @@ pub fn keep_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D
 }
 
 /// Reads a list of allowed sources. A missing list admits all, so an empty one is reported as a likely mistake.
-pub fn sources(adapt: &mut Adapt<'_>, list: Option<At<OneOrMany<Network>>>) -> Option<Vec<IpNet>> {
+pub fn sources(adapt: &mut Adapt<'_>, list: Option<At<OneOrMany<IpNetwork>>>) -> Option<Vec<IpNet>> {
     let list = list?;
     if list.0.is_empty() && adapt.is_whole() {
         adapt.mistake(&list.place, "an empty list would admit nobody", "list a network, or 0.0.0.0/0 to admit all");

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use super::{ListedMachines, StaticProvider};
 use crate::firewall::FirewallSpec;
 use crate::spec::{
-    Address, HostKey, HostLayer, HostReader, HostSpec, Ip, Network, RolloutSpec, SshLayer, SshSpec, add_requests,
+    Address, HostKey, HostLayer, HostReader, HostSpec, Ip, IpNetwork, RolloutSpec, SshLayer, SshSpec, add_requests,
 };
 use crate::traffic::Traffic;
 
@@ -31,7 +31,7 @@ pub struct StaticSpec {
     /// What every machine should have.
     host: Option<HostSpec>,
     /// Cluster traffic uses each machine's own address in this network.
-    node_network: Option<Network>,
+    node_network: Option<IpNetwork>,
     /// The network drops packets that lack the sending machine's own address, as most clouds do. Pods then use VXLAN.
     #[serde(default)]
     drops_foreign_sources: bool,
@@ -46,12 +46,13 @@ pub struct StaticSpec {
     /// Tries a change that has failed on any machine once more, after this time.
     retry_after: Option<Moment>,
     /// By name.
-    pools: BTreeMap<Name, PoolSpec>,
+    pools: BTreeMap<Name, StaticPoolSpec>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-struct PoolSpec {
+#[schemars(rename = "PoolSpec")]
+struct StaticPoolSpec {
     /// A cluster takes them in this order.
     machines: Vec<MachineSpec>,
     /// Overrides the provider's.
@@ -112,7 +113,7 @@ struct MachineSpec {
 
 pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
     let spec: StaticSpec = adapt.spec()?;
-    let (provider, mut reader, mut addresses) = (adapt.name()?, HostReader::default(), Addresses::default());
+    let (provider, mut reader, mut addresses) = (adapt.name()?, HostReader::default(), ClaimedAddresses::default());
     let ssh = SshLayer::default().narrowed(adapt, spec.ssh);
     let host = reader.narrow(adapt, &HostLayer::default(), spec.host);
     let node_network = spec.node_network.map(|network| network.0);
@@ -154,12 +155,12 @@ pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<dyn Provider>> {
 
 /// Where each address was first written.
 #[derive(Default)]
-struct Addresses {
+struct ClaimedAddresses {
     routes: BTreeMap<Vec<(String, u16)>, Place>,
     nodes: BTreeMap<IpAddr, Place>,
 }
 
-impl Addresses {
+impl ClaimedAddresses {
     /// One address may serve several machines, on other ports or behind other jump hosts.
     fn claim_route(&mut self, adapt: &mut Adapt<'_>, ssh: &SshAccess, place: &Place) {
         let spelling = |text: &str| text.parse::<IpAddr>().map_or_else(|_| text.to_lowercase(), |ip| ip.to_string());

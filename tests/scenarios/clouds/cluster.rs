@@ -12,7 +12,7 @@ use orbiter_testkit::project::Project;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use super::fake::{CLOUDSCALE, Fake, GCE, Login};
+use super::fake::{CLOUDSCALE, Fake, GCE, ServerLogin};
 
 /// Gives each new server a blank machine, and does for it what cloud-init and the cloud's network would. The
 /// machine of a deleted server is powered off.
@@ -25,7 +25,7 @@ async fn boot_servers(fakes: &[&Fake], machines: &Machines) {
         }
         for (fake, servers) in fakes.iter().zip(servers) {
             for server in servers.into_iter().filter(|server| server.host_key.is_none()) {
-                let (machine, Login { user, key }) = (blank.next().expect("a blank machine"), server.login);
+                let (machine, ServerLogin { user, key }) = (blank.next().expect("a blank machine"), server.login);
                 machines.run(&machine, &format!("useradd --create-home --password '*' {user}"));
                 machines.write(&machine, &format!("/home/{user}/.ssh/authorized_keys"), key);
                 machines.write(&machine, "/etc/sudoers.d/cloud", format!("{user} ALL=(ALL) NOPASSWD:ALL\n"));

@@ -98,7 +98,7 @@ pub struct Vm {
     pub public: Option<String>,
     pub private: String,
     pub host_key: Option<String>,
-    pub login: Login,
+    pub login: ServerLogin,
     /// Its own tags, and those of its boot disk if the cloud has such.
     pub tags: Vec<BTreeMap<String, String>>,
     /// What its firewall lets in, each as `PROTOCOL PORT SOURCE`.
@@ -107,7 +107,7 @@ pub struct Vm {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Login {
+pub struct ServerLogin {
     pub user: String,
     pub key: String,
 }

@@ -20,7 +20,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Event {
+pub enum SoakEvent {
     NewFile,
     NewRelease,
     /// This drains the workers, and so the app.
@@ -34,18 +34,18 @@ pub enum Event {
     CutLink(Role),
 }
 
-pub const EVENTS: [Event; 11] = [
-    Event::NewFile,
-    Event::NewRelease,
-    Event::NewKubeletSetting,
-    Event::KilledDaemon,
-    Event::BadCommit,
-    Event::BadCommit,
-    Event::InvalidCommit,
-    Event::KilledMachine(Role::ControlPlane),
-    Event::KilledMachine(Role::Worker),
-    Event::CutLink(Role::ControlPlane),
-    Event::CutLink(Role::Worker),
+pub const EVENTS: [SoakEvent; 11] = [
+    SoakEvent::NewFile,
+    SoakEvent::NewRelease,
+    SoakEvent::NewKubeletSetting,
+    SoakEvent::KilledDaemon,
+    SoakEvent::BadCommit,
+    SoakEvent::BadCommit,
+    SoakEvent::InvalidCommit,
+    SoakEvent::KilledMachine(Role::ControlPlane),
+    SoakEvent::KilledMachine(Role::Worker),
+    SoakEvent::CutLink(Role::ControlPlane),
+    SoakEvent::CutLink(Role::Worker),
 ];
 
 impl Role {
@@ -64,16 +64,16 @@ impl Events {
     }
 
     /// `number` makes the value of each good commit a new one.
-    pub fn play(&mut self, event: Event, number: usize, orb: &mut Orb, random: &mut StdRng) {
+    pub fn play(&mut self, event: SoakEvent, number: usize, orb: &mut Orb, random: &mut StdRng) {
         match event {
-            Event::NewFile => change_file(orb, number),
-            Event::NewRelease => release_app(orb, number),
-            Event::NewKubeletSetting => change_kubelets(orb, number),
-            Event::KilledDaemon => kill_daemon(orb, number),
-            Event::BadCommit => commit_bad_change(orb, self.bad_changes.draw(random)),
-            Event::InvalidCommit => commit_invalid_tree(orb),
-            Event::KilledMachine(role) => kill_machine(orb, role.machines().choose(random).unwrap()),
-            Event::CutLink(role) => cut_link(orb, role.machines().choose(random).unwrap()),
+            SoakEvent::NewFile => change_file(orb, number),
+            SoakEvent::NewRelease => release_app(orb, number),
+            SoakEvent::NewKubeletSetting => change_kubelets(orb, number),
+            SoakEvent::KilledDaemon => kill_daemon(orb, number),
+            SoakEvent::BadCommit => commit_bad_change(orb, self.bad_changes.draw(random)),
+            SoakEvent::InvalidCommit => commit_invalid_tree(orb),
+            SoakEvent::KilledMachine(role) => kill_machine(orb, role.machines().choose(random).unwrap()),
+            SoakEvent::CutLink(role) => cut_link(orb, role.machines().choose(random).unwrap()),
         }
     }
 }

@@ -30,14 +30,14 @@ pub struct Downloader<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct DownloadRequest<'a> {
+pub struct GetRequest<'a> {
     pub url: &'a Url,
     pub max_bytes: u64,
     pub accept: &'a str,
     pub token: Option<&'a str>,
 }
 
-impl<'a> DownloadRequest<'a> {
+impl<'a> GetRequest<'a> {
     pub fn new(url: &'a Url, max_bytes: u64) -> Self {
         Self { url, max_bytes, accept: "*/*", token: None }
     }
@@ -59,7 +59,7 @@ impl<'a> Downloader<'a> {
         Ok(Self { client: client(job.egress)?, job })
     }
 
-    pub async fn bytes(&self, request: DownloadRequest<'_>) -> DownloadResult<(HeaderMap, Vec<u8>)> {
+    pub async fn bytes(&self, request: GetRequest<'_>) -> DownloadResult<(HeaderMap, Vec<u8>)> {
         let attempt = || async {
             let mut body = Vec::new();
             Ok::<_, DownloadError>((self.copy(request, &mut body).await?.0, body))
@@ -67,7 +67,7 @@ impl<'a> Downloader<'a> {
         self.retry(attempt).await
     }
 
-    pub async fn file(&self, request: DownloadRequest<'_>, expected: &Digest, path: &Path) -> DownloadResult<()> {
+    pub async fn file(&self, request: GetRequest<'_>, expected: &Digest, path: &Path) -> DownloadResult<()> {
         let attempt = || async { self.copy(request, &mut tokio::fs::File::create(path).await?).await };
         Ok(expected.verify(&self.retry(attempt).await?.1, request.url)?)
     }
@@ -80,7 +80,7 @@ impl<'a> Downloader<'a> {
 
     async fn copy(
         &self,
-        DownloadRequest { url, max_bytes, accept, token }: DownloadRequest<'_>,
+        GetRequest { url, max_bytes, accept, token }: GetRequest<'_>,
         sink: &mut (impl AsyncWrite + Unpin),
     ) -> DownloadResult<(HeaderMap, Digest)> {
         let mut request = self.client.get(url.clone()).header(ACCEPT, accept);

@@ -10,7 +10,7 @@ use anyhow::Context;
 use orbiter_engine::egress::Egress;
 use url::Url;
 
-use self::http::{DownloadRequest, Downloader, below};
+use self::http::{Downloader, GetRequest, below};
 pub use self::registry::{LARGEST_IMAGE, pull};
 use crate::artifact::Artifact;
 use crate::digest::Digest;
@@ -59,10 +59,10 @@ pub async fn from_github(job: &FetchJob<'_>, path: &str, checksums: &str) -> Fet
 
 async fn download(job: &FetchJob<'_>, file: &Url, checksums: &Url) -> FetchResult {
     let http = Downloader::new(job)?;
-    let listed = http.bytes(DownloadRequest::new(checksums, LARGEST_CHECKSUM)).await?.1;
+    let listed = http.bytes(GetRequest::new(checksums, LARGEST_CHECKSUM)).await?.1;
     let digest = listed_digest(&String::from_utf8_lossy(&listed), file.path());
     let digest = digest.with_context(|| format!("{checksums} holds no SHA-256 digest; check the mirror's address"))?;
-    http.file(DownloadRequest::new(file, LARGEST_BINARY), &digest, &job.output).await?;
+    http.file(GetRequest::new(file, LARGEST_BINARY), &digest, &job.output).await?;
     Ok(std::fs::set_permissions(&job.output, Permissions::from_mode(0o755))?)
 }
 

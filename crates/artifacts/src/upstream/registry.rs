@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
-use super::http::{DownloadError, DownloadRequest, Downloader, below, is_downgrade};
+use super::http::{DownloadError, Downloader, GetRequest, below, is_downgrade};
 use crate::artifact::Architecture;
 use crate::digest::Digest;
 use crate::job::{FetchJob, FetchResult, blocking};
@@ -103,7 +103,7 @@ impl ImageRepository<'_> {
         let (accept, mut may_log_in) = (DOCUMENTS.join(", "), true);
         let (url, (headers, bytes)) = loop {
             let url = below(&self.url, &format!("manifests/{pin}"));
-            match self.http.bytes(DownloadRequest { accept: &accept, ..self.request(&url, LARGEST_DOCUMENT) }).await {
+            match self.http.bytes(GetRequest { accept: &accept, ..self.request(&url, LARGEST_DOCUMENT) }).await {
                 Err(error) if mem::take(&mut may_log_in) => self.log_in(error).await?,
                 reply => break (url, reply?),
             }
@@ -139,14 +139,14 @@ impl ImageRepository<'_> {
         Ok(())
     }
 
-    fn request<'a>(&'a self, url: &'a Url, max_bytes: u64) -> DownloadRequest<'a> {
-        DownloadRequest { token: self.token.as_deref(), ..DownloadRequest::new(url, max_bytes) }
+    fn request<'a>(&'a self, url: &'a Url, max_bytes: u64) -> GetRequest<'a> {
+        GetRequest { token: self.token.as_deref(), ..GetRequest::new(url, max_bytes) }
     }
 
     /// Gets an anonymous token if that is what `refusal` asks for. Any other error is handed back.
     async fn log_in(&mut self, refusal: DownloadError) -> anyhow::Result<()> {
         #[derive(Deserialize)]
-        struct Grant {
+        struct RegistryToken {
             token: Option<String>,
             access_token: Option<String>,
         }
@@ -154,8 +154,9 @@ impl ImageRepository<'_> {
         let Some((challenge, challenger)) = refusal.challenge.clone() else { return Err(refusal.into()) };
         let Some(url) = token_url(&challenge) else { return Err(refusal.into()) };
         ensure!(!is_downgrade(&self.url, &url), "the registry hands out tokens by plain HTTP; give it HTTPS for those");
-        let (_, body) = self.http.bytes(DownloadRequest::new(&url, LARGEST_DOCUMENT)).await?;
-        let token = serde_json::from_slice::<Grant>(&body).ok().and_then(|grant| grant.token.or(grant.access_token));
+        let (_, body) = self.http.bytes(GetRequest::new(&url, LARGEST_DOCUMENT)).await?;
+        let token =
+            serde_json::from_slice::<RegistryToken>(&body).ok().and_then(|grant| grant.token.or(grant.access_token));
         self.token = Some(token.with_context(|| format!("{url} gave no token; check the registry"))?);
         // A token does not follow a redirect to another host, so go straight to the host that asked for it.
         if challenger.origin() != self.url.origin()

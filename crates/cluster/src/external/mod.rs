@@ -60,7 +60,7 @@ impl Cluster for ExternalCluster {
         let connection = orbiter_kube::connect(&self.access)?;
         let answer = futures::try_join!(connection.server_version(), uid_of(&connection));
         let pinned = self.uid.as_ref().or(env.stored.known_resources.identities.get(self.path.name())).cloned();
-        let answer = answer.map(|(version, uid)| ApiAnswer { version, uid });
+        let answer = answer.map(|(version, uid)| ExternalApiAnswer { version, uid });
         Ok(Arc::new(ObservedExternal { cluster: self.clone(), answer, pinned }))
     }
 
@@ -78,14 +78,14 @@ async fn uid_of(connection: &ApiConnection) -> anyhow::Result<String> {
     uid.map(str::to_owned).context("the cluster has no namespace kube-system yet")
 }
 
-struct ApiAnswer {
+struct ExternalApiAnswer {
     version: String,
     uid: String,
 }
 
 struct ObservedExternal {
     cluster: ExternalCluster,
-    answer: anyhow::Result<ApiAnswer>,
+    answer: anyhow::Result<ExternalApiAnswer>,
     /// The UID that the cluster must have. `None` before the first takeoff.
     pinned: Option<String>,
 }
@@ -107,7 +107,7 @@ impl WaitReason for ExternalWait {
 }
 
 impl ObservedExternal {
-    fn mismatch(&self, answer: &ApiAnswer) -> Option<ExternalWait> {
+    fn mismatch(&self, answer: &ExternalApiAnswer) -> Option<ExternalWait> {
         let pinned = self.pinned.clone().filter(|pinned| *pinned != answer.uid)?;
         Some(ExternalWait::AnotherCluster { pinned, found: answer.uid.clone() })
     }

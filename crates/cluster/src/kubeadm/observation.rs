@@ -10,7 +10,7 @@ use orbiter_engine::plan::{Goal, Plan, Target, TargetMessage};
 use super::adopt::{self, ObservedAdoption};
 use super::backup::steps::BackupSteps;
 use super::backup::task::BackupTask;
-use super::backup_store::listings::Listed;
+use super::backup_store::listings::ListedBackups;
 use super::cluster_record::ClusterRecord;
 use super::config::{API_PORT, ClusterConfig};
 use super::controllers::ControllerObjects;
@@ -33,7 +33,7 @@ pub struct KubeadmObservation {
     /// The error says why the API does not answer.
     pub answer: Result<ApiAnswer, String>,
     pub controllers: ControllerObjects,
-    pub backups: Listed,
+    pub backups: ListedBackups,
     pub adoption: ObservedAdoption,
     /// See [`ClusterState::missing_version`].
     pub missing_version: Option<String>,

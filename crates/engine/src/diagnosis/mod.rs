@@ -58,7 +58,7 @@ impl Urgency {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Lookup {
+enum EvidenceLookup {
     Machine(MachineLookup),
     Workload(TreePath),
 }
@@ -79,7 +79,7 @@ impl LookupSlot {
 }
 
 pub struct Diagnoser {
-    slots: BTreeMap<Lookup, LookupSlot>,
+    slots: BTreeMap<EvidenceLookup, LookupSlot>,
     permits: Arc<Semaphore>,
 }
 
@@ -139,7 +139,7 @@ impl Diagnoser {
     }
 
     /// Returns `None` if another wait of this round has asked for the same lookup.
-    fn new_slot(&self, lookup: &Lookup) -> Option<LookupSlot> {
+    fn new_slot(&self, lookup: &EvidenceLookup) -> Option<LookupSlot> {
         let slot =
             LookupSlot { first_wanted: Instant::now(), started: None, running: None, last: Diagnosis::default() };
         (!self.slots.contains_key(lookup)).then_some(slot)
@@ -148,17 +148,17 @@ impl Diagnoser {
     /// Returns `None` if the lookup cannot be made now. A machine on which a step runs is left alone.
     fn start(
         &self,
-        lookup: &Lookup,
+        lookup: &EvidenceLookup,
         fleet: &Fleet,
         workloads: &BTreeMap<Name, Arc<dyn ObservedWorkloads>>,
     ) -> Option<Shared<BoxFuture<'static, Diagnosis>>> {
         let (work, span) = match lookup.clone() {
-            Lookup::Machine(lookup) => {
+            EvidenceLookup::Machine(lookup) => {
                 let shell = fleet.hosts.get(&lookup.machine).filter(|host| !host.busy)?.shell.clone();
                 let span = debug_span!("evidence", machine = %lookup.machine);
                 (async move { lookup.run(&*shell).await }.boxed(), span)
             }
-            Lookup::Workload(path) => {
+            EvidenceLookup::Workload(path) => {
                 let (_, cluster) = workloads.iter().find(|(name, _)| TreePath::cluster(name).contains(&path))?;
                 let findings = cluster.diagnose(&path).map_ok(|because| Diagnosis { evidence: None, because });
                 (findings.boxed(), debug_span!("evidence", node = %path))
@@ -180,9 +180,9 @@ fn lookup(
     (path, target, text): (&TreePath, &Target, &String),
     on: &[WaitSubject],
     fleet: &Fleet,
-) -> Option<Lookup> {
+) -> Option<EvidenceLookup> {
     let script = match source {
-        EvidenceSource::Workload => return Some(Lookup::Workload(path.clone())),
+        EvidenceSource::Workload => return Some(EvidenceLookup::Workload(path.clone())),
         EvidenceSource::Script(script) => script.clone(),
         EvidenceSource::Problem => String::new(),
     };
@@ -191,5 +191,5 @@ fn lookup(
     let has_answered = |name: &&Name| fleet.hosts.get(*name).is_some_and(|host| host.facts().is_some());
     let machine = target.machine().into_iter().chain(awaited).find(has_answered)?.clone();
     let (is_for_cluster, lacks_space) = (path.as_str().starts_with("clusters/"), mentions_full_disk(text));
-    Some(Lookup::Machine(MachineLookup { machine, script, is_for_cluster, lacks_space }))
+    Some(EvidenceLookup::Machine(MachineLookup { machine, script, is_for_cluster, lacks_space }))
 }

@@ -68,7 +68,8 @@ impl From<&Name> for Target {
     }
 }
 
-type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Send>;
+/// The closure that carries a step out.
+pub type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Send>;
 
 /// A description and the closure that carries it out. The closure must be safe to repeat and to drop at any point.
 pub struct Step {

@@ -14,7 +14,7 @@ use crate::model::{FactsRequest, Machine, Power};
 use crate::names::{PoolRef, TreePath};
 use crate::queue::{QueueId, StepQueues, Tick};
 
-type ProbeRequest = QueryRequest<Arc<dyn ObservedHost>>;
+type ProbeQuery = QueryRequest<Arc<dyn ObservedHost>>;
 
 pub struct Querier {
     hosts_stage: Arc<dyn Hosts>,
@@ -121,7 +121,7 @@ impl Querier {
         input: &RoundInput<'_>,
         observed: &Observation,
         queues: &StepQueues,
-    ) -> (Vec<ProbeRequest>, Answers<Arc<dyn ObservedHost>>) {
+    ) -> (Vec<ProbeQuery>, Answers<Arc<dyn ObservedHost>>) {
         let (mut by_pool, mut requests, mut reused) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
         for machine in observed.machines().filter(|machine| machine.power != Power::Off) {
             let (name, pool) = (&machine.name, &machine.pool);

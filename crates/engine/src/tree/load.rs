@@ -29,18 +29,18 @@ pub enum LoadError {
 /// The adapted workloads of each cluster.
 pub type WorkloadSpecs<W> = BTreeMap<Name, Vec<Entry<Arc<W>>>>;
 
-type Kinds<T> = BTreeMap<&'static str, Adapter<T>>;
+type Adapters<T> = BTreeMap<&'static str, Adapter<T>>;
 
 /// Adapts a tree that has no workloads, or reports all that is wrong with it.
 pub fn load(registry: &Registry, source: &TreeSource) -> Result<Orb, LoadError> {
-    Ok(adapt_tree(registry, &Kinds::<String>::new(), source)?.0)
+    Ok(adapt_tree(registry, &Adapters::<String>::new(), source)?.0)
 }
 
 /// Adapts the whole tree, or reports all that is wrong with it. `stage` gets the workloads, each of which displays as
 /// its spec in a few words.
 pub fn load_with_workloads<W: fmt::Display, S: Workloads + 'static>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     source: &TreeSource,
     stage: impl FnOnce(WorkloadSpecs<W>) -> S,
 ) -> Result<(Orb, Arc<S>), LoadError> {
@@ -51,7 +51,7 @@ pub fn load_with_workloads<W: fmt::Display, S: Workloads + 'static>(
 
 fn adapt_tree<W: fmt::Display>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     source: &TreeSource,
 ) -> Result<(Orb, WorkloadSpecs<W>), LoadError> {
     let mut context = LoadContext { source: source.clone(), ..LoadContext::default() };
@@ -117,7 +117,7 @@ type Children = BTreeMap<Name, YamlNode>;
 
 fn adapt_orb<W: fmt::Display>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     context: &mut LoadContext,
     root: &YamlNode,
 ) -> Option<(Orb, WorkloadSpecs<W>)> {
@@ -184,7 +184,7 @@ fn adapt_orb<W: fmt::Display>(
 }
 
 /// Also tells whether the whole spec could be read.
-fn adapt_entry<T: ?Sized>(kinds: &Kinds<T>, mut adapt: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
+fn adapt_entry<T: ?Sized>(kinds: &Adapters<T>, mut adapt: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
     let Some(adapter) = kinds.get(adapt.entry.kind.as_str()) else {
         adapt.report(Mistake::unknown(&adapt.entry.place, "kind", &adapt.entry.kind, kinds.keys()));
         return None;

@@ -16,7 +16,7 @@ use super::{YamlNode, YamlValue};
 use crate::mistake::{Mistake, nearest};
 
 type Result<T, E = DecodeError> = std::result::Result<T, E>;
-type Names = &'static [&'static str];
+type KnownNames = &'static [&'static str];
 
 /// Each error costs a pass over the spec.
 const MAX_ERRORS: usize = 200;
@@ -236,7 +236,7 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         visitor.visit_map(Entries { reader: self, entries: self.entries()?, value: None })
     }
 
-    fn deserialize_struct<V: Visitor<'de>>(self, _: &'static str, keys: Names, visitor: V) -> Result<V::Value> {
+    fn deserialize_struct<V: Visitor<'de>>(self, _: &'static str, keys: KnownNames, visitor: V) -> Result<V::Value> {
         let (known, unknown): (Vec<_>, Vec<_>) = self.entries()?.partition(|(key, _)| keys.contains(&&*key.place.key));
         let unknown_key = |(key, _): &&(YamlNode, YamlNode)| Mistake::unknown(&key.place, "key", &key.place.key, keys);
         self.pass.mistakes.borrow_mut().extend(unknown.iter().map(unknown_key));
@@ -249,7 +249,7 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     }
 
     /// A variant is its name, or a map of its name to its content.
-    fn deserialize_enum<V: Visitor<'de>>(self, _: &'static str, variants: Names, visitor: V) -> Result<V::Value> {
+    fn deserialize_enum<V: Visitor<'de>>(self, _: &'static str, variants: KnownNames, visitor: V) -> Result<V::Value> {
         match (self.node.text(), self.node.entries()) {
             (Some(name), _) => visitor.visit_enum(StrDeserializer::new(name)),
             (_, [(key, value)]) if !self.is_kept(key) || !self.is_kept(value) => Err(self.already_reported()),

@@ -24,7 +24,7 @@ use crate::digests::sha256;
 use crate::records::{self, HostInventory, MarkRecord, NoteNames, SavedJournals};
 use crate::resource;
 use crate::script_text::{call, call_in_parts, call_in_parts_of, compact};
-use crate::ssh::{JumpLogins, Login, RemoteShell};
+use crate::ssh::{JumpLogins, RemoteShell, SshLogin};
 
 /// Larger files get no diff.
 pub const LARGEST_DIFF: usize = 256 * 1024;
@@ -44,7 +44,7 @@ pub struct HostObservation {
     pub units: BTreeMap<String, ObservedUnit>,
     /// `None` for a desired user who has no account.
     pub accounts: BTreeMap<String, Option<Account>>,
-    pub login: Login,
+    pub login: SshLogin,
     /// Only looked for on a host with managed users.
     pub jumps: JumpLogins,
     /// The host has apt or dnf.
@@ -360,7 +360,7 @@ fn parse(output: &ProbeOutput, request: &ProbeRequest<'_>) -> Result<HostObserva
         files: Arc::new(files),
         units,
         accounts: request.users.iter().map(account).collect::<anyhow::Result<_>>()?,
-        login: Login::default(),
+        login: SshLogin::default(),
         jumps: JumpLogins::default(),
         has_packager: flags.contains("apt") || flags.contains("dnf"),
         is_clustered: flags.contains("clustered"),

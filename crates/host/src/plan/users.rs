@@ -11,7 +11,7 @@ use orbiter_engine::plan::{Action, WaitKind, WaitReason};
 
 use crate::observe::Account;
 use crate::records::UserEntry;
-use crate::ssh::Login;
+use crate::ssh::SshLogin;
 
 /// `Keys` holds the lines of authorized_keys. `Close` takes back all that its entry lists. `Track` changes only the
 /// inventory. So does `UntrackLoginUser`, which replaces `Close` on an account that Orbiter logs in to.
@@ -66,13 +66,13 @@ pub struct UserPlan<'a> {
     pub name: &'a str,
     pub account: Option<&'a Account>,
     pub recorded: Option<&'a UserEntry>,
-    pub login: &'a Login,
+    pub login: &'a SshLogin,
     /// The logins with which the host serves as a jump host. They run no command, so they need no sudo.
-    pub jumps: &'a [Login],
+    pub jumps: &'a [SshLogin],
 }
 
 impl UserPlan<'_> {
-    fn logins(&self) -> impl Iterator<Item = &Login> {
+    fn logins(&self) -> impl Iterator<Item = &SshLogin> {
         self.jumps.iter().chain([self.login]).filter(|login| login.user == self.name)
     }
 
@@ -259,15 +259,15 @@ mod tests {
         Account { shell: shell.to_owned(), keys: lines(keys).unwrap(), ..Account::default() }
     }
 
-    fn login(user: &str, key: Option<&str>) -> Login {
-        Login { user: user.to_owned(), key: key.map(str::to_owned) }
+    fn login(user: &str, key: Option<&str>) -> SshLogin {
+        SshLogin { user: user.to_owned(), key: key.map(str::to_owned) }
     }
 
     fn with_key_b() -> DesiredUser {
         DesiredUser { keys: Some([("t B".to_owned(), String::new())].into()), ..DesiredUser::default() }
     }
 
-    fn keep(account: &Account, recorded: Option<&UserEntry>, login: Login, desired: &DesiredUser) -> UserOutcome {
+    fn keep(account: &Account, recorded: Option<&UserEntry>, login: SshLogin, desired: &DesiredUser) -> UserOutcome {
         UserPlan { name: "ops", account: Some(account), recorded, login: &login, jumps: &[] }.keep(desired, [].into())
     }
 

@@ -25,8 +25,8 @@ use tokio::time::{Instant, timeout};
 use super::config::{Destination, SshConfig};
 use super::driver::{ChannelPurpose, OpenError, SshConnection};
 use super::fencing::LeaseSource;
-use super::host_key::{HostKey, KnownHosts};
-use super::login::{self, KeyExchangeError, Login};
+use super::host_key::{KnownHosts, PresentedHostKey};
+use super::login::{self, KeyExchangeError, SshLogin};
 use super::socket::BufferedSocket;
 use super::trust::{HostKeyTrust, PeerHost};
 
@@ -108,13 +108,13 @@ pub struct Hop {
 pub struct LastLogin {
     pub route: String,
     pub host_key: String,
-    pub login: Login,
+    pub login: SshLogin,
 }
 
 /// A connection whose host key was verified.
 pub struct VerifiedConnection {
     pub ssh: SshConnection,
-    pub login: Login,
+    pub login: SshLogin,
     /// `HOST:PORT`, followed by ` via ROUTE` behind a jump host.
     route: String,
     /// The keys of this host and of its jump hosts, by route.
@@ -166,7 +166,7 @@ impl Hop {
     }
 
     /// Replaces the connection with a new one, made with the first key that the host accepts now.
-    pub async fn reconnect(&self) -> anyhow::Result<Login> {
+    pub async fn reconnect(&self) -> anyhow::Result<SshLogin> {
         if let Some(connection) = self.current() {
             self.retire(&connection);
         }
@@ -319,7 +319,7 @@ async fn handshake(
     jump: Option<&Hop>,
     route: &str,
     algorithms: &str,
-) -> anyhow::Result<(BufferedSocket, HostKey, Instant)> {
+) -> anyhow::Result<(BufferedSocket, PresentedHostKey, Instant)> {
     let attempt = move || async move {
         let mut socket = open_socket(to, jump, route).await.map_err(HandshakeError::Connect)?;
         let started = Instant::now();

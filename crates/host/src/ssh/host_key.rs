@@ -18,14 +18,14 @@ const ALGORITHMS: [(&str, &str); 6] = [
     ("rsa-sha2-256", "ssh-rsa"),
 ];
 
-pub struct HostKey {
+pub struct PresentedHostKey {
     /// The key in OpenSSH's one-line form. For a certificate it is the bare key, since a pin must outlive renewals.
     pub line: String,
     key: KeyData,
     certificate: Option<Certificate>,
 }
 
-impl HostKey {
+impl PresentedHostKey {
     /// `blob` is a key or a certificate, as the protocol carries it.
     pub fn parse(blob: &[u8]) -> anyhow::Result<Self> {
         const UNKNOWN: &str = "the host presented a key of an unknown type";
@@ -86,7 +86,7 @@ impl KnownHosts {
         self.known.keys.iter().any(|key| key.algorithm().as_str() == key_type)
     }
 
-    pub fn check(&self, presented: &HostKey, pin: Option<&str>) -> anyhow::Result<()> {
+    pub fn check(&self, presented: &PresentedHostKey, pin: Option<&str>) -> anyhow::Result<()> {
         let Self { known, name, files, .. } = self;
         let authority = presented.certificate.as_ref().map(Certificate::signature_key);
         ensure!(

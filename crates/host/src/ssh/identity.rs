@@ -11,7 +11,7 @@ use ssh_key::{Certificate, Mpint, PrivateKey, PublicKey};
 
 const OPENSSH_START: &str = "-----BEGIN OPENSSH PRIVATE KEY-----";
 
-pub struct Identity {
+pub struct SshIdentity {
     /// The text for libssh2, or why only an agent can sign with the key.
     pub private: Result<Secret, Unusable>,
     /// Unknown for an encrypted PEM file, which hides it too.
@@ -32,7 +32,7 @@ pub enum Unusable {
     Unknown,
 }
 
-impl Identity {
+impl SshIdentity {
     pub fn read(saved: &Secret) -> Self {
         let text = tidy(saved);
         let lines = text.expose_text().unwrap_or_default();

@@ -7,12 +7,12 @@ use futures::future::join_all;
 use orbiter_engine::model::DesiredHost;
 
 use super::hop::{Hop, LastLogin};
-use super::login::Login;
+use super::login::SshLogin;
 use super::remote::RemoteShell;
 
 #[derive(Clone, Debug, Default)]
 pub struct JumpLogins {
-    pub known: Vec<Login>,
+    pub known: Vec<SshLogin>,
     /// Users of earlier jump logins, which machines that are not listed yet may still need.
     pub unconfirmed: BTreeSet<String>,
 }

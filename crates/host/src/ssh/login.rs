@@ -13,8 +13,8 @@ use ssh_key::{Certificate, PublicKey};
 use ssh2::{Agent, ErrorCode, MethodType};
 
 use super::config::Destination;
-use super::host_key::{HostKey, one_line};
-use super::identity::{Identity, key_in};
+use super::host_key::{PresentedHostKey, one_line};
+use super::identity::{SshIdentity, key_in};
 use super::socket::{BufferedSocket, ready};
 
 /// AES first: OpenSSL does it in hardware, while libssh2's own ChaCha20 is plain C.
@@ -24,13 +24,13 @@ const KEY_REFUSED: ErrorCode = ErrorCode::Session(-18);
 
 /// The user and key that Orbiter has logged in with.
 #[derive(Clone, Debug, Default)]
-pub struct Login {
+pub struct SshLogin {
     pub user: String,
     /// The public key as `TYPE BASE64`. Unknown for a certificate.
     pub key: Option<String>,
 }
 
-impl Login {
+impl SshLogin {
     /// Whether the key in use may be due for removal. Its replacement may have been installed since the login.
     pub fn may_lose_key(&self, desired: &DesiredHost) -> bool {
         let keys = desired.users.get(&self.user).and_then(|user| user.keys.as_ref());
@@ -50,17 +50,20 @@ pub enum KeyExchangeError {
 }
 
 /// Returns the host's key.
-pub async fn exchange_keys(socket: &mut BufferedSocket, algorithms: &str) -> Result<HostKey, KeyExchangeError> {
+pub async fn exchange_keys(
+    socket: &mut BufferedSocket,
+    algorithms: &str,
+) -> Result<PresentedHostKey, KeyExchangeError> {
     socket.session.method_pref(MethodType::HostKey, algorithms)?;
     socket.session.method_pref(MethodType::CryptCs, CIPHERS)?;
     socket.session.method_pref(MethodType::CryptSc, CIPHERS)?;
     let exchanged = socket.complete(ssh2::Session::handshake).await.map_err(KeyExchangeError::HungUp)?;
     exchanged.map_err(|error| anyhow!("the key exchange failed: {}", error.message()))?;
-    Ok(HostKey::parse(socket.session.host_key().context("the host presented no key")?.0)?)
+    Ok(PresentedHostKey::parse(socket.session.host_key().context("the host presented no key")?.0)?)
 }
 
 /// Offers the tree's keys, then key files, then the agent's keys.
-pub async fn log_in(socket: &mut BufferedSocket, to: &Destination, keys: &[Secret]) -> anyhow::Result<Login> {
+pub async fn log_in(socket: &mut BufferedSocket, to: &Destination, keys: &[Secret]) -> anyhow::Result<SshLogin> {
     let mut failures = Vec::new();
     let mut result = offer_keys(socket, to, keys, &mut failures).await;
     let may_use_agent = !(to.identities_only && to.identities.is_empty());
@@ -88,8 +91,8 @@ async fn offer_keys(
     to: &Destination,
     keys: &[Secret],
     failures: &mut Vec<String>,
-) -> io::Result<Option<Login>> {
-    let mut candidates: Vec<_> = (1..).zip(keys).map(|(n, key)| (format!("key {n}"), Identity::read(key))).collect();
+) -> io::Result<Option<SshLogin>> {
+    let mut candidates: Vec<_> = (1..).zip(keys).map(|(n, key)| (format!("key {n}"), SshIdentity::read(key))).collect();
     for file in &to.identities {
         match read_identity(file) {
             Ok(identity) => candidates.push((file.display().to_string(), identity)),
@@ -98,7 +101,7 @@ async fn offer_keys(
         }
     }
     let certificates = certificates(to);
-    for (name, Identity { private, public }) in candidates {
+    for (name, SshIdentity { private, public }) in candidates {
         let (private, public) = match (private, public) {
             (Ok(private), Some(public)) => (private, public),
             (private, _) => {
@@ -115,7 +118,7 @@ async fn offer_keys(
         for (name, line, key) in offers {
             // Without a passphrase of some kind, OpenSSL would ask for one on the terminal.
             match socket.complete(|it| it.userauth_pubkey_memory(&to.user, Some(&line), text, Some(""))).await? {
-                Ok(()) => return Ok(Some(Login { user: to.user.clone(), key })),
+                Ok(()) => return Ok(Some(SshLogin { user: to.user.clone(), key })),
                 Err(error) if error.code() == KEY_REFUSED => failures.push(format!("{name} was refused")),
                 Err(error) => failures.push(format!("{name} failed ({})", error.message())),
             }
@@ -124,8 +127,8 @@ async fn offer_keys(
     Ok(None)
 }
 
-pub(super) fn read_identity(file: &Path) -> io::Result<Identity> {
-    Ok(Identity::read(&Secret::derived(std::fs::read(file)?)))
+pub(super) fn read_identity(file: &Path) -> io::Result<SshIdentity> {
+    Ok(SshIdentity::read(&Secret::derived(std::fs::read(file)?)))
 }
 
 /// The certificates that ssh would find, each with the key that it certifies.
@@ -145,7 +148,7 @@ async fn offer_agent(
     to: &Destination,
     agent_path: &Path,
     failures: &mut Vec<String>,
-) -> io::Result<Option<Login>> {
+) -> io::Result<Option<SshLogin>> {
     // Talking to an agent blocks, for as long as it waits for a person to confirm.
     let (session, path) = (socket.session.clone(), agent_path.to_owned());
     let Ok((agent, mut keys)) = tokio::task::spawn_blocking(move || list_agent(&session, &path)).await? else {
@@ -171,8 +174,8 @@ async fn offer_agent(
     Ok(None)
 }
 
-fn logged_in(to: &Destination, public_key: &[u8]) -> Login {
-    Login { user: to.user.clone(), key: one_line(public_key).ok().filter(|key| !key.contains("-cert-v01@")) }
+fn logged_in(to: &Destination, public_key: &[u8]) -> SshLogin {
+    SshLogin { user: to.user.clone(), key: one_line(public_key).ok().filter(|key| !key.contains("-cert-v01@")) }
 }
 
 fn list_agent(session: &ssh2::Session, socket: &Path) -> Result<(Arc<Agent>, Vec<ssh2::PublicKey>), ssh2::Error> {

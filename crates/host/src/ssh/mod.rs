@@ -25,5 +25,5 @@ mod trust;
 pub use fencing::LeaseSource;
 pub use hop::SshContext;
 pub use jumps::JumpLogins;
-pub use login::Login;
+pub use login::SshLogin;
 pub use remote::RemoteShell;

@@ -17,7 +17,7 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 
 use super::config::Destination;
 use super::hop::{Hop, VerifiedConnection};
-use super::identity::Identity;
+use super::identity::SshIdentity;
 use super::login::{CIPHERS, read_identity};
 
 /// Below this size a second login costs more than it saves.
@@ -54,7 +54,7 @@ impl OpenSsh {
         ensure!(jump.is_none() && to.proxy_command.is_none(), "the route is not direct");
         ensure!(to.user == connection.login.user, "ssh_config has changed since the login");
         let used = PublicKey::from_openssh(connection.login.key.as_deref().context("the login used a certificate")?)?;
-        let mut identities: Vec<_> = hop.access.keys.iter().map(Identity::read).collect();
+        let mut identities: Vec<_> = hop.access.keys.iter().map(SshIdentity::read).collect();
         identities.extend(to.identities.iter().filter_map(|file| read_identity(file).ok()));
         identities.retain(|identity| identity.public.as_ref() == Some(used.key_data()));
         let key = identities.into_iter().find_map(|identity| identity.private.ok());

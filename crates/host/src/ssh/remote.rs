@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
 use super::hop::{Hop, SshContext, VerifiedConnection};
-use super::login::Login;
+use super::login::SshLogin;
 use super::openssh::{self, OpenSsh};
 use super::pty;
 use super::terminal::{Script, StartBarrier, StartError, Terminal};
@@ -41,7 +41,7 @@ impl RemoteShell {
         Self { hop: Hop::new(context, name, access), kept, waiting, refusal }
     }
 
-    pub async fn login(&self) -> anyhow::Result<Login> {
+    pub async fn login(&self) -> anyhow::Result<SshLogin> {
         Ok(self.hop.connection().await?.login.clone())
     }
 

@@ -57,12 +57,13 @@ pub struct ChartSpec {
     #[serde(default)]
     pub plain_http: bool,
     /// For a repository or registry that asks for one.
-    pub login: Option<Login>,
+    pub login: Option<RepositoryLogin>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Login {
+#[schemars(rename = "Login")]
+pub struct RepositoryLogin {
     /// The user's name.
     pub username: String,
     /// The password or token.

@@ -110,13 +110,13 @@ pub fn check_offline(objects: &[(&str, &Object)], mistakes: &mut Vec<Mistake>, n
 
 /// What the objects of a namespace ask of one resource, and what its quota allows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Usage {
+pub struct LimitUsage {
     pub needed: String,
     pub limit: String,
 }
 
 /// The steady demand of rendered objects, by namespace and resource, wherever a quota among them sets a limit.
-pub fn usage(objects: &BTreeMap<&ObjectKey, &Value>) -> BTreeMap<(String, String), Usage> {
+pub fn usage(objects: &BTreeMap<&ObjectKey, &Value>) -> BTreeMap<(String, String), LimitUsage> {
     let mut usage = BTreeMap::new();
     for namespace in objects.keys().filter(|key| key.kind == "ResourceQuota").map(|key| &key.namespace) {
         let Some(rules) = NamespaceRules::of(namespace, objects, &[]) else { continue };
@@ -125,7 +125,10 @@ pub fn usage(objects: &BTreeMap<&ObjectKey, &Value>) -> BTreeMap<(String, String
         let needed =
             inside.fold(Amounts::default(), |all, (key, body)| all.plus(&rules.demand.steady(&key.kind, body, None)));
         usage.extend(rules.hard.0.iter().map(|(name, hard)| {
-            ((namespace.clone(), name.clone()), Usage { needed: needed.get(name).show(name), limit: hard.show(name) })
+            (
+                (namespace.clone(), name.clone()),
+                LimitUsage { needed: needed.get(name).show(name), limit: hard.show(name) },
+            )
         }));
     }
     usage

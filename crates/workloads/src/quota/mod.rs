@@ -10,7 +10,7 @@ mod tests;
 mod tracker;
 
 pub use amounts::{Amounts, COMPUTE, canonical};
-pub use check::{POLICY_KINDS, Usage, check_offline, usage};
+pub use check::{LimitUsage, POLICY_KINDS, check_offline, usage};
 pub use demand::faults;
 pub use nodes::is_eligible;
 pub use pod::PodDefaults;

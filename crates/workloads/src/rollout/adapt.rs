@@ -13,7 +13,7 @@ use url::Url;
 use super::check::{CheckKind, HttpProbe, PrometheusQuery, RolloutCheck};
 use super::config::{DEADLINE, RolloutConfig, RolloutStep, RolloutStyle, SCALE_DOWN_DELAY, StepAction};
 use super::route::{HeaderRoute, Match, RouteChoice, Selector, ShiftedRules};
-use super::spec::{self, Pattern, Pause, RouteKind, Spec, Step};
+use super::spec::{self, Pattern, Pause, RouteKind, Spec, StepSpec};
 use crate::memo::digest;
 use crate::object::{Json, read};
 use crate::request::KeptClient;
@@ -95,7 +95,7 @@ fn implied(action: StepAction, name: &str) -> RolloutStep {
     RolloutStep { action, number: None, digest: name.to_owned() }
 }
 
-fn selector(adapt: &mut Adapt<'_>, route: &At<spec::Route>) -> Option<Selector> {
+fn selector(adapt: &mut Adapt<'_>, route: &At<spec::RouteSpec>) -> Option<Selector> {
     if route.kind == RouteKind::HttpRoute && (!route.rule_labels.is_empty() || route.cluster.is_some()) {
         adapt.mistake(&route.place, "`ruleLabels` and `cluster` are for a RouteTable", "remove them, or use `rule`");
     }
@@ -133,7 +133,7 @@ struct RolloutReader<'a, 'n> {
 }
 
 impl RolloutReader<'_, '_> {
-    fn read(&mut self, steps: &[At<Step>], written: &Value, part: StepPosition) {
+    fn read(&mut self, steps: &[At<StepSpec>], written: &Value, part: StepPosition) {
         for (step, written) in steps.iter().zip(written.items()) {
             self.listed += 1;
             let (number, digest) = (Some(self.listed), digest([written.to_string()]));
@@ -142,20 +142,20 @@ impl RolloutReader<'_, '_> {
         }
     }
 
-    fn action(&mut self, At { value, place }: &At<Step>, part: StepPosition) -> Option<StepAction> {
+    fn action(&mut self, At { value, place }: &At<StepSpec>, part: StepPosition) -> Option<StepAction> {
         use StepPosition::*;
         let (message, suggestion) = match (value, part) {
-            (Step::Weight(weight @ 0..=100), Canary) => return u8::try_from(*weight).ok().map(StepAction::Weight),
-            (Step::Weight(weight), Canary) => {
+            (StepSpec::Weight(weight @ 0..=100), Canary) => return u8::try_from(*weight).ok().map(StepAction::Weight),
+            (StepSpec::Weight(weight), Canary) => {
                 return refuse(self.adapt, place, format!("{weight} is no percentage"), "use 0 to 100");
             }
-            (Step::Weight(_), _) => ("blue-green switches all traffic at once", "remove the step, or use `canary`"),
-            (Step::Header(_), After) => ("the new revision has all traffic by now", "move the step to `before`"),
-            (Step::Header(_), Before) if !self.has_route => ("a header step needs a route", "set `route`"),
-            (Step::Header(header), _) => return self.header(header, place).map(StepAction::Header),
-            (Step::Check(check), _) => return self.check(check, place).map(StepAction::Check),
-            (Step::Pause(Pause::For(length)), _) => return Some(StepAction::Pause(length.0)),
-            (Step::Pause(Pause::Manual), _) => return Some(StepAction::Approval),
+            (StepSpec::Weight(_), _) => ("blue-green switches all traffic at once", "remove the step, or use `canary`"),
+            (StepSpec::Header(_), After) => ("the new revision has all traffic by now", "move the step to `before`"),
+            (StepSpec::Header(_), Before) if !self.has_route => ("a header step needs a route", "set `route`"),
+            (StepSpec::Header(header), _) => return self.header(header, place).map(StepAction::Header),
+            (StepSpec::Check(check), _) => return self.check(check, place).map(StepAction::Check),
+            (StepSpec::Pause(Pause::For(length)), _) => return Some(StepAction::Pause(length.0)),
+            (StepSpec::Pause(Pause::Manual), _) => return Some(StepAction::Approval),
         };
         refuse(self.adapt, place, message, suggestion)
     }

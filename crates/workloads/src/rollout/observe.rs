@@ -25,7 +25,7 @@ use crate::strategy::{StrategyInput, not_served};
 /// The timeout is short, since the other workloads of the cluster wait for the answer too.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Routes = BTreeMap<ObjectKey, Value>;
+type RouteObjects = BTreeMap<ObjectKey, Value>;
 
 pub async fn rollout(
     input: &StrategyInput<'_>,
@@ -85,7 +85,7 @@ async fn routing(
     copy: &ObjectKey,
     attempt: Option<&RolloutAttempt>,
 ) -> Result<Routing> {
-    let (app, mut routes) = (service_of(app), Routes::new());
+    let (app, mut routes) = (service_of(app), RouteObjects::new());
     for key in attempt.iter().flat_map(|attempt| &attempt.routes).collect::<Vec<_>>() {
         if is_served(input, &key.kind)? {
             routes.extend(input.get(key).await?.map(|route| (key.clone(), route)));
@@ -109,7 +109,7 @@ fn is_served(input: &StrategyInput<'_>, kind: &str) -> Result<bool> {
 }
 
 /// The inner error says why there is no route to use.
-async fn select(input: &StrategyInput<'_>, selector: &Selector) -> Result<Result<Routes, String>> {
+async fn select(input: &StrategyInput<'_>, selector: &Selector) -> Result<Result<RouteObjects, String>> {
     let (kind, namespace) =
         (selector.kind.router().schema().kind, selector.namespace.as_deref().unwrap_or(input.namespace));
     if !is_served(input, kind)? {

@@ -68,7 +68,7 @@ pub enum Transition {
 }
 
 /// What follows the step under way.
-enum StepResult {
+enum StepVerdict {
     Enter(usize),
     Promote,
     Fail(String),
@@ -335,23 +335,23 @@ impl ObservedRollout {
         let (id, index) = (attempt.revision.id.clone(), self.config.position(&trial));
         let result = match index {
             Some(index) => self.run_step(attempt, &mut trial, index),
-            None => StepResult::Enter(self.config.unchanged(&trial)),
+            None => StepVerdict::Enter(self.config.unchanged(&trial)),
         };
         match result {
-            StepResult::Stay(next) => {
+            StepVerdict::Stay(next) => {
                 attempt.phase = Trial(trial);
                 next
             }
-            StepResult::Enter(index) if index < self.config.steps.len() => {
+            StepVerdict::Enter(index) if index < self.config.steps.len() => {
                 attempt.enter(Trial(self.progress_at(index)), self.now);
                 attempt.replicas = attempt.replicas.max(self.config.replicas(index, self.full_replicas()));
                 Changed(format!("take revision {id} to {}", self.config.name_of(index)))
             }
-            StepResult::Enter(_) | StepResult::Promote => {
+            StepVerdict::Enter(_) | StepVerdict::Promote => {
                 attempt.enter(Promoting, self.now);
                 Changed(format!("promote revision {id}"))
             }
-            StepResult::Fail(cause) => {
+            StepVerdict::Fail(cause) => {
                 let failure = self.failure(attempt, format!("at {}, {cause}", self.config.name_of(index.unwrap_or(0))));
                 self.withdraw(record, &trial);
                 fail(record, failure)
@@ -364,13 +364,13 @@ impl ObservedRollout {
     }
 
     /// Waits until the deadline, counted from `since`, and then fails.
-    fn expect(&self, cause: String, since: Timestamp) -> StepResult {
+    fn expect(&self, cause: String, since: Timestamp) -> StepVerdict {
         let is_late = self.now > after(since, self.config.deadline);
-        if is_late { StepResult::Fail(self.missed(&cause)) } else { StepResult::Stay(Wait(Expecting(cause))) }
+        if is_late { StepVerdict::Fail(self.missed(&cause)) } else { StepVerdict::Stay(Wait(Expecting(cause))) }
     }
 
-    fn run_step(&self, attempt: &mut RolloutAttempt, trial: &mut StepProgress, index: usize) -> StepResult {
-        use StepResult::*;
+    fn run_step(&self, attempt: &mut RolloutAttempt, trial: &mut StepProgress, index: usize) -> StepVerdict {
+        use StepVerdict::*;
         let (routing, step, traffic) = (&self.routing, &self.config.steps[index], self.config.traffic(index + 1));
         attempt.replicas = attempt.replicas.max(self.config.replicas(index, self.full_replicas()));
         if let Some(cause) = routing.obstacle(&traffic) {
@@ -425,8 +425,8 @@ impl ObservedRollout {
         attempt: &mut RolloutAttempt,
         trial: &mut StepProgress,
         index: usize,
-    ) -> StepResult {
-        use StepResult::{Enter, Fail, Stay};
+    ) -> StepVerdict {
+        use StepVerdict::{Enter, Fail, Stay};
         let (due, number) = (check.next_measurement(attempt.since, trial.measured), trial.measured + 1);
         let which = format!("measurement {number} of {}", check.count);
         let outcome = match self.measured.clone() {

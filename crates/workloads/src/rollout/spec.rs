@@ -18,9 +18,9 @@ use crate::common::DnsLabel;
 #[schemars(rename = "AppRollout")]
 pub struct Spec {
     /// The routes whose traffic is shifted. `blueGreen` works without.
-    pub route: Option<At<Route>>,
+    pub route: Option<At<RouteSpec>>,
     /// Steps that a new revision passes before it gets all traffic.
-    pub canary: Option<Vec<At<Step>>>,
+    pub canary: Option<Vec<At<StepSpec>>>,
     /// A new revision gets all traffic at once.
     pub blue_green: Option<BlueGreen>,
     /// How long pods, a route, a Job or a check's data may take. Default: 10m.
@@ -37,7 +37,7 @@ pub struct Spec {
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schemars(rename = "RolloutRoute")]
-pub struct Route {
+pub struct RouteSpec {
     /// `HTTPRoute` of the Gateway API, or Gloo's `RouteTable`.
     pub kind: RouteKind,
     /// One route. Give this or `labels`.
@@ -69,16 +69,16 @@ pub struct BlueGreen {
     pub preview_replicas: Option<NonZeroU16>,
     /// Checks, pauses and headers before the switch.
     #[serde(default)]
-    pub before: Vec<At<Step>>,
+    pub before: Vec<At<StepSpec>>,
     /// Checks and pauses after the switch, while the old version still runs.
     #[serde(default)]
-    pub after: Vec<At<Step>>,
+    pub after: Vec<At<StepSpec>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schemars(rename = "RolloutStep")]
-pub enum Step {
+pub enum StepSpec {
     /// The percentage of the app's traffic that the new revision gets.
     Weight(u32),
     /// Sends requests with these headers to the new revision.

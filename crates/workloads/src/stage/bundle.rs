@@ -9,7 +9,7 @@ use orbiter_engine::names::TreePath;
 use super::render::release_of;
 use super::{WorkloadStage, order};
 use crate::blueprint::Chart;
-use crate::declared::WorkloadSet;
+use crate::declared::AdaptedWorkloads;
 use crate::object::{Json, pod_spec};
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct ChartFetches {
 
 impl WorkloadStage {
     /// Puts the remote charts into the cache.
-    pub async fn fetch_charts(&self, set: &WorkloadSet, cache_dir: &Path) -> anyhow::Result<ChartFetches> {
+    pub async fn fetch_charts(&self, set: &AdaptedWorkloads, cache_dir: &Path) -> anyhow::Result<ChartFetches> {
         let mut found = ChartFetches::default();
         let managed = order::managed(set);
         for entry in &managed {

@@ -17,11 +17,11 @@ use crate::helm::ownership::marked_release;
 use crate::helm::plan::ReleaseId;
 use crate::object::{Json, Object, ObjectKey, ObjectRole, marks};
 
-type Workloads<'a> = BTreeMap<&'a str, WorkloadResult<WorkloadState>>;
+type WorkloadStates<'a> = BTreeMap<&'a str, WorkloadResult<WorkloadState>>;
 
 /// Gives each definition its change, and adds its drift to that of its release. Several workloads may have the same
 /// definition, so they are decided together.
-pub fn decide(comparer: &Comparer<'_>, records: &Records, workloads: &mut Workloads<'_>) {
+pub fn decide(comparer: &Comparer<'_>, records: &Records, workloads: &mut WorkloadStates<'_>) {
     let (declared, copies) = (declared_otherwise(records, workloads), copies(records, workloads));
     for WorkloadState { entry, items, release, .. } in workloads.values_mut().flatten() {
         let Some(release) = release else { continue };
@@ -59,7 +59,7 @@ fn digest_of(definition: &Value) -> Option<&str> {
 }
 
 /// The definitions that a manifest or a template declares too. That one is applied, and the definition is not.
-fn declared_otherwise(records: &Records, workloads: &Workloads<'_>) -> BTreeSet<ObjectKey> {
+fn declared_otherwise(records: &Records, workloads: &WorkloadStates<'_>) -> BTreeSet<ObjectKey> {
     let all = || workloads.values().flatten().flat_map(|workload| workload.objects());
     let definitions: BTreeSet<_> = all().filter(|it| it.role == ObjectRole::Definition).map(|it| &it.key).collect();
     let others = all().filter(|it| matches!(it.role, ObjectRole::Own | ObjectRole::Chart)).map(|it| &it.key);
@@ -68,7 +68,7 @@ fn declared_otherwise(records: &Records, workloads: &Workloads<'_>) -> BTreeSet<
 }
 
 /// The digests of all workloads' definitions. Those of a chart that could not be read are known from its record.
-fn copies(records: &Records, workloads: &Workloads<'_>) -> BTreeSet<String> {
+fn copies(records: &Records, workloads: &WorkloadStates<'_>) -> BTreeSet<String> {
     let mut digests = BTreeSet::new();
     for (name, workload) in workloads {
         let objects = workload.iter().flat_map(WorkloadState::objects).filter(|it| it.role == ObjectRole::Definition);

@@ -60,7 +60,7 @@ use orbiter_engine::names::{Name, TreePath};
 use orbiter_engine::plan::Plan;
 use orbiter_engine::tree::WorkloadSpecs;
 
-use crate::declared::{Workload, WorkloadEntry, WorkloadSet};
+use crate::declared::{AdaptedWorkloads, Workload, WorkloadEntry};
 use crate::diagnosis::Examiner;
 use crate::error::ErrorKind;
 use crate::helm::observe::Histories;
@@ -97,8 +97,8 @@ impl TreeWorkloads {
     }
 
     /// The workloads of a cluster, with the flags that the tree gives them.
-    pub fn of(&self, cluster: &Name) -> WorkloadSet {
-        WorkloadSet {
+    pub fn of(&self, cluster: &Name) -> AdaptedWorkloads {
+        AdaptedWorkloads {
             cluster: TreePath::cluster(cluster),
             entries: self.entries(cluster).to_vec(),
             rules: Default::default(),
@@ -106,13 +106,13 @@ impl TreeWorkloads {
     }
 
     /// Adds the specs to the engine's entries, whose flags also hold pauses and the `destroy` command.
-    fn resolve(&self, set: &kind::WorkloadSet) -> WorkloadSet {
+    fn resolve(&self, set: &kind::WorkloadSet) -> AdaptedWorkloads {
         let specs = self.specs.get(set.cluster.name()).into_iter().flatten();
         let join = |(entry, spec): (&Entry<String>, &WorkloadEntry)| {
             assert_eq!(entry.path, spec.path, "the engine and the stage hold the same tree");
             entry.with(spec.adapted.clone())
         };
-        WorkloadSet {
+        AdaptedWorkloads {
             cluster: set.cluster.clone(),
             entries: set.entries.iter().zip(specs).map(join).collect(),
             rules: set.rules,

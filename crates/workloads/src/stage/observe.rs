@@ -19,7 +19,7 @@ use super::render::{self, GeneratedWorkload, RenderTarget, RenderedObjects, rele
 use super::secret_versions::{self, SecretVersions};
 use super::strategies::StrategyObserver;
 use super::{WorkloadStage, autoscalers, classes, dry_run, old_pods, order};
-use crate::declared::{WorkloadEntry, WorkloadSet};
+use crate::declared::{AdaptedWorkloads, WorkloadEntry};
 use crate::error::WorkloadError;
 use crate::helm::observe::{InstalledRelease, Releases, revisions};
 use crate::helm::program::{ReleaseTarget, inputs};
@@ -35,7 +35,7 @@ impl WorkloadStage {
         env: &Env,
         cluster: &ApiConnection,
         inventory: &WorkloadInventory,
-        set: &WorkloadSet,
+        set: &AdaptedWorkloads,
     ) -> anyhow::Result<ObservedObjects> {
         let (records, managed) = (inventory.read(cluster).await?, order::managed(set));
         let is_unused = managed.is_empty() && records.is_empty();
@@ -168,7 +168,7 @@ async fn choose_secret_versions(
     env: &Env,
     cluster: &ApiConnection,
     live: &mut LiveObjects,
-    set: &WorkloadSet,
+    set: &AdaptedWorkloads,
     records: &Records,
     rendered: &mut RenderedObjects,
 ) -> Vec<(String, SecretVersions)> {
@@ -211,7 +211,7 @@ fn announces_node_port(declared: &Declared<'_>) -> bool {
 fn objects_at_risk(
     live: &LiveObjects,
     records: &Records,
-    set: &WorkloadSet,
+    set: &AdaptedWorkloads,
     workloads: &[&WorkloadState],
 ) -> BTreeSet<ObjectKey> {
     let retained = workloads.iter().flat_map(|it| &it.decision).flat_map(|decision| &decision.retained);

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::render::{self, GeneratedWorkload, RenderedObjects, release_of};
 use super::{WorkloadStage, order};
 use crate::blueprint::{Chart, SettingOrigin};
-use crate::declared::{WorkloadEntry, WorkloadSet};
+use crate::declared::{AdaptedWorkloads, WorkloadEntry};
 use crate::error::{ErrorKind, WorkloadError};
 use crate::helm::cache;
 use crate::helm::program::ReleaseTarget;
@@ -63,7 +63,7 @@ impl RenderedWorkload {
 
 impl WorkloadStage {
     /// Finds what is wrong across workloads, with no cluster. Notices say what could not be checked.
-    pub async fn validate(&self, set: &WorkloadSet, cache_dir: &Path) -> Validation {
+    pub async fn validate(&self, set: &AdaptedWorkloads, cache_dir: &Path) -> Validation {
         let mut found = Validation::default();
         let managed = order::managed(set);
         let rendered = self.render_offline(&managed, cache_dir).await;
@@ -89,7 +89,7 @@ impl WorkloadStage {
     /// The objects of one of the set's workloads.
     pub async fn render(
         &self,
-        set: &WorkloadSet,
+        set: &AdaptedWorkloads,
         entry: &WorkloadEntry,
         cache_dir: &Path,
     ) -> anyhow::Result<RenderedWorkload> {

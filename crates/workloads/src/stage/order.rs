@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use orbiter_engine::mistake::Mistake;
 
 use super::render::release_of;
-use crate::declared::{WorkloadEntry, WorkloadSet};
+use crate::declared::{AdaptedWorkloads, WorkloadEntry};
 use crate::object::{CRD, Object, ObjectRole, sops};
 use crate::quota;
 
-pub fn entry<'a>(set: &'a WorkloadSet, name: &str) -> Option<&'a WorkloadEntry> {
+pub fn entry<'a>(set: &'a AdaptedWorkloads, name: &str) -> Option<&'a WorkloadEntry> {
     // The tree lists the workloads of a cluster in the order of their names.
     set.entries.binary_search_by(|entry| entry.path.name().cmp(name)).ok().map(|index| &set.entries[index])
 }
@@ -19,12 +19,12 @@ pub fn is_managed(entry: &WorkloadEntry) -> bool {
     !entry.flags.destroy && !entry.flags.detach
 }
 
-pub fn managed(set: &WorkloadSet) -> Vec<&WorkloadEntry> {
+pub fn managed(set: &AdaptedWorkloads) -> Vec<&WorkloadEntry> {
     set.entries.iter().filter(|entry| is_managed(entry)).collect()
 }
 
 /// All that `name` depends on, directly or not.
-pub fn dependencies<'a>(set: &'a WorkloadSet, name: &'a str) -> BTreeSet<&'a str> {
+pub fn dependencies<'a>(set: &'a AdaptedWorkloads, name: &'a str) -> BTreeSet<&'a str> {
     let (mut found, mut pending) = (BTreeSet::new(), vec![name]);
     while let Some(name) = pending.pop() {
         let direct = entry(set, name).into_iter().flat_map(|entry| &entry.adapted.blueprint.depends_on);
@@ -34,7 +34,7 @@ pub fn dependencies<'a>(set: &'a WorkloadSet, name: &'a str) -> BTreeSet<&'a str
 }
 
 /// Each mistake with the workload that it holds back.
-pub fn mistakes<'a>(set: &'a WorkloadSet, objects: &[(&'a str, &Object)]) -> Vec<(&'a str, Mistake)> {
+pub fn mistakes<'a>(set: &'a AdaptedWorkloads, objects: &[(&'a str, &Object)]) -> Vec<(&'a str, Mistake)> {
     let mut found = Vec::new();
     let mut releases = BTreeMap::new();
     for this in &set.entries {

@@ -17,7 +17,7 @@ use super::observed::ObservedObjects;
 use super::order;
 use super::reason::WorkloadWait;
 use super::step::WorkloadStep;
-use crate::declared::WorkloadSet;
+use crate::declared::AdaptedWorkloads;
 use crate::helm::observe::{InstalledRelease, ReleaseParts, parts_by_object};
 use crate::helm::plan::ReleaseId;
 use crate::object::{Object, ObjectKey, ObjectRole};
@@ -28,7 +28,7 @@ pub type NextStep = Result<Option<WorkloadStep>, WorkloadWait>;
 
 pub struct WorkloadPlanner<'a> {
     pub env: &'a Env,
-    pub set: &'a WorkloadSet,
+    pub set: &'a AdaptedWorkloads,
     pub observed: &'a ObservedObjects,
     pub live: &'a LiveObjects,
     pub records: &'a Records,
@@ -44,7 +44,7 @@ pub struct WorkloadPlanner<'a> {
     executor: &'a Arc<WorkloadExecutor>,
 }
 
-pub fn plan(env: &Env, observed: &ObservedObjects, set: &WorkloadSet, executor: &Arc<WorkloadExecutor>) -> Plan {
+pub fn plan(env: &Env, observed: &ObservedObjects, set: &AdaptedWorkloads, executor: &Arc<WorkloadExecutor>) -> Plan {
     let (states, managed) = (assess(observed), order::managed(set));
     let known = managed.iter().filter_map(|entry| states.get(entry.path.name())?.as_ref().ok());
     let workloads: BTreeMap<_, _> = known.map(|workload| (workload.name(), workload)).collect();

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::inventory::Records;
 use super::order;
 use super::render::RenderedObjects;
-use crate::declared::WorkloadSet;
+use crate::declared::AdaptedWorkloads;
 use crate::error::{WorkloadError, WorkloadResult};
 use crate::object::Object;
 use crate::rollout::{self, RolloutCleanup};
@@ -25,7 +25,7 @@ pub struct StrategyObserver<'a> {
     pub env: &'a Env,
     pub cluster: &'a ApiConnection,
     pub catalog: &'a Discovery,
-    pub set: &'a WorkloadSet,
+    pub set: &'a AdaptedWorkloads,
     pub records: &'a Records,
 }
 

@@ -19,7 +19,7 @@ use orbiter_testkit::ports::closed_port;
 use orbiter_testkit::steps;
 
 use super::TreeWorkloads;
-use crate::declared::{Workload, WorkloadSet};
+use crate::declared::{AdaptedWorkloads, Workload};
 
 /// A cluster that only holds workloads.
 struct Unused;
@@ -38,7 +38,7 @@ impl Cluster for Unused {
 }
 
 /// The workloads, given in flow YAML, of a tree with this `spec`; or its mistakes.
-pub fn load(spec: &str, workloads: &str, files: MemoryFiles) -> Result<WorkloadSet, String> {
+pub fn load(spec: &str, workloads: &str, files: MemoryFiles) -> Result<AdaptedWorkloads, String> {
     Ok(load_tree(spec, workloads, files)?.1.of(&"main".parse().unwrap()))
 }
 

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use client::TemporalClient;
 use connection::TemporalConnection;
 use gate::GateWorkflow;
-use objects::Names;
+use objects::WorkerNames;
 use orbiter_engine::names::OrbId;
 use orbiter_engine::tree::Adapt;
 use orbiter_engine::yaml::YamlNode;
@@ -39,7 +39,7 @@ use crate::common::{manifest, own_name};
 use crate::declared::{Workload, with_strategy};
 
 struct TemporalWorker {
-    names: Names,
+    names: WorkerNames,
     cluster: String,
     policy: WorkerPolicy,
     gate: Option<GateWorkflow>,
@@ -64,7 +64,7 @@ pub fn adapt(adapt: &mut Adapt<'_>) -> Option<Arc<Workload>> {
     let (name, connection, replicas) = (name?, connection?, spec.replicas.map(NonZeroU16::get));
 
     let in_temporal = format!("{}_{name}", blueprint.namespace);
-    let names = Names { worker: name, in_temporal, workload: adapt.path().to_string() };
+    let names = WorkerNames { worker: name, in_temporal, workload: adapt.path().to_string() };
     let plain = pods.deployment(&names.worker, replicas);
     let (target, deployment) = objects::build(plain, &names, &connection, spec.unsafe_build_id.as_ref());
     if let Some(body) = connection.secret(&names.worker) {

@@ -21,7 +21,7 @@ const HASH_LENGTH: usize = 10;
 /// Leaves room for a dash and the hash in 63 characters.
 const LONGEST_STEM: usize = 52;
 
-pub struct Names {
+pub struct WorkerNames {
     pub worker: String,
     /// `NAMESPACE_WORKER`: Temporal's HTTP API cannot address a name with a slash, and its workers refuse a dot.
     pub in_temporal: String,
@@ -35,7 +35,7 @@ pub fn is_set_by_orbiter(variable: &str) -> bool {
 /// `body` is the Deployment that an App of the same spec would have.
 pub fn build(
     mut body: Value,
-    names: &Names,
+    names: &WorkerNames,
     connection: &TemporalConnection,
     given: Option<&BuildId>,
 ) -> (BuildId, Value) {
@@ -62,7 +62,7 @@ pub fn build(
 }
 
 /// Gives any build's Deployment the current connection, and the annotation of `guard`.
-pub fn with_connection(mut body: Value, names: &Names, connection: &TemporalConnection) -> Value {
+pub fn with_connection(mut body: Value, names: &WorkerNames, connection: &TemporalConnection) -> Value {
     guard(&mut body);
     prepend_variables(&mut body, &names.worker, connection.variables(&names.worker), &connection::VARIABLES);
     body

@@ -85,7 +85,7 @@ pub struct Rollout {
     pub strategy: Option<At<TemporalStrategy>>,
     /// For `Progressive`, in rising order.
     #[serde(default)]
-    pub steps: Vec<At<Step>>,
+    pub steps: Vec<At<TemporalStep>>,
     /// A workflow that must complete on a new build before it gets any other.
     pub gate: Option<At<Gate>>,
 }
@@ -100,8 +100,7 @@ pub enum TemporalStrategy {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[schemars(rename = "TemporalStep")]
-pub struct Step {
+pub struct TemporalStep {
     /// The percentage of new workflows, from 1 to 99.
     pub ramp: u8,
     /// How long to stay there: 30s or more.

@@ -12,13 +12,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::balancer::Frontend;
-use crate::spec::{Network, known_pools};
+use crate::spec::{IpNetwork, known_pools};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ServicesSpec {
     /// Free IPv4 addresses or ranges on the hosting machines' network, up to 254 in all.
-    addresses: At<OneOrMany<At<Network>>>,
+    addresses: At<OneOrMany<At<IpNetwork>>>,
     /// The pool whose nodes hold the addresses. Its cluster's Services get them.
     hosted_on: At<Name>,
 }

@@ -32,7 +32,7 @@ const HAPROXY: &str = "haproxy";
 
 /// One cluster's API.
 #[derive(Serialize)]
-struct ApiRoute {
+struct ApiRedirect {
     /// An IP address, or a DNS name.
     host: String,
     is_name: bool,
@@ -73,7 +73,7 @@ impl ObservedCloud {
     }
 
     /// Returns `None` while a cluster or its address is unknown. The proxies then stay as they are.
-    fn api_routes(&self, input: &ProviderInput<'_>) -> Option<Vec<ApiRoute>> {
+    fn api_routes(&self, input: &ProviderInput<'_>) -> Option<Vec<ApiRedirect>> {
         let (mut routes, endpoints) = (Vec::new(), self.endpoints());
         for (pool, demand) in input.demands {
             let need = match demand {
@@ -95,7 +95,7 @@ impl ObservedCloud {
             let serving = self.live().filter(|it| it.tags.pool == *pool && self.is_offered(it));
             let serving =
                 serving.filter(|it| !need.withdrawn.contains(&it.tags.name) && !need.released.contains(&it.tags.name));
-            routes.push(ApiRoute {
+            routes.push(ApiRedirect {
                 host: endpoint.address.clone(),
                 is_name: endpoint.address.parse::<Ipv4Addr>().is_err(),
                 port: endpoint.port,
@@ -123,15 +123,15 @@ fn metadata_rule() -> DesiredHost {
     }
 }
 
-fn api_proxy(routes: &[ApiRoute]) -> Option<DesiredHost> {
+fn api_proxy(routes: &[ApiRedirect]) -> Option<DesiredHost> {
     if routes.is_empty() {
         return Some(DesiredHost::default());
     }
     let values = json!({"routes": routes});
     let config = minijinja::Environment::new().render_str(include_str!("haproxy.cfg.j2"), Serde(&values)).ok()?;
     // A name gets a loopback address of its own in /etc/hosts, since its real addresses change.
-    let redirect = |route: &ApiRoute| {
-        let ApiRoute { host, port, proxy_port, .. } = route;
+    let redirect = |route: &ApiRedirect| {
+        let ApiRedirect { host, port, proxy_port, .. } = route;
         let number = routes.iter().position(|other| other.host == *host).unwrap_or(0) + 1;
         if route.is_name {
             format!("127.0.64.{number} {port} {proxy_port} {host}\n")

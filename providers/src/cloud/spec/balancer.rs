@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CloudProfile, ipv4_only};
 use crate::balancer::{self, BackendSpec, HealthCheck};
-use crate::spec::{Network, Port, keep_null, sources};
+use crate::spec::{IpNetwork, Port, keep_null, sources};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -34,7 +34,7 @@ struct CloudEndpointSpec {
     health_check: Option<At<HealthCheck>>,
     /// The networks that may connect, beside the provider's machines. Default: all.
     #[serde(default, deserialize_with = "keep_null")]
-    allow: Option<At<OneOrMany<Network>>>,
+    allow: Option<At<OneOrMany<IpNetwork>>>,
     /// GCE and cloudscale: tells the back ends the client's address, in a PROXY protocol v1 header.
     proxy_protocol: Option<At<bool>>,
 }

@@ -15,7 +15,7 @@ use url::Url;
 use super::CloudProfile;
 use crate::cloud::Tags;
 use crate::cloud::refusal::RefusedLayout;
-use crate::spec::Network;
+use crate::spec::IpNetwork;
 
 const DEFAULT_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 10, 0, 0), 16);
 
@@ -23,7 +23,7 @@ const DEFAULT_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 10, 0, 0), 1
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetworkSpec {
     /// The machines' private addresses. All traffic from there is let in. Default: 10.10.0.0/16.
-    cidr: Option<At<Network>>,
+    cidr: Option<At<IpNetwork>>,
     /// A network of yours, which is never changed: its name on GCE, else its id.
     existing: Option<At<Name>>,
     /// With `existing`: its subnet for each zone.

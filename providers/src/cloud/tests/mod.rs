@@ -23,7 +23,7 @@ use super::journal::{Journal, RequestVerb};
 use super::listing::CloudListing;
 use super::observed::ObservedCloud;
 use super::resources::{ResourceChange, ResourceWait};
-use super::template::Template;
+use super::template::ServerTemplate;
 use super::*;
 use crate::tests::{assert_mistakes, env, fail, host, name, update_state};
 
@@ -123,7 +123,9 @@ impl Case {
     /// Puts another tree in force, and reads the stored state as a query does.
     fn edit(&mut self, tree: &str) {
         let cloud = read(tree);
-        self.observed.templates.insert(name("p"), Template::new(&cloud, &name("p"), &cloud.shapes["p"], &self.env));
+        self.observed
+            .templates
+            .insert(name("p"), ServerTemplate::new(&cloud, &name("p"), &cloud.shapes["p"], &self.env));
         self.observed.accepted = Ingress::accepted(&cloud, &self.env.stored, &self.observed.listing.resources);
         self.observed.executor.cloud = cloud;
     }

@@ -19,7 +19,7 @@ use super::masks::{Masks, has_tokens, without_tokens};
 use super::resource::{GENERATOR, KUSTOMIZATION, Resource};
 use super::sops::{self, Sops};
 use super::sources::{self, Source, SourceFiles};
-use super::substitute::{Variable, Variables, substitute};
+use super::substitute::{FluxVariable, Variables, substitute};
 use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 
 /// The name and the namespace that `flux bootstrap` gives to the first Kustomization and to its source.
@@ -173,7 +173,7 @@ impl FluxRepository {
         let mut add = |holder: &Resource, name: &str, value: &str, is_secret: bool| {
             let ObjectKey { namespace, name: holder, .. } = holder.shown_key();
             let hint = is_secret.then(|| format!("{namespace}.{holder}.{name}"));
-            variables.insert(name.to_owned(), Variable { value: value.replace('\n', ""), hint });
+            variables.insert(name.to_owned(), FluxVariable { value: value.replace('\n', ""), hint });
         };
         let post_build = &resource.real["spec"]["postBuild"];
         for reference in post_build["substituteFrom"].items() {

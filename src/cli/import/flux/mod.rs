@@ -70,7 +70,7 @@ fn named_folder(text: &str) -> Result<(String, PathBuf), &'static str> {
 
 pub async fn run(args: &Args, bastion: &Bastion, global: &Global) -> CommandResult<Exit> {
     let checkout = ImportCheckout::open(&bastion.repository)?;
-    let target = output::Target::choose(&checkout, args.cluster.clone())?;
+    let target = output::ImportTarget::choose(&checkout, args.cluster.clone())?;
     if let Some(key) = &args.age_key {
         sops::refuse_key_in_checkout(key, &checkout.work_tree.locate(bastion.repository.dir())?)?;
     }

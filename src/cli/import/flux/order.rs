@@ -7,7 +7,7 @@ use orbiter_workloads::{Json, ObjectKey};
 use super::discovery::BuiltKustomization;
 use super::resource::{HELM_RELEASE, KUSTOMIZATION, Resource};
 
-type Names<'a> = BTreeSet<&'a str>;
+type WorkloadNames<'a> = BTreeSet<&'a str>;
 
 pub struct Order<'a> {
     kustomizations: &'a [BuiltKustomization],
@@ -23,7 +23,7 @@ impl<'a> Order<'a> {
     }
 
     /// By workload, the workloads that Flux would have waited for.
-    pub fn dependencies(&self) -> BTreeMap<&'a str, Names<'a>> {
+    pub fn dependencies(&self) -> BTreeMap<&'a str, WorkloadNames<'a>> {
         let mut all = BTreeMap::new();
         for (index, BuiltKustomization { resource, objects, .. }) in self.kustomizations.iter().enumerate() {
             let earlier = self.before(index, &mut BTreeSet::new());
@@ -44,10 +44,10 @@ impl<'a> Order<'a> {
     }
 
     /// What is ready before a Kustomization is applied. It exists only once its parent has been applied.
-    fn before(&self, index: usize, visited: &mut BTreeSet<usize>) -> Names<'a> {
+    fn before(&self, index: usize, visited: &mut BTreeSet<usize>) -> WorkloadNames<'a> {
         let BuiltKustomization { resource, parent, .. } = &self.kustomizations[index];
         if !visited.insert(index) {
-            return Names::new();
+            return WorkloadNames::new();
         }
         let mut names = parent.map(|parent| self.before(parent, visited)).unwrap_or_default();
         for other in depends_on(resource).filter_map(|key| self.indices.get(&key).copied()) {
@@ -59,14 +59,14 @@ impl<'a> Order<'a> {
     }
 
     /// What is ready once a Kustomization is: its manifests, and the releases and Kustomizations that it waits for.
-    fn ready_with(&self, index: usize) -> Names<'a> {
+    fn ready_with(&self, index: usize) -> WorkloadNames<'a> {
         let BuiltKustomization { resource, objects, .. } = &self.kustomizations[index];
         let spec = &resource.real["spec"];
         let is_checked = |key: &ObjectKey| {
             let mut checks = spec["healthChecks"].items().iter();
             spec["wait"] == true || checks.any(|it| it["name"] == key.name)
         };
-        let mut names: Names<'a> = self.name(&resource.key).into_iter().collect();
+        let mut names: WorkloadNames<'a> = self.name(&resource.key).into_iter().collect();
         for key in objects.iter().map(|it| &it.key).filter(|key| is_checked(key)) {
             match self.indices.get(key) {
                 Some(&child) if key.kind == KUSTOMIZATION && child > index => names.extend(self.ready_with(child)),

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::super::checkout::ImportCheckout;
 use super::super::layout;
-use super::translation::Translation;
+use super::translation::FluxTranslation;
 use super::tree_edit;
 use crate::bastion::Bastion;
 use crate::cli::Global;
@@ -17,13 +17,13 @@ use crate::error::{CommandError, CommandResult, Usage, bail, ensure};
 use crate::spelling::{as_spelt, parse_valid};
 
 /// The tree, and the cluster in it that gets the workloads.
-pub struct Target {
+pub struct ImportTarget {
     pub cluster: Name,
     text: String,
     tree: Value,
 }
 
-impl Target {
+impl ImportTarget {
     pub fn choose(checkout: &ImportCheckout<'_>, cluster: Option<Name>) -> CommandResult<Self> {
         let not_utf8 = || Usage(format!("an import cannot edit {}; save it as UTF-8", checkout.tree_path));
         let text = match &checkout.old_tree {
@@ -71,7 +71,7 @@ impl Target {
 
     pub fn write(
         &self,
-        translation: &Translation,
+        translation: &FluxTranslation,
         checkout: &ImportCheckout<'_>,
         bastion: &Bastion,
         global: &Global,

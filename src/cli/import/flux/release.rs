@@ -8,7 +8,7 @@ use super::discovery::FluxRepository;
 use super::document::other_keys;
 use super::masks::has_tokens;
 use super::resource::Resource;
-use super::translation::Translation;
+use super::translation::FluxTranslation;
 use crate::error::{CommandResult, ensure};
 
 /// The keys that are carried over, and those whose job Orbiter always does in its own way.
@@ -21,7 +21,7 @@ const POD_NETWORKS: [&str; 4] = ["calico", "cilium", "flannel", "tigera-operator
 
 pub struct ReleaseImport<'a> {
     pub flux: &'a mut FluxRepository,
-    pub translation: &'a mut Translation,
+    pub translation: &'a mut FluxTranslation,
     pub release: &'a Resource,
     pub release_name: String,
     pub storage_namespace: String,
@@ -34,7 +34,7 @@ pub struct ReleaseImport<'a> {
 /// Returns the workload's spec, and whether it must be paused.
 pub async fn translate(
     flux: &mut FluxRepository,
-    translation: &mut Translation,
+    translation: &mut FluxTranslation,
     release: &Resource,
     workload: &str,
 ) -> CommandResult<(Value, bool)> {

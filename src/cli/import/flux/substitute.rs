@@ -15,13 +15,13 @@ const OPERATORS: [&str; 19] =
     [":=", ":-", ":?", ":+", ":", "=", "-", ",,", ",", "^^", "^", "//", "/#", "/%", "/", "##", "#", "%%", "%"];
 const MALFORMED: &str = "it has a `${` that starts no variable; write `$${`";
 
-pub struct Variable {
+pub struct FluxVariable {
     pub value: String,
     /// Set only if the value is a secret, which is then named after this.
     pub hint: Option<String>,
 }
 
-pub type Variables = BTreeMap<String, Variable>;
+pub type Variables = BTreeMap<String, FluxVariable>;
 
 #[derive(Default)]
 pub struct Substituted {
@@ -37,7 +37,7 @@ pub fn substitute(text: &str, variables: &Variables, masks: &mut Masks) -> anyho
         (Scanner { rest: text, variables, undefined: BTreeSet::new() }, Substituted::default());
     while let Some(character) = scanner.rest.chars().next() {
         if scanner.take("${") {
-            let Variable { value, hint } = scanner.expression(0)?;
+            let FluxVariable { value, hint } = scanner.expression(0)?;
             done.masked += &hint.map_or_else(|| value.clone(), |hint| masks.add(&hint, &value, Encoding::Text));
             done.real += &value;
         } else {
@@ -63,7 +63,7 @@ impl Scanner<'_> {
     }
 
     /// Reads from after `${` to after its `}`.
-    fn expression(&mut self, depth: usize) -> anyhow::Result<Variable> {
+    fn expression(&mut self, depth: usize) -> anyhow::Result<FluxVariable> {
         let is_length = self.take("#");
         let end = self.rest.find(|c: char| !c.is_alphanumeric() && c != '_').context(MALFORMED)?;
         let (name, rest) = self.rest.split_at(end);
@@ -94,7 +94,7 @@ impl Scanner<'_> {
             true => value.len().to_string(),
             false => apply(operator, value, first, second),
         };
-        Ok(Variable { value, hint })
+        Ok(FluxVariable { value, hint })
     }
 
     fn argument(&mut self, end: &str, depth: usize, hint: &mut Option<String>) -> anyhow::Result<String> {
@@ -157,7 +157,7 @@ mod tests {
     fn run(text: &str) -> anyhow::Result<Substituted> {
         let variables = [("host", "shop.Example.org", None), ("empty", "", None), ("pin", "4711", Some("pin"))];
         let variables = variables.map(|(name, value, hint)| {
-            (name.to_owned(), Variable { value: value.to_owned(), hint: hint.map(str::to_owned) })
+            (name.to_owned(), FluxVariable { value: value.to_owned(), hint: hint.map(str::to_owned) })
         });
         substitute(text, &variables.into(), &mut Masks::default())
     }

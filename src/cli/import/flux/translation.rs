@@ -12,7 +12,7 @@ use crate::cli::naming::first_free;
 /// This leaves room for a number within the 128 characters of a secret's name.
 const LONGEST_SECRET_NAME: usize = 120;
 
-pub struct Translation {
+pub struct FluxTranslation {
     cluster: Name,
     pub workloads: Map<String, Value>,
     /// By their path from the orb's folder.
@@ -20,7 +20,7 @@ pub struct Translation {
     pub secrets: BTreeMap<SecretName, Secret>,
 }
 
-impl Translation {
+impl FluxTranslation {
     pub fn new(cluster: &Name) -> Self {
         Self { cluster: cluster.clone(), workloads: Map::new(), files: BTreeMap::new(), secrets: BTreeMap::new() }
     }

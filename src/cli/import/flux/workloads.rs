@@ -11,7 +11,7 @@ use super::document::other_keys;
 use super::order::Order;
 use super::release::{self, target_namespace};
 use super::resource::{GENERATOR, HELM_RELEASE, KUSTOMIZATION, Resource, SOURCE_GROUP};
-use super::translation::Translation;
+use super::translation::FluxTranslation;
 use crate::cli::naming::{first_free, name_for};
 use crate::error::{CommandResult, Usage, bail, ensure};
 
@@ -25,8 +25,8 @@ pub async fn translate(
     flux: &mut FluxRepository,
     kustomizations: &[BuiltKustomization],
     cluster: &Name,
-) -> CommandResult<Translation> {
-    let mut import = WorkloadImport { flux, translation: Translation::new(cluster), names: BTreeMap::new() };
+) -> CommandResult<FluxTranslation> {
+    let mut import = WorkloadImport { flux, translation: FluxTranslation::new(cluster), names: BTreeMap::new() };
     // Releases come first: they have the first choice of names, and show which objects only Flux reads.
     for kustomization in kustomizations {
         for release in kustomization.objects.iter().filter(|it| it.key.kind == HELM_RELEASE) {
@@ -49,7 +49,7 @@ pub async fn translate(
 
 struct WorkloadImport<'a> {
     flux: &'a mut FluxRepository,
-    translation: Translation,
+    translation: FluxTranslation,
     /// The workload of each HelmRelease and Kustomization that has one.
     names: BTreeMap<ObjectKey, String>,
 }
@@ -245,7 +245,7 @@ fn is_of_flux(object: &Resource) -> bool {
 }
 
 /// Whether an object or a release's values may refer to the ConfigMap or Secret of this name.
-fn is_mentioned(name: &str, texts: &BTreeSet<&str>, translation: &Translation) -> bool {
+fn is_mentioned(name: &str, texts: &BTreeSet<&str>, translation: &FluxTranslation) -> bool {
     let files = translation.files.values().map(Vec::as_slice).chain(translation.secrets.values().map(|it| it.expose()));
     texts.contains(name) || files.filter_map(|bytes| str::from_utf8(bytes).ok()).any(|text| has_word(text, name))
 }

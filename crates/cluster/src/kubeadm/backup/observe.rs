@@ -6,7 +6,7 @@ use orbiter_engine::model::MachineHealth;
 use orbiter_engine::names::{Name, TreePath};
 
 use super::task::BackupTask;
-use crate::kubeadm::backup_store::listings::Listed;
+use crate::kubeadm::backup_store::listings::ListedBackups;
 use crate::kubeadm::backup_store::name::Series;
 use crate::kubeadm::cluster_record::ClusterRecord;
 use crate::kubeadm::observe::RoundContext;
@@ -14,7 +14,7 @@ use crate::kubeadm::pki::ClusterKeys;
 use crate::kubeadm::probe::NodeProbe;
 use crate::kubeadm::state::ClusterState;
 
-pub async fn list_if_scheduled(round: &RoundContext<'_>, command: Option<&BackupTask>) -> Listed {
+pub async fn list_if_scheduled(round: &RoundContext<'_>, command: Option<&BackupTask>) -> ListedBackups {
     let policy = round.config.backup.as_ref().filter(|_| command.is_none())?;
     policy.is_on_bastion.get_or_init(|| policy.store.is_on_bastion());
     policy.listings.of(&policy.store, round.config.path.name()).await

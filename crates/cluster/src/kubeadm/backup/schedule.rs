@@ -10,7 +10,7 @@ use super::reason::BackupWait;
 use super::steps::{BackupSteps, queue};
 use crate::kubeadm::backup_store::BackupListing;
 use crate::kubeadm::backup_store::last::LastBackup;
-use crate::kubeadm::backup_store::listings::Listed;
+use crate::kubeadm::backup_store::listings::ListedBackups;
 use crate::kubeadm::backup_store::name::Series;
 use crate::kubeadm::backup_store::policy::{BackupPolicy, RecipientsRecord};
 
@@ -26,7 +26,7 @@ impl<'a> BackupSteps<'a> {
     }
 
     /// Adds the backup or the pruning that is due.
-    pub fn follow_schedule(&mut self, listed: &Listed) -> anyhow::Result<()> {
+    pub fn follow_schedule(&mut self, listed: &ListedBackups) -> anyhow::Result<()> {
         let (path, now) = (&self.round.config.path, self.state.now);
         let listing = listed.as_ref().and_then(|listed| listed.as_deref().ok());
         match listed {
@@ -104,7 +104,7 @@ impl<'a> BackupSteps<'a> {
 
     /// Why no empty cluster may be created: its store has the backups of a lost orb, which are probably to be restored.
     /// A store that cannot be listed holds nothing up, as it may be meant to run in this very cluster.
-    pub fn obstacle_to_init(&self, listed: &Listed) -> Option<BackupWait> {
+    pub fn obstacle_to_init(&self, listed: &ListedBackups) -> Option<BackupWait> {
         let policy =
             self.round.config.backup.as_ref().filter(|it| it.place.is_none() && self.state.record.is_none())?;
         let Some(listed) = listed else { return Some(BackupWait::Listing) };

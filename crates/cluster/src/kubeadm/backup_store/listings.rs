@@ -17,14 +17,14 @@ const FIRST_ANSWER: Duration = Duration::from_secs(3);
 const DEADLINE: Duration = Duration::from_mins(1);
 
 /// The last listing or its error. `None` while there has been no answer.
-pub type Listed = Option<Result<Arc<BackupListing>, String>>;
+pub type ListedBackups = Option<Result<Arc<BackupListing>, String>>;
 
 #[derive(Default)]
 pub struct Listings(Mutex<Option<Asked>>);
 
 struct Asked {
     at: Instant,
-    answer: watch::Receiver<Listed>,
+    answer: watch::Receiver<ListedBackups>,
 }
 
 impl Listings {
@@ -33,7 +33,7 @@ impl Listings {
         *self.0.lock() = None;
     }
 
-    pub async fn of(&self, store: &BackupStore, cluster: &str) -> Listed {
+    pub async fn of(&self, store: &BackupStore, cluster: &str) -> ListedBackups {
         let (mut answer, is_first) = {
             let mut asked = self.0.lock();
             let last = asked.as_ref().map(|asked| asked.answer.borrow().clone());
@@ -49,7 +49,7 @@ impl Listings {
     }
 }
 
-fn ask(store: &BackupStore, cluster: &str, meanwhile: Listed) -> Asked {
+fn ask(store: &BackupStore, cluster: &str, meanwhile: ListedBackups) -> Asked {
     let ((sender, answer), store, cluster) = (watch::channel(meanwhile), store.clone(), cluster.to_owned());
     tokio::spawn(async move {
         sender.send_replace(Some(match timeout(DEADLINE, store.list(&cluster)).await {

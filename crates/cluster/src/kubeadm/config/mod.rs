@@ -31,7 +31,7 @@ use super::ranges::{self, Ranges};
 use super::registries;
 use super::settings::{Settings, merged};
 use super::spec::backup::BackupSpec;
-use super::spec::{ControlPlaneSpec, Effect, EndpointSpec, LabelKey, LabelValue, Network, Spec, Taint};
+use super::spec::{ControlPlaneSpec, Effect, LabelKey, LabelValue, Network, OutsideEndpointSpec, Spec, Taint};
 
 pub const API_PORT: u16 = 6443;
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
@@ -312,7 +312,7 @@ fn taints(adapt: &mut Adapt<'_>, listed: &[At<Taint>]) -> Vec<Taint> {
 fn api_endpoint(
     adapt: &mut Adapt<'_>,
     control: &ControlPlaneSpec,
-    endpoint: &At<ScalarOr<Name, EndpointSpec>>,
+    endpoint: &At<ScalarOr<Name, OutsideEndpointSpec>>,
 ) -> Option<ApiEndpoint> {
     match &endpoint.value {
         ScalarOr::Scalar(name) => {

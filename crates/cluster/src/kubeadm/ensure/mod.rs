@@ -15,12 +15,11 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Context;
-use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use kube::Client;
 use orbiter_artifacts::{EtcdVersion, NodeRole, Version};
 use orbiter_engine::model::{Facts, Host};
-use orbiter_engine::plan::{Action, Step, StepContext, StepError, StepResult, Target};
+use orbiter_engine::plan::{Action, Step, StepContext, StepError, StepFn, Target};
 
 use self::machine::{FileUpload, TargetMachine};
 use super::changes::SettingsChanges;
@@ -31,8 +30,6 @@ use super::pki::ClusterKeys;
 use super::plan::{ClusterTask, MemberUpdate, Removal};
 use super::render::NodeRenderer;
 use super::{corefile, pod_network};
-
-type StepFn = Box<dyn FnOnce(StepContext) -> BoxFuture<'static, StepResult> + Send>;
 
 fn work<F, E>(run: impl FnOnce(StepContext) -> F + Send + 'static) -> StepFn
 where

@@ -92,7 +92,7 @@ pub struct ControlPlaneSpec {
     /// 1, 3 or 5. Default: all machines of a pool that has a size of its own, else 1 for a new cluster.
     pub nodes: Option<At<usize>>,
     /// The API's stable address: an endpoint of the provider, or a load balancer of your own. Changing it moves the API.
-    pub endpoint: Option<At<ScalarOr<Name, EndpointSpec>>>,
+    pub endpoint: Option<At<ScalarOr<Name, OutsideEndpointSpec>>>,
     /// Labels for the Nodes.
     #[serde(default)]
     pub labels: BTreeMap<LabelKey, LabelValue>,
@@ -125,7 +125,8 @@ pub struct WorkersSpec {
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct EndpointSpec {
+#[schemars(rename = "EndpointSpec")]
+pub struct OutsideEndpointSpec {
     /// An address or a DNS name.
     pub address: At<String>,
     /// The balancer's port. It must pass connections on to port 6443 of the control planes.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use orbiter_engine::model::{DesiredFile, InheritedAttributes};
 use orbiter_engine::secret::Content;
 
-use super::Script;
+use super::BatchScript;
 use crate::ensure::save;
 use crate::plan::{FileEdit, Operation, ServiceVerb};
 use crate::records::{self, key};
@@ -20,7 +20,7 @@ const LONGEST_NAME: usize = 255;
 
 type Written<'a> = (&'a str, &'a DesiredFile, &'a FileEdit);
 
-impl Script<'_> {
+impl BatchScript<'_> {
     pub(super) fn files(&mut self, is_selected: impl Fn(&str) -> bool) -> anyhow::Result<()> {
         let (mut kept, mut undone, mut written, mut changed) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for operation in &self.batch.operations {

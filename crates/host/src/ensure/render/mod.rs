@@ -29,7 +29,7 @@ pub fn batch(
     let text = if saves { rollback::library("host", &own_functions()) } else { library() };
     let earlier_records = attempt.map(|_| earlier_records(batch)).transpose()?;
     let mut script =
-        Script { contents: Vec::new(), text, inventory: batch.inventory.clone(), batch, saves, earlier_records };
+        BatchScript { contents: Vec::new(), text, inventory: batch.inventory.clone(), batch, saves, earlier_records };
     if batch.operations.iter().any(|operation| matches!(operation, Operation::Mark)) {
         let mark = MarkRecord { owner: job.owner.clone(), machine: MachineId::random(), since: Timestamp::now() };
         script.call("set_mark", [serde_json::to_string(&mark)?]);
@@ -74,7 +74,7 @@ fn earlier_records(batch: &Batch) -> anyhow::Result<String> {
     Ok(rollback::save(UndoOrder::Stop, &line, &call("save_records", [&line]), ":"))
 }
 
-struct Script<'a> {
+struct BatchScript<'a> {
     batch: &'a Batch,
     /// The contents that follow the script, each with its name in the stage folder.
     contents: Vec<(String, Content)>,
@@ -87,7 +87,7 @@ struct Script<'a> {
     earlier_records: Option<String>,
 }
 
-impl Script<'_> {
+impl BatchScript<'_> {
     fn call(&mut self, function: &str, arguments: impl IntoIterator<Item = impl AsRef<str>>) {
         self.text += &call(function, arguments);
     }

@@ -15,7 +15,7 @@ use orbiter_engine::plan::{Action, Impact};
 pub use reason::WorkerWait;
 pub use teardown::tear_down;
 
-use super::spec::{Step, Sunset, TemporalStrategy};
+use super::spec::{Sunset, TemporalStep, TemporalStrategy};
 use super::state::{BuildId, ObservedWorker};
 
 /// The spec, as far as it concerns the planner.
@@ -23,7 +23,7 @@ pub struct WorkerPolicy {
     pub target: BuildId,
     pub replicas: Option<u16>,
     pub strategy: TemporalStrategy,
-    pub steps: Vec<Step>,
+    pub steps: Vec<TemporalStep>,
     pub has_gate: bool,
     pub sunset: Sunset,
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::object::{Json, ObjectKey};
 use crate::stage::tests::load;
 use crate::temporal::gate::GateInput;
-use crate::temporal::objects::{BUILD_LABEL, Names, with_connection};
+use crate::temporal::objects::{BUILD_LABEL, WorkerNames, with_connection};
 use crate::temporal::state::BuildId;
 
 const PLAIN: &str = "temporal: {address: 'temporal.example.org:7233'}";
@@ -100,7 +100,7 @@ fn credentials_reach_the_pods_through_a_secret() {
 fn an_old_build_gets_a_changed_connection_in_place() {
     let pods = "runtime: {image: 'w:1', env: [{name: A, value: b}]}";
     let old = deployment(&format!("temporal: {{address: 'old.example.org:1', apiKey: {{secret: s}}}}, {pods}"));
-    let names = Names { worker: "orders".into(), in_temporal: "shop_orders".into(), workload: String::new() };
+    let names = WorkerNames { worker: "orders".into(), in_temporal: "shop_orders".into(), workload: String::new() };
     let connection = super::connection("http://temporal.example.org:7243");
     assert_eq!(with_connection(old, &names, &connection), deployment(&format!("{PLAIN}, {pods}")));
 }

@@ -43,7 +43,7 @@ struct Case {
 
 /// Three replicas, steps of 10% and 50% for a minute each, and a worker deployment with no version.
 fn empty() -> Case {
-    let steps = [10, 50].map(|ramp| Step { ramp, pause: HumanDuration(Duration::from_mins(1)) }).into();
+    let steps = [10, 50].map(|ramp| TemporalStep { ramp, pause: HumanDuration(Duration::from_mins(1)) }).into();
     let (strategy, sunset) = (TemporalStrategy::Progressive, Sunset::default());
     let policy = WorkerPolicy { target: id("new"), replicas: Some(3), strategy, steps, has_gate: false, sunset };
     Case {
