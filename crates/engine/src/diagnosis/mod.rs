@@ -58,7 +58,7 @@ impl Urgency {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Lookup {
+enum EvidenceLookup {
     Machine(MachineLookup),
     Workload(TreePath),
 }
@@ -79,7 +79,7 @@ impl LookupSlot {
 }
 
 pub struct Diagnoser {
-    slots: BTreeMap<Lookup, LookupSlot>,
+    slots: BTreeMap<EvidenceLookup, LookupSlot>,
     permits: Arc<Semaphore>,
 }
 
@@ -100,13 +100,13 @@ impl Diagnoser {
         let waits = round.plan.waiting.iter_mut().filter_map(|wait| {
             let (message, source) = (&wait.message, wait.source.as_ref()?);
             Some((
-                lookup(source, (&message.node, &message.target, &message.text), &wait.on, fleet)?,
+                lookup(source, (&message.path, &message.target, &message.text), &wait.on, fleet)?,
                 &mut wait.diagnosis,
             ))
         });
         let errors = round.plan.errors.iter_mut().filter_map(|error| {
             let source = error.source.as_ref()?;
-            Some((lookup(source, (&error.node, &error.target, &error.text), &[], fleet)?, &mut error.diagnosis))
+            Some((lookup(source, (&error.path, &error.target, &error.text), &[], fleet)?, &mut error.diagnosis))
         });
         let wanted: Vec<_> = waits.chain(errors).collect();
         let (timing, mut before) = (urgency.timing(), std::mem::take(&mut self.slots));
@@ -139,7 +139,7 @@ impl Diagnoser {
     }
 
     /// Returns `None` if another wait of this round has asked for the same lookup.
-    fn new_slot(&self, lookup: &Lookup) -> Option<LookupSlot> {
+    fn new_slot(&self, lookup: &EvidenceLookup) -> Option<LookupSlot> {
         let slot =
             LookupSlot { first_wanted: Instant::now(), started: None, running: None, last: Diagnosis::default() };
         (!self.slots.contains_key(lookup)).then_some(slot)
@@ -148,17 +148,17 @@ impl Diagnoser {
     /// Returns `None` if the lookup cannot be made now. A machine on which a step runs is left alone.
     fn start(
         &self,
-        lookup: &Lookup,
+        lookup: &EvidenceLookup,
         fleet: &Fleet,
         workloads: &BTreeMap<Name, Arc<dyn ObservedWorkloads>>,
     ) -> Option<Shared<BoxFuture<'static, Diagnosis>>> {
         let (work, span) = match lookup.clone() {
-            Lookup::Machine(lookup) => {
+            EvidenceLookup::Machine(lookup) => {
                 let shell = fleet.hosts.get(&lookup.machine).filter(|host| !host.busy)?.shell.clone();
                 let span = debug_span!("evidence", machine = %lookup.machine);
                 (async move { lookup.run(&*shell).await }.boxed(), span)
             }
-            Lookup::Workload(path) => {
+            EvidenceLookup::Workload(path) => {
                 let (_, cluster) = workloads.iter().find(|(name, _)| TreePath::cluster(name).contains(&path))?;
                 let findings = cluster.diagnose(&path).map_ok(|because| Diagnosis { evidence: None, because });
                 (findings.boxed(), debug_span!("evidence", node = %path))
@@ -177,12 +177,12 @@ impl Diagnoser {
 
 fn lookup(
     source: &EvidenceSource,
-    (node, target, text): (&TreePath, &Target, &String),
+    (path, target, text): (&TreePath, &Target, &String),
     on: &[WaitSubject],
     fleet: &Fleet,
-) -> Option<Lookup> {
+) -> Option<EvidenceLookup> {
     let script = match source {
-        EvidenceSource::Workload => return Some(Lookup::Workload(node.clone())),
+        EvidenceSource::Workload => return Some(EvidenceLookup::Workload(path.clone())),
         EvidenceSource::Script(script) => script.clone(),
         EvidenceSource::Problem => String::new(),
     };
@@ -190,6 +190,6 @@ fn lookup(
         on.iter().filter_map(|subject| if let WaitSubject::Machine(name) = subject { Some(name) } else { None });
     let has_answered = |name: &&Name| fleet.hosts.get(*name).is_some_and(|host| host.facts().is_some());
     let machine = target.machine().into_iter().chain(awaited).find(has_answered)?.clone();
-    let (is_for_cluster, lacks_space) = (node.as_str().starts_with("clusters/"), mentions_full_disk(text));
-    Some(Lookup::Machine(MachineLookup { machine, script, is_for_cluster, lacks_space }))
+    let (is_for_cluster, lacks_space) = (path.as_str().starts_with("clusters/"), mentions_full_disk(text));
+    Some(EvidenceLookup::Machine(MachineLookup { machine, script, is_for_cluster, lacks_space }))
 }

@@ -29,18 +29,18 @@ pub enum LoadError {
 /// The adapted workloads of each cluster.
 pub type WorkloadSpecs<W> = BTreeMap<Name, Vec<Entry<Arc<W>>>>;
 
-type Kinds<T> = BTreeMap<&'static str, Adapter<T>>;
+type Adapters<T> = BTreeMap<&'static str, Adapter<T>>;
 
 /// Adapts a tree that has no workloads, or reports all that is wrong with it.
 pub fn load(registry: &Registry, source: &TreeSource) -> Result<Orb, LoadError> {
-    Ok(adapt_tree(registry, &Kinds::<String>::new(), source)?.0)
+    Ok(adapt_tree(registry, &Adapters::<String>::new(), source)?.0)
 }
 
 /// Adapts the whole tree, or reports all that is wrong with it. `stage` gets the workloads, each of which displays as
 /// its spec in a few words.
 pub fn load_with_workloads<W: fmt::Display, S: Workloads + 'static>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     source: &TreeSource,
     stage: impl FnOnce(WorkloadSpecs<W>) -> S,
 ) -> Result<(Orb, Arc<S>), LoadError> {
@@ -51,7 +51,7 @@ pub fn load_with_workloads<W: fmt::Display, S: Workloads + 'static>(
 
 fn adapt_tree<W: fmt::Display>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     source: &TreeSource,
 ) -> Result<(Orb, WorkloadSpecs<W>), LoadError> {
     let mut context = LoadContext { source: source.clone(), ..LoadContext::default() };
@@ -117,7 +117,7 @@ type Children = BTreeMap<Name, YamlNode>;
 
 fn adapt_orb<W: fmt::Display>(
     registry: &Registry,
-    kinds: &Kinds<W>,
+    kinds: &Adapters<W>,
     context: &mut LoadContext,
     root: &YamlNode,
 ) -> Option<(Orb, WorkloadSpecs<W>)> {
@@ -138,8 +138,8 @@ fn adapt_orb<W: fmt::Display>(
     let mut providers = BTreeMap::new();
     for (name, node) in provider_nodes {
         let opened = Adapt::open(context, TreePath::provider(&name), &node, flags);
-        let adapted = opened.and_then(|node| adapt_entry(&registry.providers, node));
-        let offer = adapted.as_ref().filter(|(_, whole)| *whole).map(|(entry, _)| entry.node.offer());
+        let adapted = opened.and_then(|adapt| adapt_entry(&registry.providers, adapt));
+        let offer = adapted.as_ref().filter(|(_, whole)| *whole).map(|(entry, _)| entry.adapted.offer());
         context.offers.insert(name.clone(), offer);
         providers.extend(adapted.map(|(entry, _)| (name, entry)));
     }
@@ -158,8 +158,8 @@ fn adapt_orb<W: fmt::Display>(
     }
 
     let networks: Vec<_> = context.offers.values().flatten().flat_map(|offer| offer.networks.clone()).collect();
-    let of_clusters = clusters.values().flat_map(|entry| entry.node.addresses());
-    let summary = |entry: &Entry<Arc<W>>| entry.with(entry.node.to_string());
+    let of_clusters = clusters.values().flat_map(|entry| entry.adapted.addresses());
+    let summary = |entry: &Entry<Arc<W>>| entry.with(entry.adapted.to_string());
     let orb = Orb {
         name: name?.value,
         flags,
@@ -184,18 +184,18 @@ fn adapt_orb<W: fmt::Display>(
 }
 
 /// Also tells whether the whole spec could be read.
-fn adapt_entry<T: ?Sized>(kinds: &Kinds<T>, mut node: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
-    let Some(adapter) = kinds.get(node.entry.kind.as_str()) else {
-        node.report(Mistake::unknown(&node.entry.place, "kind", &node.entry.kind, kinds.keys()));
+fn adapt_entry<T: ?Sized>(kinds: &Adapters<T>, mut adapt: Adapt<'_>) -> Option<(Entry<Arc<T>>, bool)> {
+    let Some(adapter) = kinds.get(adapt.entry.kind.as_str()) else {
+        adapt.report(Mistake::unknown(&adapt.entry.place, "kind", &adapt.entry.kind, kinds.keys()));
         return None;
     };
-    node.context.outline.push(node.entry.clone());
-    let adapted = adapter(&mut node);
-    if adapted.is_none() && node.context.mistakes.is_empty() {
+    adapt.context.outline.push(adapt.entry.clone());
+    let adapted = adapter(&mut adapt);
+    if adapted.is_none() && adapt.context.mistakes.is_empty() {
         // An entry that was dropped without a mistake would look like one that left the tree.
-        node.mistake(&node.place(), format!("cannot read {}", node.path()), "check its spec");
+        adapt.mistake(&adapt.place(), format!("cannot read {}", adapt.path()), "check its spec");
     }
-    let whole = node.whole;
-    let Entry { path, kind, place, flags, node: () } = node.close();
-    Some((Entry { path, kind, place, flags, node: adapted? }, whole))
+    let whole = adapt.whole;
+    let Entry { path, kind, place, flags, adapted: () } = adapt.close();
+    Some((Entry { path, kind, place, flags, adapted: adapted? }, whole))
 }

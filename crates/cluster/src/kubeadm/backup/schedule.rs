@@ -10,7 +10,7 @@ use super::reason::BackupWait;
 use super::steps::{BackupSteps, queue};
 use crate::kubeadm::backup_store::BackupListing;
 use crate::kubeadm::backup_store::last::LastBackup;
-use crate::kubeadm::backup_store::listings::Listed;
+use crate::kubeadm::backup_store::listings::ListedBackups;
 use crate::kubeadm::backup_store::name::Series;
 use crate::kubeadm::backup_store::policy::{BackupPolicy, RecipientsRecord};
 
@@ -26,7 +26,7 @@ impl<'a> BackupSteps<'a> {
     }
 
     /// Adds the backup or the pruning that is due.
-    pub fn follow_schedule(&mut self, listed: &Listed) -> anyhow::Result<()> {
+    pub fn follow_schedule(&mut self, listed: &ListedBackups) -> anyhow::Result<()> {
         let (path, now) = (&self.round.config.path, self.state.now);
         let listing = listed.as_ref().and_then(|listed| listed.as_deref().ok());
         match listed {
@@ -38,7 +38,7 @@ impl<'a> BackupSteps<'a> {
         let last = policy.last(listing, self.last_recorded().as_ref(), &series, now);
         let is_overdue = policy.schedule.is_overdue(last.as_ref(), now);
         let status = BackupStatus {
-            node: path.clone(),
+            path: path.clone(),
             last: last.as_ref().map(|last| last.taken),
             is_overdue,
             is_only_on_bastion: policy.is_only_on_bastion(),
@@ -71,10 +71,10 @@ impl<'a> BackupSteps<'a> {
     fn report(&mut self, status: BackupStatus) {
         let plan = &mut self.planned.plan;
         if let Some(last) = status.last.filter(|_| status.is_overdue) {
-            plan.notice(&status.node, queue(), format!("is overdue: the last was taken at {last}"));
+            plan.notice(&status.path, queue(), format!("is overdue: the last was taken at {last}"));
         }
         if status.is_only_on_bastion {
-            plan.notice(&status.node, queue(), "lies only on the bastion; set `backup.s3` to keep it elsewhere");
+            plan.notice(&status.path, queue(), "lies only on the bastion; set `backup.s3` to keep it elsewhere");
         }
         plan.backups.push(status);
     }
@@ -104,7 +104,7 @@ impl<'a> BackupSteps<'a> {
 
     /// Why no empty cluster may be created: its store has the backups of a lost orb, which are probably to be restored.
     /// A store that cannot be listed holds nothing up, as it may be meant to run in this very cluster.
-    pub fn obstacle_to_init(&self, listed: &Listed) -> Option<BackupWait> {
+    pub fn obstacle_to_init(&self, listed: &ListedBackups) -> Option<BackupWait> {
         let policy =
             self.round.config.backup.as_ref().filter(|it| it.place.is_none() && self.state.record.is_none())?;
         let Some(listed) = listed else { return Some(BackupWait::Listing) };
