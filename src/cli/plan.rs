@@ -74,7 +74,7 @@ async fn preview(args: &Args, bastion: &Bastion) -> CommandResult<(Report, Strin
         report.steps.iter_mut().for_each(|step| step.diff = None);
         markdown::report(&format!("Plan for {name} at {:.7}", tip.id), &report)
     } else {
-        let is_edited = repository.require_head_at(&tip).await.is_err() || !repository.uncommitted().await?.is_empty();
+        let is_edited = repository.is_head_away_from(&tip).await || !repository.uncommitted().await?.is_empty();
         planned(&Heading { name, commit: &tip, is_edited }, &report)
     };
     Ok((report, text))

@@ -136,6 +136,6 @@ fn plan_runs_a_pools_check_only_once_it_is_in_force() {
 
     project.git(&["switch", "--quiet", "--create", "colleague"]);
     project.commit_tree(&tree("unreviewed"));
-    project.run(&["plan", "--branch", "main"]).exits(0).says("was not run");
+    project.run(&["plan", "--branch", "main"]).exits(0).says("was not run").says("+ local changes");
     assert!(machines.read("m1", "/run/unreviewed").is_none());
 }

@@ -219,7 +219,6 @@ pub enum TrialState {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(expecting = "struct NodeLine")]
 pub struct EntryLine {
     #[serde(rename = "node")]
     pub path: TreePath,

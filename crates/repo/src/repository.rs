@@ -153,6 +153,13 @@ impl Repository {
         off_thread(move || this.in_checkout(require)).await
     }
 
+    /// Whether a checkout's HEAD is another commit, on whichever branch.
+    pub async fn is_head_away_from(&self, tip: &Commit) -> bool {
+        let (this, tip) = (self.clone(), tip.clone());
+        let require = move |checkout: &Checkout| checkout.require_at(&tip, None, "");
+        self.0.checkout.is_some() && off_thread(move || this.in_checkout(require)).await.is_err()
+    }
+
     /// The paths in the checkout that differ from HEAD.
     pub async fn uncommitted(&self) -> Result<Vec<String>, RepoError> {
         let this = self.clone();

@@ -61,7 +61,9 @@ pub fn address_loss(name: &str, id: String) -> Loss {
 impl ObservedProvider for ObservedCloud {
     fn inventory(&self) -> MachineInventory {
         let found = &self.listing.resources;
+        let orphans = self.live().filter(|server| !self.cloud().pools.contains_key(&server.tags.pool));
         MachineInventory {
+            orphans: orphans.filter_map(|server| server.private_address.map(Into::into)).collect(),
             machines: self.live().filter_map(|server| self.machine(server)).collect(),
             endpoints: self.endpoints(),
             has_other_orb_of_same_name: self.has_other_orb_of_same_name,

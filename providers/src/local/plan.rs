@@ -35,8 +35,10 @@ impl ObservedProvider for ObservedLab {
     fn inventory(&self) -> MachineInventory {
         let machines = self.machines.iter().filter_map(|found| self.machine(found)).collect();
         let endpoints = self.spec.offer.endpoints.clone();
+        let orphans = self.machines.iter().filter(|found| !self.spec.pools.contains_key(&found.pool));
         MachineInventory {
             machines,
+            orphans: orphans.map(|found| found.detail.address.into()).collect(),
             endpoints,
             has_other_orb_of_same_name: self.has_other_orb_of_same_name,
             ..MachineInventory::default()

@@ -14,7 +14,7 @@ fn deletes_what_left_the_tree_but_no_copy_of_it_and_no_data_until_it_is_destroye
     let orb_id = orb.get("configmap/a")["metadata"]["labels"]["orbiter/orb"].clone();
     orb.apply(&config_map(&format!("copy, labels: {{orbiter/orb: {orb_id}}}"), ""));
     assert_eq!(orb.deploy(&[])[0], "delete ConfigMap NS/a");
-    orb.plan().says(&orb.fill("PersistentVolumeClaim NS/data left the tree but holds data"));
+    orb.plan().says(&orb.fill("PersistentVolumeClaim NS/data left the tree but may hold data"));
     orb.stays_converged();
     for kept in ["configmap/copy", "pvc/data", "crd/widgets.NS.example.org"] {
         orb.uid(kept);

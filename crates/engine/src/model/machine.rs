@@ -47,6 +47,8 @@ pub struct Endpoint {
 pub struct MachineInventory {
     /// The machines in the order of the spec, or oldest first. Those of a pool that left the spec are left out.
     pub machines: Vec<Arc<Machine>>,
+    /// The node addresses of the machines that are left out because their pool left the spec.
+    pub orphans: Vec<IpAddr>,
     /// An endpoint that the provider has yet to create is missing.
     pub endpoints: BTreeMap<Name, Endpoint>,
     /// The back ends of load balancers that run on no host of ours, such as a cloud's.

@@ -28,7 +28,7 @@ const TRANSIENT: [&str; 6] = [
 pub fn why_it_stays(key: &ObjectKey, body: &Value, is_network: bool, entry: Option<&WorkloadEntry>) -> Option<String> {
     match entry {
         Some(entry) if entry.flags.destroy => None,
-        _ if key.holds_data() => Some("holds data".to_owned()),
+        _ if key.holds_data() => Some("may hold data".to_owned()),
         _ if is_network => Some("is part of the pod network".to_owned()),
         Some(_) => None,
         None => body.annotation(marks::NEEDS_DESTROY).map(str::to_owned),

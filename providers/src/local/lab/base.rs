@@ -63,10 +63,12 @@ pub async fn build_base(image: LocalImage, egress: &Egress, progress: impl Fn(&s
         std::env::split_paths(&path).any(|folder| folder.join("mmdebstrap").exists()),
         "local machines need the program mmdebstrap; install the packages mmdebstrap and debian-archive-keyring"
     );
-    progress("waiting for another process that builds it");
     let lock = system::lock_file(LOCK)?;
-    system::until("another build of the base system", BUILD_TIME, || Ok(system::try_lock(&lock)?.then_some(())))
-        .await?;
+    if !system::try_lock(&lock)? {
+        progress("waiting for another process that builds it");
+        system::until("another build of the base system", BUILD_TIME, || Ok(system::try_lock(&lock)?.then_some(())))
+            .await?;
+    }
     if has_base(image) {
         return Ok(());
     }

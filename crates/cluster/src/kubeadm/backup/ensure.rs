@@ -123,7 +123,11 @@ async fn fetch_snapshot(
     });
     let fetching = async move {
         for index in 0..size.div_ceil(CHUNK) {
-            context.progress(format!("fetching the snapshot: {} of {} MiB", (index * CHUNK) >> 20, size >> 20));
+            context.progress(format!(
+                "fetching the snapshot: {} of {} MiB",
+                (index * CHUNK) >> 20,
+                size.div_ceil(1 << 20)
+            ));
             let chunk = machine.shell.run(transfer(machine, "read").var("chunk", CHUNK).var("index", index)).await?;
             if sender.send(chunk).await.is_err() {
                 break;

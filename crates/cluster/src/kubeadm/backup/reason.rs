@@ -38,7 +38,7 @@ pub enum BackupWait {
         "it left the tree, and may still run the old control plane; list it again, or switch it off and pass --gone"
     )]
     Orphan,
-    #[error("it is paused, so its old control plane cannot be stopped; resume it")]
+    #[error("it or the orb is paused, so its old control plane cannot be stopped; end that pause")]
     Paused,
     #[error("cannot take part: {0}")]
     Unfit(Unfit),

@@ -52,6 +52,7 @@ impl<'a> RoundContext<'a> {
             fixed,
             machines: pools.values().flatten().flatten().map(machine).collect(),
             pools: pools.into_iter().map(|(pool, hosts)| (pool, hosts.is_some())).collect(),
+            orphans: self.fleet.inventories.values().flat_map(|it| it.orphans.iter().copied()).collect(),
             api,
             changes,
             missing_version: None,

@@ -82,6 +82,13 @@ impl<'a> ClusterPlanner<'a> {
             stale.node.is_some_and(|node| node.machine == member.machine.id)
                 || (member.address().is_some() && member.address() == stale.address())
         });
+        let is_orphan = stale.address().is_some_and(|address| self.state.orphans.contains(&address));
+        if is_orphan && stale.node.is_some_and(ObservedNode::is_ready) {
+            let text =
+                "its pool left the tree, and it runs on as a node; put the pool back, with `nodes: 0` to remove it";
+            self.out.notices.push((Target::part(name), text.to_owned()));
+            return Ok(());
+        }
         if successor.is_none() && stale.node.is_some_and(|node| node.is_ready() && !node.notes.disposable) {
             let text = "its machine left the tree, and runs on as a node; list it with `destroy: true`, or turn it off";
             self.out.notices.push((Target::part(name), text.to_owned()));

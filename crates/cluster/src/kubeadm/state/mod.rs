@@ -29,6 +29,8 @@ pub struct ClusterState {
     pub pools: BTreeMap<PoolRef, bool>,
     /// The machines of those pools, in their providers' order.
     pub machines: Vec<ObservedMachine>,
+    /// The addresses of machines that still exist, although their provider no longer has their pool.
+    pub orphans: Vec<IpAddr>,
     /// The error says why the API does not answer.
     pub api: Result<ObservedApi, String>,
     pub changes: SettingsChanges,

@@ -299,6 +299,22 @@ fn a_node_that_is_starting_or_rebooting_is_not_taken_for_dead() {
 }
 
 #[test]
+fn a_ready_node_stays_when_its_provider_drops_its_pool() {
+    let mut sim = Simulator::running(3, 2, true);
+    let mut state = sim.state();
+    sim.config.pools.pop();
+    let workers = state.machines.extract_if(.., |machine| machine.pool == pool(NodeRole::Worker));
+    let addresses: Vec<_> = workers.filter_map(|machine| machine.address).collect();
+    let removals = |state: &ClusterState| {
+        let tasks = decide(&sim.config, state, Goal::Present).tasks;
+        tasks.iter().filter(|(_, task)| matches!(task, ClusterTask::Remove(_))).count()
+    };
+    assert_eq!(removals(&state), 2, "the Nodes of deleted machines go at once");
+    state.orphans = addresses;
+    assert_eq!(removals(&state), 0);
+}
+
+#[test]
 fn what_is_unknown_is_neither_removed_nor_released() {
     let mut sim = Simulator::running(3, 2, true);
     let mut unlisted = sim.state();

@@ -64,6 +64,7 @@ impl Case {
             fixed: Some(fixed.clone()),
             pools: [(pool(), true)].into(),
             machines: (0..3).map(control_plane).collect(),
+            orphans: Vec::new(),
             api: Err(String::new()),
             changes: Default::default(),
             missing_version: None,

@@ -84,6 +84,7 @@ impl Simulator {
             fixed: ImmutableSettings::of(&self.config, |_| None),
             pools: [NodeRole::ControlPlane, NodeRole::Worker].map(|role| (pool(role), true)).into(),
             machines: self.machines.iter().map(|machine| self.observe(machine, &last_good)).collect(),
+            orphans: Vec::new(),
             api: if answers { Ok(api) } else { Err("down".to_owned()) },
             changes,
             missing_version: None,
