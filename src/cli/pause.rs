@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use orbiter_engine::duration::HumanDuration;
 use orbiter_engine::names::TreePath;
 use orbiter_engine::process;
-use orbiter_engine::state::{PauseRecord, StateStore, StoredState, machine_pause_key};
+use orbiter_engine::state::{PauseRecord, StateStore, StoredState, machine_of_pause, machine_pause_key};
 use orbiter_repo::{Commit, StateBranch, StateOptions};
 use serde_json::json;
 
 use super::Exit;
-use crate::bastion::{Bastion, LoadedTree};
+use crate::bastion::Bastion;
 use crate::error::{CommandResult, Usage};
 use crate::output::{print_result, printable};
 
@@ -33,41 +33,19 @@ pub struct ResumeArgs {
 }
 
 impl ResumeArgs {
-    fn word(&self) -> Option<&str> {
-        self.target.as_deref().map(|target| target.trim_end_matches('/'))
+    fn key(&self) -> String {
+        let Some(target) = &self.target else { return TreePath::root().to_string() };
+        // A tree path is its own key. The whole orb is never named, so `orb` is a machine.
+        machine_pause_key(target.trim_end_matches('/')).to_owned()
     }
-
-    /// The word `orb` means the machine of that name if there is one, since the whole orb needs no word.
-    async fn key(&self, bastion: &Bastion, tip: &Commit, state: &StateBranch) -> String {
-        let key = match self.word() {
-            Some(word @ TreePath::ROOT) if is_listed(word, bastion, tip, state).await => machine_pause_key(word),
-            word => word.unwrap_or(TreePath::ROOT),
-        };
-        key.to_owned()
-    }
-}
-
-/// Whether the state or the tree has a listed machine of this name.
-async fn is_listed(name: &str, bastion: &Bastion, tip: &Commit, state: &StateBranch) -> bool {
-    let stored = state.stored();
-    stored.pauses.contains_key(machine_pause_key(name))
-        || stored.known_resources.machines.values().any(|known| known.name.as_str() == name)
-        || trusted_tree(bastion, tip)
-            .await
-            .is_some_and(|loaded| loaded.orb.machines.iter().any(|it| it.as_str() == name))
-}
-
-async fn trusted_tree(bastion: &Bastion, tip: &Commit) -> Option<LoadedTree> {
-    bastion.verify(tip, None).await.ok()?;
-    bastion.load_sealed(&tip.files).await.ok()
 }
 
 pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
     let (tip, _, state) = bastion.fetch_with_state(StateOptions::default()).await?;
-    if let Some(word) = args.what.word() {
-        check_exists(word, bastion, &tip, &state).await?;
+    let key = args.what.key();
+    if args.what.target.is_some() {
+        check_exists(machine_of_pause(&key).unwrap_or(&key), bastion, &tip, &state).await?;
     }
-    let key = args.what.key(bastion, &tip, &state).await;
     let now = Timestamp::now();
     let pause =
         PauseRecord { by: process::user(), until: args.length.map(|length| now.checked_add(length.0)).transpose()? };
@@ -81,11 +59,11 @@ pub async fn pause(args: PauseArgs, bastion: &Bastion, json: bool) -> CommandRes
 }
 
 pub async fn resume(args: ResumeArgs, bastion: &Bastion, json: bool) -> CommandResult<Exit> {
-    let (tip, _, state) = bastion.fetch_with_state(StateOptions::default()).await?;
-    let (key, stored) = (args.key(bastion, &tip, &state).await, state.stored());
+    let (.., state) = bastion.fetch_with_state(StateOptions::default()).await?;
+    let (key, stored) = (args.key(), state.stored());
     if args.target.is_some() && !stored.pauses.is_empty() && !stored.pauses.contains_key(&key) {
-        if args.word() == Some(TreePath::ROOT) && stored.pauses.contains_key(TreePath::ROOT) {
-            let text = "the machine orb has no pause of its own; to resume the whole orb, run `orbiter resume`";
+        if machine_of_pause(&key) == Some(TreePath::ROOT) {
+            let text = "no machine called orb is paused; to resume the whole orb, run `orbiter resume`";
             return Err(Usage(text.to_owned()).into());
         }
         return Err(Usage::unknown("pause of", &key, stored.pauses.keys()).into());
@@ -102,7 +80,8 @@ async fn check_exists(key: &str, bastion: &Bastion, tip: &Commit, state: &StateB
     let mut known: BTreeSet<_> =
         recorded.chain(stored.known_resources.machines.values().map(|known| known.name.to_string())).collect();
     if !known.contains(key)
-        && let Some(loaded) = trusted_tree(bastion, tip).await
+        && bastion.verify(tip, None).await.is_ok()
+        && let Ok(loaded) = bastion.load_sealed(&tip.files).await
     {
         known.extend(loaded.orb.outline.iter().map(|entry| entry.path.to_string()));
         known.extend(loaded.orb.machines.iter().map(ToString::to_string));

@@ -178,11 +178,11 @@ fn a_machine_called_orb_has_a_pause_of_its_own() {
         let reply = project.run(&[line, &["--json"]].concat()).exits(0).json();
         reply["holds"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
     };
-    assert_eq!(holds(&["pause", "orb"]), ["orb"]);
+    assert_eq!(holds(&["pause"]), ["orb"]);
 
     let pools = "{web: {machines: [{name: orb, address: 127.0.0.1}]}}";
     project.commit_tree(&format!("{EMPTY}providers: {{dc: {{kind: StaticProvider, spec: {{pools: {pools}}}}}}}"));
-    project.run(&["resume", "orb"]).exits(2).says("has no pause of its own");
+    project.run(&["resume", "orb"]).exits(2).says("no machine called orb is paused");
     assert_eq!(holds(&["pause", "orb"]), ["machine orb", "orb"]);
     assert_eq!(holds(&["resume"]), ["machine orb"]);
     project.run(&["pause"]).exits(0).says("machine orb is paused by").says("run `orbiter resume orb`");
