@@ -12,7 +12,9 @@ fn tree(mirrors: &str) -> String {
 
 #[tokio::test]
 async fn a_bundle_stands_in_for_every_server() {
-    let upstream = Upstream::start("1.34.3").await.unwrap();
+    // The images of etcd and pause stand for all that have content.
+    let empty = ["coredns/coredns", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler"];
+    let upstream = Upstream::with_empty_images("1.34.3", &empty).await.unwrap();
     let [online, offline] = [(); 2].map(|()| Project::new(&tree(&upstream.mirrors())));
     let [first, second] = ["first.tar", "second.tar"].map(|name| online.scratch(name).display().to_string());
     let made = online.run(&["bundle", &first, "--json"]).exits(0).json();

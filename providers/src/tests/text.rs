@@ -1,6 +1,7 @@
 //! Hostile names and values, from the tree and from hosts, on their way into config files.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::process::Command;
 
@@ -8,6 +9,7 @@ use ipnet::IpNet;
 use orbiter_engine::model::{DesiredFile, DesiredHost};
 use orbiter_testkit::hostile::{for_all, near};
 use orbiter_testkit::project::finish;
+use parking_lot::Mutex;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -81,11 +83,17 @@ fn shape(config: &str) -> Vec<(usize, String)> {
 
 /// Both programs only check the config, and run in a network namespace of their own.
 fn assert_real_programs_accept([haproxy, _, rules]: &[String; 3]) {
+    // Most values leave one of the two files as it was.
+    static ACCEPTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     for (line, config) in [("haproxy -c -f", haproxy), ("nft --check --file", rules)] {
+        if ACCEPTED.lock().contains(config) {
+            continue;
+        }
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, config).unwrap();
         let run = finish(Command::new("unshare").arg("--net").args(line.split(' ')).arg(file.path()), b"");
         assert_eq!(run.code, Some(0), "{}\n{config}", run.output());
+        ACCEPTED.lock().insert(config.clone());
     }
 }
 

@@ -13,17 +13,20 @@ use super::support::{DEADLINE, EMPTY, Repo, app, tree};
 
 const HOSTILE: &str = "<img src=x onerror=document.title='owned'><script>document.title='owned'<\\script>";
 
-/// Saves a screenshot of each layout under target/tmp, and returns the background colours.
-fn screenshot_every_layout(browser: &Browser, name: &str) -> BTreeSet<String> {
+/// Checks the width of each layout, and returns the background colours. With `SCREENSHOTS` set, it also saves a
+/// screenshot of each under target/tmp.
+fn check_every_layout(browser: &Browser, name: &str) -> BTreeSet<String> {
     let layouts = [(1200, "light"), (1200, "dark"), (380, "light"), (380, "dark")].into_iter();
-    let screenshot = |(width, scheme)| {
+    let check = |(width, scheme)| {
         browser.emulate(width, scheme);
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth"), width, "it scrolls sideways");
-        let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{width}-{scheme}.png"));
-        std::fs::write(file, browser.screenshot()).unwrap();
+        if std::env::var_os("SCREENSHOTS").is_some() {
+            let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{width}-{scheme}.png"));
+            std::fs::write(file, browser.screenshot()).unwrap();
+        }
         browser.evaluate("getComputedStyle(document.body).backgroundColor").to_string()
     };
-    layouts.map(screenshot).collect()
+    layouts.map(check).collect()
 }
 
 #[test]
@@ -60,7 +63,7 @@ fn it_follows_the_daemon_live_and_hostile_text_stays_text() {
     let outside =
         "performance.getEntriesByType('resource').filter((it) => new URL(it.name).host !== location.host).length";
     assert_eq!((browser.evaluate(outside), browser.console_errors()), (json!(0), json!([])));
-    assert_eq!(screenshot_every_layout(&browser, "hostile").len(), 2);
+    assert_eq!(check_every_layout(&browser, "hostile").len(), 2);
 
     browser.evaluate("document.querySelector('.machine a').click()");
     wait_for("subject", &format!("Last changed by{commit:.7}{HOSTILE}"));
@@ -131,7 +134,7 @@ fn any_text_in_any_field_is_shown_as_it_is() {
     });
 }
 
-/// This test also takes the screenshot for the docs.
+/// With `SCREENSHOTS` set, this test also takes the screenshot for the docs.
 #[test]
 fn it_shows_a_rollout_under_way() {
     let machines = Machines::boot(6);
@@ -186,14 +189,14 @@ fn it_shows_a_rollout_under_way() {
     assert!(browser.text("machines").contains("proxy2paused"));
     daemon.pass_rounds(1);
     assert_eq!(daemon.status()["state"], "pending", "a restart that is under way is no outage");
-    screenshot_every_layout(&browser, "rollout");
+    check_every_layout(&browser, "rollout");
 
     machines.run(&machine_of(idle[1]), "touch /run/sick");
     daemon.wait_for("the cause", || browser.text("causes").contains("check-fails"));
     assert!(browser.evaluate("document.querySelector('main > :not([hidden])').id") == "causes");
-    screenshot_every_layout(&browser, "broken");
+    check_every_layout(&browser, "broken");
     browser.evaluate("document.querySelector('#causes a').click()");
     daemon.wait_for("the machine's view", || browser.text("subject").contains("Last changed by"));
     assert!(browser.text("causes").contains(idle[1]) && !browser.text("pending").contains(idle[0]));
-    screenshot_every_layout(&browser, "machine");
+    check_every_layout(&browser, "machine");
 }

@@ -60,8 +60,8 @@ fn from_the_package_it_gets_ready_feeds_the_watchdog_converges_and_stops_cleanly
 
     let mut package = Command::new(format!("{PACKAGING}/../scripts/package"));
     let binary = env!("CARGO_BIN_EXE_orbiter");
-    // A debug build is large, so dpkg's default compression level would be slow.
-    package.env("ORBITER_BINARY", binary).env("DPKG_DEB_COMPRESSOR_LEVEL", "1");
+    // A debug build is large, so it would be slow to compress.
+    package.env("ORBITER_BINARY", binary).env("DPKG_DEB_COMPRESSOR_LEVEL", "0");
     finish(package.arg(repo.scratch("package")), b"").exits(0);
     let package = repo.scratch("package").read_dir().unwrap().next().unwrap().unwrap().path();
     machines.write("m1", "/root/orbiter.deb", fs::read(package).unwrap());

@@ -3,26 +3,21 @@
 use std::fs;
 
 use orbiter_testkit::Machines;
-use orbiter_testkit::artifacts::{Format, Upstream, architecture};
-use serde_json::json;
+use orbiter_testkit::artifacts::Upstream;
 
 use super::{catalog, empty_cache, image, shared};
 use crate::{Artifact, NodeRole, Program};
 
 #[tokio::test]
 async fn containerd_imports_the_images_under_their_names_and_runs_them() {
-    let upstream = Upstream::start("1.34.3").await.unwrap();
+    let not_run = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+    let upstream = Upstream::with_empty_images("1.34.3", &not_run).await.unwrap();
     let (_folder, cache) = empty_cache();
     let official = catalog(&format!("mirrors: {}", upstream.mirrors()), "1.34.3");
     let assembled = catalog("source: conda-forge", "1.34.3");
     let machines = Machines::boot(1);
     machines.run("m1", "systemctl start containerd");
 
-    // These three are large and are not run here, so an empty tar archive takes the place of their layers.
-    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-        let empty = upstream.registry.push(Format::Docker, name, architecture(), json!({}), &[&[0; 1024]]);
-        upstream.registry.tag(Format::Docker, name, "v1.34.3", &[empty]);
-    }
     let pulled = official.images(NodeRole::ControlPlane).into_iter().map(|image| (cache.clone(), image));
     for (cache, image) in pulled.chain([(shared(), image(&assembled, "etcd"))]) {
         let archive = fs::read(cache.fetch(&image, &drop).await.unwrap().path).unwrap();

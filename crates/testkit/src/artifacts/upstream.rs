@@ -37,8 +37,17 @@ impl Upstream {
     }
 
     pub async fn with(version: &str, additions: &Additions) -> anyhow::Result<Self> {
+        Self::serve(version, additions, &[]).await
+    }
+
+    /// The images of these repositories hold no files, which saves time in a test that does not run them.
+    pub async fn with_empty_images(version: &str, empty: &[&str]) -> anyhow::Result<Self> {
+        Self::serve(version, &Additions::default(), empty).await
+    }
+
+    async fn serve(version: &str, additions: &Additions, empty: &[&str]) -> anyhow::Result<Self> {
         let this = Self { mirror: Mirror::start(), registry: Registry::start() };
-        this.publish(version, additions).await?;
+        this.publish(version, additions, empty).await?;
         Ok(this)
     }
 
@@ -48,7 +57,7 @@ impl Upstream {
     }
 
     /// Adds the binaries and images of a version.
-    async fn publish(&self, version: &str, additions: &Additions) -> anyhow::Result<()> {
+    async fn publish(&self, version: &str, additions: &Additions, empty: &[&str]) -> anyhow::Result<()> {
         let parsed: Version = version.parse().map_err(anyhow::Error::msg)?;
         let machine = Architecture::from_uname(architecture())?;
         let [ours, official] =
@@ -67,13 +76,18 @@ impl Upstream {
         self.mirror.release_runtime(&containerd, |name| fs::read(&runtime[name]).expect("a cached file"));
         let (shell, adapters) = (image_of(&ours, &ours.pause_image()).await?.1, adapters()?);
         for (image, named) in ours.images(NodeRole::ControlPlane).iter().zip(official.images(NodeRole::ControlPlane)) {
-            let (mut config, layer) = read_image(&cache.fetch(image, &drop).await?.path)?;
-            config["Env"] = json!(["PATH=/adapters:/usr/local/bin"]);
             let name = named.name().trim_start_matches("registry.k8s.io/");
             let (repository, tag) = name.split_once(':').context("no tag")?;
-            let mut layers = vec![&shell[..], &adapters[..], &layer[..]];
-            layers.extend(additions.iptables.as_deref().filter(|_| repository == "kube-proxy"));
-            let pushed = self.registry.push(Format::Docker, repository, architecture(), config, &layers);
+            let pushed = if empty.contains(&repository) {
+                let config = json!({"Entrypoint": [repository]});
+                self.registry.push(Format::Docker, repository, architecture(), config, &[&[0; 1024]])
+            } else {
+                let (mut config, layer) = read_image(&cache.fetch(image, &drop).await?.path)?;
+                config["Env"] = json!(["PATH=/adapters:/usr/local/bin"]);
+                let mut layers = vec![&shell[..], &adapters[..], &layer[..]];
+                layers.extend(additions.iptables.as_deref().filter(|_| repository == "kube-proxy"));
+                self.registry.push(Format::Docker, repository, architecture(), config, &layers)
+            };
             self.registry.tag(Format::Docker, repository, tag, &[pushed]);
         }
         Ok(())
