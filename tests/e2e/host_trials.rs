@@ -110,7 +110,12 @@ fn a_sudo_rule_that_shuts_orbiter_out_is_reverted_by_the_host_although_orbiter_i
     let takeoff = project.start(&mut project.command(&["takeoff"]));
     assert!(holds_within(LIMIT, || intact() == 1), "{}", takeoff.log());
     drop(takeoff);
-    assert!(holds_within(LIMIT, || intact() == 2), "the host brings the old rule back");
+    let is_reverted = || {
+        // The host waits for half a minute, and each look starts programs on both.
+        std::thread::sleep(Duration::from_millis(500));
+        intact() == 2
+    };
+    assert!(holds_within(LIMIT, is_reverted), "the host brings the old rule back");
 
     project.apply_tree(&with_rule(RULE)).exits(0);
     assert_eq!(intact(), 2);

@@ -42,7 +42,10 @@ impl S3 {
         let _server = Process(weed.spawn().expect("weed is on PATH; scripts/test installs it"));
 
         let this = Self { _server, folder, filer: ports[2], endpoint: format!("http://127.0.0.1:{}", ports[0]) };
-        let is_up = || this.curl(&[&format!("{}/status", this.endpoint)]) && this.add("first") && this.remove("first");
+        let is_up = || {
+            std::thread::sleep(Duration::from_millis(300));
+            this.curl(&[&format!("{}/status", this.endpoint)]) && this.add("first") && this.remove("first")
+        };
         let log = || std::fs::read_to_string(this.folder.path().join("log")).unwrap_or_default();
         assert!(holds_within(Duration::from_secs(90), is_up), "SeaweedFS does not start:\n{}", log());
         this

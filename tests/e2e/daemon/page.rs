@@ -9,7 +9,7 @@ use orbiter_testkit::project::holds_within;
 use serde_json::{Value, json};
 
 use super::browser::Browser;
-use super::support::{DEADLINE, EMPTY, Repo, app, tree};
+use super::support::{DEADLINE, EMPTY, Repo, SLOW, app, tree};
 
 const HOSTILE: &str = "<img src=x onerror=document.title='owned'><script>document.title='owned'<\\script>";
 
@@ -35,7 +35,7 @@ fn it_follows_the_daemon_live_and_hostile_text_stays_text() {
     machines.run("m1", "rm /etc/os-release; sed /^PRETTY/d /usr/lib/os-release >/etc/os-release");
     machines.run("m1", "echo \"PRETTY_NAME='\\\"><img src=x>'\" >>/etc/os-release");
     let repo = Repo::new(&tree(&machines, app("true")));
-    let daemon = repo.launch(repo.prepare("bastion").env("ORBITER_STATUS_TOKEN", "the-token"));
+    let daemon = repo.launch(repo.prepare("bastion").envs(SLOW).env("ORBITER_STATUS_TOKEN", "the-token"));
     let browser = Browser::start(&repo);
     browser.open(&daemon.url.replace("//", "//anyone:the-token@"));
     let wait_for =
@@ -152,7 +152,7 @@ fn it_shows_a_rollout_under_way() {
     let first = repo.push();
     repo.takeoff().exits(0);
     let server = super::remotes::Server::https(&repo);
-    let daemon = repo.launch(server.prepare(&repo).env("ORBITER_INTERVAL", "1s"));
+    let daemon = repo.launch(server.prepare(&repo).envs(SLOW));
     let browser = Browser::start(&repo);
     browser.open(&daemon.url);
     daemon.wait_for_state("converged", &first);

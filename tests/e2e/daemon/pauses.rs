@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use orbiter_testkit::Machines;
 use serde_json::{Value, json};
 
-use super::support::{EMPTY, Repo, app, has, motd, tree};
+use super::support::{EMPTY, Repo, SLOW, app, has, motd, tree};
 
 #[test]
 fn a_pause_shows_and_holds_until_it_is_lifted() {
@@ -80,7 +80,7 @@ fn a_closed_window_holds_restarts_but_not_repairs_and_a_bad_change_stops_at_the_
     };
     let count = |text: &str| machines.names().iter().filter(|name| has(&machines, name, "/etc/app.sh", text)).count();
     let repo = Repo::new(&with_window("true", -1));
-    let daemon = repo.converged_daemon();
+    let daemon = repo.launch_converged(repo.prepare("bastion").envs(SLOW));
 
     repo.push_tree(&with_window("exit 1", 3));
     daemon.wait_for_words("waiting", "maintenance window");

@@ -2,7 +2,7 @@
 
 use orbiter_testkit::git::{HttpsServer, SshServer};
 
-use super::support::{Daemon, Repo, app, has, motd, tree};
+use super::support::{Daemon, Repo, SLOW, app, has, motd, tree};
 
 pub enum Server {
     Ssh(SshServer),
@@ -103,7 +103,7 @@ fn follows_a_force_push_and_outlasts_every_refusal(serve: fn(&Repo) -> Server) {
 fn a_fix_takes_over_from_a_commit_that_never_becomes_ready(serve: fn(&Repo) -> Server) {
     let (machines, repo) = Repo::on_machines(2, app("true"));
     let server = serve(&repo);
-    let daemon = server.daemon(&repo);
+    let daemon = repo.launch(server.prepare(&repo).envs(SLOW));
     daemon.wait_for_state("converged", &repo.push());
 
     repo.push_tree(&tree(&machines, app("touch /run/sick")));

@@ -3,7 +3,7 @@
 use orbiter_testkit::Machines;
 
 use super::remotes::Server;
-use super::support::{BROKEN, Daemon, Repo, app, has, motd, tree};
+use super::support::{BROKEN, Daemon, Repo, SLOW, app, has, motd, tree};
 
 /// Leaves `holder` in the middle of a rollout, in a restart that waits for /run/hold to go from m1.
 fn start_a_long_step(repo: &Repo, machines: &Machines, holder: &Daemon) -> String {
@@ -24,10 +24,10 @@ fn finish_the_rollout(machines: &Machines, daemon: &Daemon, commit: &str) {
 fn the_standby_takes_no_step_while_the_holder_lives_and_carries_on_when_it_is_killed() {
     let (machines, repo) = Repo::on_machines(2, app("true"));
     // The term outlasts every wait of this test, so the standby must notice that the holder is dead.
-    let holder = repo.launch(repo.prepare("bastion").env("ORBITER_LEASE_TERM", "90s"));
+    let holder = repo.launch(repo.prepare("bastion").envs(SLOW).env("ORBITER_LEASE_TERM", "90s"));
     let commit = start_a_long_step(&repo, &machines, &holder);
 
-    let standby = repo.launch(&mut repo.prepare("standby"));
+    let standby = repo.launch(repo.prepare("standby").envs(SLOW));
     standby.pass_rounds(3);
     let shown = standby.get("/page.json", &[]).json()["view"]["holder"].to_string();
     assert!(shown.contains(&holder.process.id().to_string()), "{shown}");
@@ -42,9 +42,9 @@ fn the_standby_takes_no_step_while_the_holder_lives_and_carries_on_when_it_is_ki
 fn a_holder_that_is_cut_off_stops_before_the_standby_starts() {
     let (machines, repo) = Repo::on_machines(2, app("true"));
     let server = Server::https(&repo);
-    let holder = repo.launch(server.prepare(&repo).env("ORBITER_LEASE_TERM", "8s"));
+    let holder = repo.launch(server.prepare(&repo).envs(SLOW).env("ORBITER_LEASE_TERM", "8s"));
     let commit = start_a_long_step(&repo, &machines, &holder);
-    let standby = repo.launch(&mut repo.prepare("standby"));
+    let standby = repo.launch(repo.prepare("standby").envs(SLOW));
     standby.pass_rounds(1);
 
     server.set_running(false);
@@ -65,7 +65,7 @@ fn a_holder_that_is_cut_off_stops_before_the_standby_starts() {
 #[test]
 fn sigterm_in_the_middle_of_a_step_exits_0_and_frees_the_lease() {
     let (machines, repo) = Repo::on_machines(1, app("true"));
-    let holder = repo.daemon();
+    let holder = repo.launch(repo.prepare("bastion").envs(SLOW));
     start_a_long_step(&repo, &machines, &holder);
     let is_leased = || repo.remote(&["ls-tree", "--name-only", "orbiter/state/test"]).contains("lease.json");
     assert!(is_leased());

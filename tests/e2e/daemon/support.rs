@@ -15,6 +15,8 @@ use serde_json::{Value, json};
 pub const DEADLINE: Duration = Duration::from_secs(20);
 /// For a wait that can include a whole rollout on a loaded machine. It is shorter than the deadline of a trial.
 const ROLLOUT_DEADLINE: Duration = Duration::from_secs(45);
+/// For a daemon that mostly waits for a rollout or a lease. Each interval costs a fetch and a probe of every machine.
+pub const SLOW: [(&str, &str); 1] = [("ORBITER_INTERVAL", "1s")];
 /// An orb with nothing in it converges without machines.
 pub const EMPTY: &str = "kind: Orb\nname: test\n";
 pub const BROKEN: &str = "kind: Orb\nname: test\nprovidres: {}\n";
@@ -173,10 +175,13 @@ impl Daemon {
     #[track_caller]
     pub fn wait_for(&self, what: &str, mut condition: impl FnMut() -> bool) {
         let deadline = Instant::now() + ROLLOUT_DEADLINE;
+        let mut asked = Instant::now();
         while !condition() {
             let status = || self.get("/status", &[]).body;
             assert!(Instant::now() < deadline, "gave up on {what}\n{}\n{}", status(), self.process.log());
-            std::thread::sleep(Duration::from_millis(50));
+            // A condition that starts a program is asked less often.
+            std::thread::sleep((3 * asked.elapsed()).clamp(Duration::from_millis(50), Duration::from_millis(250)));
+            asked = Instant::now();
         }
     }
 

@@ -19,11 +19,13 @@ pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> boo
     }
 }
 
-/// Like [`holds_within`] a minute, in an async test that fails otherwise.
+/// Like [`holds_within`] a minute, in an async test that fails otherwise. A costly condition is asked less often.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_mins(1);
+    let mut asked = Instant::now();
     while !holds().await {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        tokio::time::sleep((3 * asked.elapsed()).clamp(Duration::from_millis(20), Duration::from_millis(250))).await;
+        asked = Instant::now();
     }
 }
