@@ -133,7 +133,7 @@ fn objects_of_flux_and_argo_cd_block_until_they_are_adopted() {
 #[test]
 fn another_orb_adopts_objects_and_a_release_and_the_first_neither_fights_nor_prunes() {
     let first = Orb::new();
-    let second = Orb { namespace: first.namespace.clone(), ..Orb::without_namespace() };
+    let second = Orb { namespace: first.namespace.clone(), ..Orb::another() };
     for orb in [&first, &second] {
         write_chart(orb, "1.0.0");
         orb.file("own/all.yml", &config_map("own", "color: red"));

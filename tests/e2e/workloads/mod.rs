@@ -46,7 +46,7 @@ impl Deref for Orb {
 impl Orb {
     fn new() -> Self {
         let orb = Self::without_namespace();
-        orb.apply("{apiVersion: v1, kind: Namespace, metadata: {name: NS}}");
+        orb.cluster.add_namespace(&orb.namespace);
         orb
     }
 
@@ -59,8 +59,17 @@ impl Orb {
     }
 
     fn without_namespace() -> Self {
+        Self::of(Project::empty())
+    }
+
+    /// A second orb for a test. It has no namespace, and an identity of its own.
+    fn another() -> Self {
+        Self::of(Project::new(Project::EMPTY))
+    }
+
+    fn of(project: Project) -> Self {
         let cluster = ControlPlane::shared();
-        let orb = Self { project: Project::new("kind: Orb\nname: demo\n"), cluster, namespace: cluster.new_user() };
+        let orb = Self { project, cluster, namespace: cluster.new_user() };
         orb.set_secret("kubeconfig", cluster.kubeconfig(&orb.namespace).to_string());
         orb
     }

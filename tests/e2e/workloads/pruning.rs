@@ -94,7 +94,7 @@ fn renaming_a_workload_and_moving_its_files_replaces_nothing() {
 #[test]
 fn another_orbs_object_is_refused_and_not_pruned() {
     let first = Orb::with_objects(&[&config_map("a", "from: first")]);
-    let second = Orb::without_namespace();
+    let second = Orb::another();
     second.file("base/all.yml", &[config_map("a", "from: second"), config_map("b", "")].concat());
     second.workloads(&[&first.fill(&folder("base"))]);
     second.takeoff().exits(1).says("belongs to another orb");

@@ -19,9 +19,17 @@ use crate::project::{Run, finish, holds_within};
 
 const MOST_USERS: usize = 200;
 const ADMIN: &str = "admin";
-/// The kinds that tests read most often, and where they are served. kubectl finds all others.
-const COMMON_KINDS: [(&str, &str); 4] =
-    [("configmap", "/api/v1"), ("deployment", "/apis/apps/v1"), ("secret", "/api/v1"), ("service", "/api/v1")];
+/// The kinds that tests read most often, with where they are served and their plural. kubectl finds all others.
+const COMMON_KINDS: [(&str, &str, &str); 8] = [
+    ("configmap", "/api/v1", "configmaps"),
+    ("deployment", "/apis/apps/v1", "deployments"),
+    ("job", "/apis/batch/v1", "jobs"),
+    ("pvc", "/api/v1", "persistentvolumeclaims"),
+    ("resourcequota", "/api/v1", "resourcequotas"),
+    ("routetable", "/apis/networking.gloo.solo.io/v2", "routetables"),
+    ("secret", "/api/v1", "secrets"),
+    ("service", "/api/v1", "services"),
+];
 
 pub struct ControlPlane {
     folder: PathBuf,
@@ -57,6 +65,7 @@ impl ControlPlane {
         let omitted = ["ResponseStarted", "ResponseComplete"];
         let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": omitted, "rules": rules});
         write("audit.json", policy.to_string());
+        write("audit.log", String::new());
 
         let ports = free_ports::<3>();
         let mut script = Command::new("sh");
@@ -99,13 +108,15 @@ impl ControlPlane {
 
     /// Every request of a user so far, as `VERB URI`.
     pub fn requests(&self, user: &str) -> Vec<String> {
-        let log = fs::read_to_string(self.folder.join("audit.log")).unwrap_or_default();
-        let name = format!("\"username\":\"{user}\"");
+        // The log has the requests of all tests, and an unoptimised build is slow to search it.
+        let (mut grep, name) = (Command::new("grep"), format!("\"username\":\"{user}\""));
+        let found = finish(grep.args(["--text", "--fixed-strings", &name]).arg(self.folder.join("audit.log")), b"");
+        assert!(matches!(found.code, Some(0 | 1)), "{}", found.stderr);
         let request = |line: &str| {
             let event: Value = serde_json::from_str(line).ok()?;
             Some(["verb", "requestURI"].map(|key| event[key].as_str().unwrap_or_default()).join(" "))
         };
-        log.lines().filter(|line| line.contains(&name)).filter_map(request).collect()
+        found.stdout.lines().filter_map(request).collect()
     }
 
     /// Runs kubectl or helm as an administrator.
@@ -146,6 +157,15 @@ impl ControlPlane {
         self.curl(&format!("{path}/status"), &["--fail-with-body", "-X", "PATCH", "--header", kind, "--data", &patch])
     }
 
+    /// Sends what [`Self::apply`] would for a bare Namespace.
+    #[track_caller]
+    pub fn add_namespace(&self, name: &str) {
+        let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}).to_string();
+        let kind = "Content-Type: application/apply-patch+yaml";
+        let path = format!("/api/v1/namespaces/{name}?fieldManager=kubectl&force=true");
+        self.curl(&path, &["--fail-with-body", "-X", "PATCH", "--header", kind, "--data", &object]).exits(0);
+    }
+
     #[track_caller]
     pub fn apply(&self, namespace: &str, manifests: &str) {
         let arguments =
@@ -157,9 +177,9 @@ impl ControlPlane {
     #[track_caller]
     pub fn get(&self, namespace: &str, what: &str) -> Value {
         if let Some((kind, name)) = what.split_once('/')
-            && let Some((_, group)) = COMMON_KINDS.iter().find(|(common, _)| *common == kind)
+            && let Some((_, group, plural)) = COMMON_KINDS.iter().find(|(common, ..)| *common == kind)
         {
-            let mut object = self.read(&format!("{group}/namespaces/{namespace}/{kind}s/{name}"));
+            let mut object = self.read(&format!("{group}/namespaces/{namespace}/{plural}/{name}"));
             // kubectl leaves these out too.
             if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
                 metadata.remove("managedFields");

@@ -6,6 +6,7 @@ mod waiting;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use orbiter_engine::yaml;
 use serde_json::Value;
@@ -21,6 +22,8 @@ pub struct Project {
 }
 
 impl Project {
+    pub const EMPTY: &str = "kind: Orb\nname: demo\n";
+
     /// Nothing but a home and an empty folder for the checkout.
     pub fn blank() -> Self {
         let project = Self { temp: TempDir::new().expect("a temp folder"), variables: Vec::new() };
@@ -35,6 +38,18 @@ impl Project {
         let project = Self::blank();
         project.run(&["init", "--provider", "static"]).exits(0);
         project.commit_tree(tree);
+        project
+    }
+
+    /// Like [`Self::new`] with [`Self::EMPTY`], and much cheaper. All of these are copies of one, with the same identity.
+    pub fn empty() -> Self {
+        static ARCHIVE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+            let (original, mut archive) = (Project::new(Project::EMPTY), tar::Builder::new(Vec::new()));
+            archive.append_dir_all(".", original.temp.path()).expect("a readable project");
+            archive.into_inner().expect("enough memory")
+        });
+        let project = Self::blank();
+        tar::Archive::new(ARCHIVE.as_slice()).unpack(project.temp.path()).expect("a writable folder");
         project
     }
 
@@ -110,7 +125,8 @@ impl Project {
     #[track_caller]
     pub fn git(&self, arguments: &[&str]) -> String {
         let mut git = self.isolated("git");
-        git.args(["-c", "user.name=test", "-c", "user.email=test@example.org"]).args(arguments);
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "maintenance.auto=false"]);
+        git.args(arguments);
         finish(&mut git, b"").exits(0).stdout.trim().to_owned()
     }
 
