@@ -111,7 +111,7 @@ fn a_sudo_rule_that_shuts_orbiter_out_is_reverted_by_the_host_although_orbiter_i
     assert!(holds_within(LIMIT, || intact() == 1), "{}", takeoff.log());
     drop(takeoff);
     let is_reverted = || {
-        // The host waits for half a minute, and each look starts programs on both.
+        // The revert waits for a timer, and each look starts programs on both hosts.
         std::thread::sleep(Duration::from_millis(500));
         intact() == 2
     };

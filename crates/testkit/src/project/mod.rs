@@ -41,7 +41,7 @@ impl Project {
         project
     }
 
-    /// Like [`Self::new`] with [`Self::EMPTY`], and much cheaper. All of these are copies of one, with the same identity.
+    /// Like [`Self::new`] with [`Self::EMPTY`], and much cheaper. All are copies of one, and share its identity.
     pub fn empty() -> Self {
         static ARCHIVE: LazyLock<Vec<u8>> = LazyLock::new(|| {
             let (original, mut archive) = (Project::new(Project::EMPTY), tar::Builder::new(Vec::new()));
