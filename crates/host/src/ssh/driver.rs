@@ -11,11 +11,12 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use anyhow::anyhow;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use orbiter_engine::shell::{PtyRequest, WindowSize};
 use ssh2::{Channel, ErrorCode};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf, duplex};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+use tokio::time::{Instant, Interval, MissedTickBehavior, Sleep, interval_at, sleep};
 
 use super::socket::{BufferedSocket, ready};
 
@@ -24,8 +25,9 @@ const KEEPALIVE_SECONDS: u32 = 10;
 const PACKET: usize = 32_700;
 const PIPE_CAPACITY: usize = 8 * PACKET;
 const CHANNEL_REFUSED: ErrorCode = ErrorCode::Session(-21);
-/// A refused command is requested again this often, as sshd may still count a session that it has just closed.
-const MOST_REFUSALS: u8 = 3;
+/// sshd counts a closed session until its process has exited. A refused command waits about 4 s in all for that.
+const REFUSAL_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(1)).with_max_times(12);
 
 pub enum ChannelPurpose {
     Command(&'static str),
@@ -57,7 +59,6 @@ pub enum OpenError {
 
 struct ChannelRequest {
     purpose: ChannelPurpose,
-    refusals: u8,
     reply: oneshot::Sender<Result<ChannelEnds, OpenError>>,
 }
 
@@ -72,9 +73,17 @@ impl SshConnection {
         let period = Duration::from_secs(KEEPALIVE_SECONDS.into());
         let mut keepalive = interval_at(Instant::now() + period, period);
         keepalive.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (waiting, pipes) = Default::default();
-        let mut driver =
-            SessionDriver { socket, requests, waiting, opening: None, session_limit: usize::MAX, pipes, keepalive };
+        let mut driver = SessionDriver {
+            socket,
+            requests,
+            waiting: VecDeque::new(),
+            opening: None,
+            session_limit: usize::MAX,
+            backoff: REFUSAL_BACKOFF.build(),
+            pause: None,
+            pipes: Vec::new(),
+            keepalive,
+        };
         tokio::spawn(async move {
             if let Err(error) = poll_fn(|cx| driver.poll(cx)).await {
                 tracing::debug!("lost the connection to {route}: {error}");
@@ -93,7 +102,7 @@ impl SshConnection {
 
     pub async fn open(&self, purpose: ChannelPurpose) -> Result<ChannelEnds, OpenError> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(ChannelRequest { purpose, refusals: 0, reply }).map_err(|_| OpenError::Lost)?;
+        self.0.send(ChannelRequest { purpose, reply }).map_err(|_| OpenError::Lost)?;
         answer.await.unwrap_or(Err(OpenError::Lost))
     }
 }
@@ -107,6 +116,10 @@ struct SessionDriver {
     opening: Option<ChannelRequest>,
     /// How many commands ran when sshd last refused one more (`MaxSessions`).
     session_limit: usize,
+    /// The pauses that are left for commands that sshd refuses although none of ours runs.
+    backoff: ExponentialBackoff,
+    /// No command is requested until this has passed.
+    pause: Option<Pin<Box<Sleep>>>,
     pipes: Vec<Pipe>,
     keepalive: Interval,
 }
@@ -123,6 +136,7 @@ impl SessionDriver {
             while self.keepalive.poll_tick(cx).is_ready() {
                 ready(self.socket.session.keepalive_send())?;
             }
+            self.pause.take_if(|pause| pause.as_mut().poll(cx).is_ready());
             // Any call may read packets for a channel that was already pumped, so consumed input counts as progress.
             let unread = self.socket.unread();
             let mut moved = self.open_next()?;
@@ -148,7 +162,8 @@ impl SessionDriver {
             self.session_limit = usize::MAX;
         }
         self.waiting.retain(|request| !request.reply.is_closed());
-        let may_open = |request: &ChannelRequest| commands < self.session_limit || !request.purpose.is_command();
+        let has_room = commands < self.session_limit && self.pause.is_none();
+        let may_open = |request: &ChannelRequest| has_room || !request.purpose.is_command();
         let next = self.opening.take().or_else(|| self.waiting.remove(self.waiting.iter().position(may_open)?));
         let Some(request) = next else { return Ok(false) };
         let opened = match &request.purpose {
@@ -157,17 +172,26 @@ impl SessionDriver {
         };
         match ready(opened) {
             Ok(None) => self.opening = Some(request),
-            Ok(Some(channel)) => self.pipes.push(Pipe::new(channel, request)),
+            Ok(Some(channel)) => {
+                if request.purpose.is_command() {
+                    self.backoff = REFUSAL_BACKOFF.build();
+                }
+                self.pipes.push(Pipe::new(channel, request));
+            }
             Err(error) if error.code() != CHANNEL_REFUSED => return Err(anyhow!("{}", error.message())),
             Err(_) if request.purpose.is_command() && commands > 0 => {
                 self.session_limit = commands;
                 self.waiting.push_front(request);
             }
-            Err(_) if request.purpose.is_command() && request.refusals < MOST_REFUSALS => {
-                self.waiting.push_front(ChannelRequest { refusals: request.refusals + 1, ..request });
-            }
+            Err(error) if request.purpose.is_command() => match self.backoff.next() {
+                Some(pause) => {
+                    self.pause = Some(Box::pin(sleep(pause)));
+                    self.waiting.push_front(request);
+                }
+                None => drop(request.reply.send(Err(OpenError::Refused(error.message().to_owned())))),
+            },
             // libssh2 has one error code for all refusals, and passes sshd's reason on only in its message.
-            Err(error) if !request.purpose.is_command() && error.message().contains("prohibited") => {
+            Err(error) if error.message().contains("prohibited") => {
                 drop(request.reply.send(Err(OpenError::Prohibited)));
             }
             Err(error) => drop(request.reply.send(Err(OpenError::Refused(error.message().to_owned())))),

@@ -117,6 +117,25 @@ async fn many_commands_share_one_connection_within_max_sessions() {
 }
 
 #[tokio::test]
+async fn a_command_waits_for_a_session_whose_process_is_slow_to_exit() {
+    let mut rig = Rig::boot(1);
+    // libssh2 takes any packet for the answer to its close. Here that is a keepalive, while the process still runs.
+    let slow_exit = r#"ForceCommand sh -c "$SSH_ORIGINAL_COMMAND"; sleep 2.5"#;
+    access::configure_sshd(&rig, "m1", &format!(r"MaxSessions 1\nClientAliveInterval 1\n{slow_exit}"));
+    rig.disconnect();
+    let shell = rig.root_shell();
+    assert_eq!(text(&shell, "echo $SSH_CONNECTION").await, text(&shell, "echo $SSH_CONNECTION").await);
+}
+
+#[tokio::test]
+async fn an_sshd_that_allows_no_session_is_named() {
+    let mut rig = Rig::boot(1);
+    access::configure_sshd(&rig, "m1", "MaxSessions 0");
+    rig.disconnect();
+    assert_fails(rig.root_shell().exec(ShellCommand::new("true")).await, "check MaxSessions");
+}
+
+#[tokio::test]
 async fn a_tunnel_carries_both_ways_beside_one_that_is_not_read_and_works_after_a_reboot() {
     let rig = Rig::boot(1);
     let shell = rig.root_shell();
